@@ -37,6 +37,9 @@ class TileTable:
     structure: Structure = "general"
     #: If tiles may be wider than `codes`, as merging can need that, the widest that each can be.
     ceilings: Codes | None = None
+    #: False if tasks decide how to hold the tiles. Each may then be zero, or factors of any rank
+    #: and formats, in place of what is stated here, as long as that takes no more bytes.
+    exact: bool = True
 
     @property
     def widest(self) -> Codes:
@@ -91,8 +94,8 @@ class TileTable:
         factors = None if self.factors is None else self.factors.swapaxes(0, 1)
         structure = _TRANSPOSED.get(self.structure, self.structure)
         ceilings = None if self.ceilings is None else self.ceilings.T
-        chunks = self.chunks[::-1]
-        return TileTable(chunks, self.codes.T, norms, self.tol, factors, structure, ceilings)
+        facts = self.codes.T, norms, self.tol, factors, structure, ceilings, self.exact
+        return TileTable(self.chunks[::-1], *facts)
 
 
 def factor_bytes(counts: Any, sides: Any) -> NDArray[np.int64]:
