@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -49,6 +49,23 @@ class Menu(NamedTuple):
     norms: Floats  #: log2 of a bound on the norm of what each option holds.
 
 
+class Implicit(Protocol):
+    """A matrix that `find_factors` samples without forming it."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def T(self) -> Implicit: ...
+
+    @property
+    def library(self) -> Any:
+        """NumPy or CuPy."""
+
+    def times(self, rows: Array) -> Array:
+        """``rows @ self`` as a new float64 array."""
+
+
 class ThinProduct(NamedTuple):
     """The matrix xᵀ·y, which `find_factors` samples without forming it."""
 
@@ -63,9 +80,16 @@ class ThinProduct(NamedTuple):
     def T(self) -> ThinProduct:
         return ThinProduct(self.y, self.x)
 
+    @property
+    def library(self) -> Any:
+        return library_of(self.x)
 
-def _times(rows: Array, values: Array | ThinProduct) -> Array:
-    return rows @ values.x.T @ values.y if isinstance(values, ThinProduct) else rows @ values
+    def times(self, rows: Array) -> Array:
+        return rows @ self.x.T @ self.y
+
+
+def _times(rows: Array, values: Array | Implicit) -> Array:
+    return values.times(rows) if hasattr(values, "times") else rows @ values
 
 
 def most_rank(height: int, width: int) -> int:
@@ -76,16 +100,20 @@ def most_rank(height: int, width: int) -> int:
     return int(min(height * width / (height + width), _MOST_SHARE * min(height, width)))
 
 
-def find_factors(values: Array | ThinProduct, threshold: float) -> tuple[Array, Array] | None:
+def find_factors(
+    values: Array | Implicit, threshold: float, guess: int = 0
+) -> tuple[Array, Array] | None:
     """Q with orthonormal rows, and B = Q·values, such that ‖values − QᵀB‖ is about `threshold`.
 
-    It gives None if that takes more than `most_rank`.
+    It gives None if that takes more than `most_rank`. A good `guess` of the rank saves time.
     """
     (height, width), most = values.shape, most_rank(*values.shape)
-    xp = library_of(values.x if isinstance(values, ThinProduct) else values)
+    implicit = hasattr(values, "times")
+    xp = values.library if implicit else library_of(values)
     basis, before, taken, untested = xp.empty((0, height)), math.inf, 0, True
     while taken < most + _TESTS and most:
-        count = min(max(_BATCH, taken // 3 // _BATCH * _BATCH), most + _TESTS - taken)
+        count = max(_BATCH, taken // 3 // _BATCH * _BATCH, guess + _TESTS - taken)
+        count = min(count, most + _TESTS - taken)
         samples = _times(_omega(most + _TESTS, width, xp)[taken : taken + count], values.T)
         taken += count
         if len(basis):
@@ -105,7 +133,7 @@ def find_factors(values: Array | ThinProduct, threshold: float) -> tuple[Array, 
         # If the rest, falling as fast as it last did, would stay too large, a cheap test may tell.
         if untested and left * min(left / before, 1) ** (max(most - taken, 0) / count) > threshold:
             untested = False
-            if not isinstance(values, ThinProduct) and _has_full_rank(values, most, threshold):
+            if not implicit and _has_full_rank(values, most, threshold):
                 return None
         before = left
     return None
