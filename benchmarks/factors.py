@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits
 import dask_gemm_mp as mp
 from benchmarks.harness import WORKERS, Figure, Timing, fastest, held, numpy_product, speed, venue
 from benchmarks.vectors import race_vectors
-from dask_gemm_mp.graph.probing import with_compressed_operands
+from dask_gemm_mp.graph.compressing import with_compressed_operands
 
 N, LARGE = 8192, 16384
 TOL, STORED_TOL = 1e-8, 1e-9

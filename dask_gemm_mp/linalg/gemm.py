@@ -18,7 +18,8 @@ from typing import Any
 import dask.array as da
 
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.graph.probing import probe, probe_scrambled, with_compressed_operands
+from dask_gemm_mp.graph.compressing import with_compressed_operands
+from dask_gemm_mp.graph.probing import probe, probe_scrambled
 from dask_gemm_mp.graph.summa import build, count_input_tasks
 from dask_gemm_mp.linalg.arguments import ProductOptions
 from dask_gemm_mp.linalg.general import general_product, is_general

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.graph import probing
 from dask_gemm_mp.kernels import compress
 from support import error, normal
 
@@ -59,8 +58,8 @@ def one_thread():
 
 @pytest.fixture
 def compressing(monkeypatch):
-    monkeypatch.setattr(probing, "_LEAST_SIDE", 0)
-    monkeypatch.setattr(probing, "_LEAST_VOLUME", 0)
+    monkeypatch.setattr("dask_gemm_mp.graph.compressing._LEAST_SIDE", 0)
+    monkeypatch.setattr("dask_gemm_mp.graph.compressing._LEAST_VOLUME", 0)
 
 
 def check_stored(k, x, tol):
