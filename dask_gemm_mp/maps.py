@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.display import html, plots
+from dask_gemm_mp.display import html, legend, plots
 from dask_gemm_mp.formats import FORMATS, ITEMSIZES, NAMES, STORED, Codes, Format, parse_format
 
 if TYPE_CHECKING:
@@ -37,8 +37,9 @@ class PrecisionMap:
     {'float64': 0.5, 'float32': 0.5}
     """
 
-    __slots__ = ("_codes",)
+    __slots__ = ("_codes", "_shades")
     _codes: Codes
+    _shades: Codes  #: What pictures show. In the map of a matrix, that includes its ranks.
 
     def __init__(self, names: Any) -> None:
         grid = np.asarray(names, dtype=object)
@@ -47,10 +48,11 @@ class PrecisionMap:
         known = {name: parse_format(name).code for name in set(grid.flat)}
         self._set(np.array([known[name] for name in grid.flat], np.uint8).reshape(grid.shape))
 
-    def _set(self, codes: Codes) -> PrecisionMap:
+    def _set(self, codes: Codes, shades: Codes | None = None) -> PrecisionMap:
         # Backed by bytes, so that not even the writeable flag can be set again.
         frozen = np.frombuffer(codes.astype(np.uint8).tobytes(), np.uint8).reshape(codes.shape)
         object.__setattr__(self, "_codes", frozen)
+        object.__setattr__(self, "_shades", frozen if shades is None else shades)
         return self
 
     @classmethod
@@ -128,12 +130,13 @@ class PrecisionMap:
     @property
     def T(self) -> PrecisionMap:
         """The map of the transposed matrix."""
-        return from_codes(self._codes.T)
+        return object.__new__(PrecisionMap)._set(self._codes.T, self._shades.T)
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the map as a heat map with a legend, on `ax` or a new figure; return the axes.
 
-        It needs Matplotlib, which the extra ``plot`` brings.
+        The map of a matrix shows its factored tiles by rank. It needs Matplotlib, which the extra
+        ``plot`` brings.
 
         Examples
         --------
@@ -144,7 +147,7 @@ class PrecisionMap:
         """
         if ax is None:
             (ax,) = plots.new_axes((4.5, 4.8))
-        plots.precision_map(ax, self._codes)
+        plots.precision_map(ax, self._shades)
         return ax
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -167,11 +170,12 @@ class PrecisionMap:
         return f"PrecisionMap<{self.shape[0]}x{self.shape[1]} tiles, {describe(self)}>"
 
     def _repr_html_(self) -> str:
-        return html.precision_map(self._codes)
+        return html.precision_map(self._shades)
 
 
-def from_codes(codes: Codes) -> PrecisionMap:
-    return object.__new__(PrecisionMap)._set(codes)
+def from_codes(codes: Codes, ranks: NDArray[np.int64] | None = None) -> PrecisionMap:
+    shades = None if ranks is None or ranks.max(initial=-1) < 0 else legend.shades(codes, ranks)
+    return object.__new__(PrecisionMap)._set(codes, shades)
 
 
 def codes_of(precision: PrecisionMap) -> Codes:

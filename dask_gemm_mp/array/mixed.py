@@ -93,8 +93,12 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
 
     @property
     def precision(self) -> maps.PrecisionMap:
-        """The format of every tile; of a tile held as factors, the widest that they have."""
-        return maps.from_codes(self._matrix.table.codes)
+        """The format of every tile; of a tile held as factors, the widest that they have.
+
+        If tasks choose how to hold the tiles, a lazy matrix gives the formats of dense ones.
+        """
+        table = self._matrix.known.table
+        return maps.from_codes(table.codes, table.ranks)
 
     @property
     def tol(self) -> float | None:
@@ -106,13 +110,16 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the stored entries and factors."""
-        return int(self._matrix.table.bytes.sum())
+        """The bytes of the stored entries and factors. Of a lazy matrix, it is an upper bound."""
+        return int(self._matrix.known.table.bytes.sum())
 
     @property
     def ranks(self) -> NDArray[np.int64]:
-        """For each tile, its rank if ``tol`` holds it as factors U·Vᵀ, and else -1."""
-        return self._matrix.table.ranks.copy()
+        """For each tile, its rank if ``tol`` holds it as factors U·Vᵀ, and else -1.
+
+        The ranks of a product show once it is persisted. This then waits for its tiles.
+        """
+        return self._matrix.known.table.ranks.copy()
 
     @property
     def T(self) -> MixedArray:
@@ -127,19 +134,21 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         raise TypeError("a lazy MixedArray has no truth value; compute it first")
 
     def __repr__(self) -> str:
-        ranks = self._matrix.table.ranks
+        table = self._matrix.known_now.table
+        ranks, formats = table.ranks, maps.describe(maps.from_codes(table.codes))
         held, factors = ranks[ranks >= 0], ""
         if held.size:
             factors = f", factored={held.size}/{ranks.size}, ranks={held.min()}..{held.max()}"
         return (
             f"MixedArray<shape={self.shape}, dtype={self.dtype}, chunksize={self.chunksize}, "
-            f"precision={maps.describe(self.precision)}{factors}>"
+            f"precision={'' if table.exact else 'at most '}{formats}{factors}>"
         )
 
     def _repr_html_(self) -> str:
         from dask_gemm_mp.display import html
 
-        return html.array(self._matrix.table, self.dtype.name, len(self._matrix.graph.layers))
+        matrix = self._matrix.known_now
+        return html.array(matrix.table, self.dtype.name, len(matrix.graph.layers))
 
     def compute(self, **kwargs: Any) -> NDArray[Any]:
         """The matrix as a NumPy array. Tiles come as stored, and are put together here."""
@@ -149,7 +158,7 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         return finalize(collection.fetch(expr.hlg, expr.output_keys, **kwargs), *arguments)  # type: ignore[no-any-return]
 
     def persist(self, **kwargs: Any) -> MixedArray:
-        """Compute the tiles and leave them on their owners."""
+        """Compute the tiles and leave them on their owners. On a cluster it does not wait."""
         if callers.wants_dask_array():  # Dask's `assert_eq` goes on to read the computed chunks.
             return self.to_dask().persist(**kwargs)  # type: ignore[no-any-return]
         matrix, workers = self._matrix, find_workers("auto")

@@ -160,7 +160,7 @@ class Study:
 def shares(arithmetic: Arithmetic) -> Mapping[str, float]:
     """The share of the operands' tiles that is asked for in each format."""
     codes = maps.resolve(arithmetic if isinstance(arithmetic, str) else BASELINE, (100, 10))
-    return {f.name: n / codes.size for f, n in legend.tile_counts(codes).items()}
+    return {name: n / codes.size for name, n in legend.tile_counts(codes).items()}
 
 
 def bytes_per_entry(arithmetic: Arithmetic) -> float:

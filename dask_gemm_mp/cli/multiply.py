@@ -14,6 +14,7 @@ from dask_gemm_mp import maps
 from dask_gemm_mp.cli import connect, flags
 from dask_gemm_mp.cli.input_files import InputFiles
 from dask_gemm_mp.cli.printing import progress, show
+from dask_gemm_mp.display import text
 from dask_gemm_mp.linalg.gemm import gemm
 from dask_gemm_mp.storage.atomic import check_folder_of
 from dask_gemm_mp.storage.fs import locate
@@ -60,10 +61,12 @@ def multiply_files(
             seconds = time.perf_counter() - start
         # The error is measured before the output takes its place, as it may replace an input.
         error = relative_error(written, *operands.arrays(chunks), **scalars)
+    stored = written if isinstance(output, StoreOutput) else result
     measured = f"{error:.1e} (relative, measured by probes)"
     return [
         ("wrote", f"{name}: {result.shape[0]} x {result.shape[1]}, {result.dtype.name}"),
-        ("precision", maps.describe(result.precision)),
+        ("precision", maps.describe(stored.precision)),
+        *([("factors", factors)] if (factors := text.ranks(stored.ranks)) else []),
         ("time", f"{seconds:.2f} s, with reading and writing"),
         ("rate", f"{2 * math.prod(operands.shape) / seconds / 1e9:.2f} Gflop/s"),
         ("error", "not measurable, as there is NaN or inf" if math.isnan(error) else measured),

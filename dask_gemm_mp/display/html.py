@@ -11,10 +11,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
-import numpy as np
 
 from dask_gemm_mp.display import heatmap, legend, text
-from dask_gemm_mp.formats import FORMATS, Codes
+from dask_gemm_mp.formats import Codes
 
 if TYPE_CHECKING:
     from dask_gemm_mp.tile.table import TileTable
@@ -30,17 +29,14 @@ class _LegendRow(NamedTuple):
 
 def array(table: TileTable, dtype_name: str, n_layers: int) -> str:
     """A matrix with these tiles, laid out like dask.array's own repr."""
-    shades, labels = legend.shades(table), list(legend.COLOURS)
-    counts = np.bincount(shades.ravel(), minlength=len(labels)).tolist()
-    nbytes, full = int(table.bytes.sum()), 8 * math.prod(table.shape)
-    # The widest format comes first, and factors come last.
-    order = [*reversed(range(len(FORMATS))), *reversed(range(len(FORMATS), len(labels)))]
-    rows = []
-    for n in filter(counts.__getitem__, order):
-        cells = [f"{counts[n]:,}", text.size(int(table.bytes[shades == n].sum()))]
-        rows.append(_LegendRow(labels[n], counts[n] / shades.size, cells))
+    shades, labels = legend.shades(table.codes, table.ranks), list(legend.COLOURS)
+    nbytes, full, rows = int(table.bytes.sum()), 8 * math.prod(table.shape), []
+    for label, count in legend.tile_counts(shades).items():
+        cells = [f"{count:,}", text.size(int(table.bytes[shades == labels.index(label)].sum()))]
+        rows.append(_LegendRow(label, count / shades.size, cells))
     return _render(
         "array",
+        bound="" if table.exact else "at most ",
         nbytes=text.size(nbytes),
         tile_bytes=text.size(int(table.bytes.max())),
         factors=text.ranks(table.ranks),
@@ -53,11 +49,11 @@ def array(table: TileTable, dtype_name: str, n_layers: int) -> str:
     )
 
 
-def precision_map(codes: Codes) -> str:
-    """A grid of formats, with every tile the same size."""
-    counts = legend.tile_counts(codes)
-    rows = [_LegendRow(f.name, n / codes.size, [f"{n:,}"]) for f, n in counts.items()]
-    picture = heatmap.draw(codes, [[1] * n or [0] for n in codes.shape])
+def precision_map(shades: Codes) -> str:
+    """A grid of formats and ranks, with every tile the same size."""
+    counts = legend.tile_counts(shades)
+    rows = [_LegendRow(label, n / shades.size, [f"{n:,}"]) for label, n in counts.items()]
+    picture = heatmap.draw(shades, [[1] * n or [0] for n in shades.shape])
     return _render("map", rows=rows, picture=picture)
 
 

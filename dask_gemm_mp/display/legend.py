@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
-from dask_gemm_mp.formats import FORMATS, ZERO, Codes, Format
-
-if TYPE_CHECKING:
-    from dask_gemm_mp.tile.table import TileTable
+from dask_gemm_mp.formats import FORMATS, ZERO, Codes
 
 #: Factored tiles are shown by rank, in purples that darken. These are the least ranks of each.
 _RANKS = (1, 5, 9, 17, 33, 65, 129)
@@ -56,13 +53,14 @@ def activities(amounts: Amounts) -> dict[str, float]:
     return {label: seconds for label, seconds in found.items() if seconds > 0}
 
 
-def shades(table: TileTable) -> Codes:
+def shades(codes: Codes, ranks: NDArray[np.int64]) -> Codes:
     """The index in `COLOURS` of each tile."""
-    by_rank = len(FORMATS) - 1 + np.searchsorted(_RANKS, table.ranks, "right")
-    return np.where(table.ranks < 0, table.codes, by_rank).astype(np.uint8)
+    by_rank = len(FORMATS) - 1 + np.searchsorted(_RANKS, ranks, "right")
+    return np.where(ranks < 0, codes, by_rank).astype(np.uint8)
 
 
-def tile_counts(codes: Codes) -> dict[Format, int]:
-    """The number of tiles in each format that occurs, widest first."""
-    counts = np.bincount(codes.ravel(), minlength=len(FORMATS))
-    return {f: int(counts[f.code]) for f in reversed(FORMATS) if counts[f.code]}
+def tile_counts(shades: Codes) -> dict[str, int]:
+    """The number of tiles with each label that occurs: the widest format first, factors last."""
+    counts, labels = np.bincount(shades.ravel(), minlength=len(COLOURS)), list(COLOURS)
+    order = [*reversed(range(len(FORMATS))), *reversed(range(len(FORMATS), len(labels)))]
+    return {labels[n]: int(counts[n]) for n in order if counts[n]}

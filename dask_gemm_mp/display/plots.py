@@ -45,16 +45,16 @@ def new_axes(size: tuple[float, float], columns: int = 1) -> list[Axes]:
     return list(axes[0])
 
 
-def precision_map(ax: Axes, codes: Codes) -> None:
-    """A heat map of formats, with their shares in a legend below it."""
+def precision_map(ax: Axes, shades: Codes) -> None:
+    """A heat map of formats and ranks, with their shares in a legend below it."""
     from matplotlib.colors import to_rgba_array
     from matplotlib.ticker import MaxNLocator
 
-    rows, cols = codes.shape
-    if codes.size:
-        palette = np.round(255 * to_rgba_array([f.colour for f in FORMATS])).astype(np.uint8)
+    rows, cols = shades.shape
+    if shades.size:
+        palette = np.round(255 * to_rgba_array([*legend.COLOURS.values()])).astype(np.uint8)
         # Any smoothing would blend two formats into the colour of a third.
-        ax.imshow(palette[codes], interpolation="nearest", aspect="auto")
+        ax.imshow(palette[shades], interpolation="nearest", aspect="auto")
         ax.set_box_aspect(float(np.clip(rows / cols, 1 / _MOST_OBLONG, _MOST_OBLONG)))
     if max(rows, cols) <= _OUTLINED:
         ax.hlines(np.arange(1, rows) - 0.5, -0.5, cols - 0.5, "white", linewidth=0.5)
@@ -62,8 +62,8 @@ def precision_map(ax: Axes, codes: Codes) -> None:
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5]))
     ax.set(xlabel="tile column", ylabel="tile row")
-    counts = legend.tile_counts(codes).items()
-    _legend_below(ax, {f.name: f"{f.name} {text.percent(n / codes.size)}" for f, n in counts})
+    counts = legend.tile_counts(shades).items()
+    _legend_below(ax, {name: f"{name} {text.percent(n / shades.size)}" for name, n in counts})
 
 
 def flop_shares(ax: Axes, flops: Mapping[str, float]) -> None:

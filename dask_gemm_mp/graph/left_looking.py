@@ -28,7 +28,7 @@ from dask_gemm_mp.formats import FLOAT64
 from dask_gemm_mp.graph import blockwise, vectors
 from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, dtype_for, handed_on
 from dask_gemm_mp.graph.recipes import Call
-from dask_gemm_mp.graph.steady import measured, persisted
+from dask_gemm_mp.graph.steady import persisted
 from dask_gemm_mp.kernels import triangular
 from dask_gemm_mp.kernels.triangular import Accuracy, Breakdown, factor_column, factor_row
 from dask_gemm_mp.placement import Axis, Ints, Layout
@@ -49,7 +49,7 @@ def half_table(table: TileTable, tiles: tuple[int, ...]) -> TileTable:
     codes = table.widest[pick] * below
     np.fill_diagonal(codes, FLOAT64.code)
     factors = None if table.factors is None else table.factors[pick] * below[..., None]
-    return TileTable((tiles, tiles), codes, factors=factors)
+    return TileTable((tiles, tiles), codes, factors=factors, exact=table.exact)
 
 
 def _parents(table: TileTable, tiles: tuple[int, ...]) -> list[Ints]:
@@ -93,7 +93,7 @@ def lower_half(matrix: LazyMatrix, table: TileTable, bands: Axis, workers: Worke
         keys[i, j] = layer.key("cholesky_input", i, j)
         layer.add(keys[i, j], bands.lines[i], Block.gather, region, listed(parts(i, j)))
     blueprint = Blueprint(table, np.dtype(np.float64), layout, workers)
-    return persisted(blueprint.holding(f"cholesky_input-{layer.token}", layer, keys))
+    return persisted(blueprint.holding(f"cholesky_input-{layer.token}", layer, keys)).known
 
 
 def factor(
@@ -139,11 +139,11 @@ def factor(
     by_rows = Axis(tiles, tuple(span.tiles for span in singles), tuple(owners))
     layout = Layout(by_rows, Axis(tiles, (whole.tiles,), (0,)), half.layout.grid)
     keys = {block: ref.key for block, ref in blocks.items()}
-    table = TileTable(half.chunks, codes, tol=tol, structure="lower")
+    table = TileTable(half.chunks, codes, tol=tol, structure="lower", exact=not accuracy.per_entry)
     blueprint = Blueprint(table, dtype_for(codes), layout, workers)
     lazy = blueprint.holding(f"cholesky-{layer.token}", layer, keys)
     lower = lazy.persisted({keys[block]: x for block, x in futures.items()})
-    return measured(lower) if accuracy.per_entry else lower, math.fsum(found.values())
+    return lower.known, math.fsum(found.values())
 
 
 def log2_norm(half: LazyMatrix) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,18 +13,22 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
+from distributed import Future
 
 from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.formats import FLOAT64, ZERO, Codes, exact_format
 from dask_gemm_mp.graph.recipes import Call, Recipe
 from dask_gemm_mp.kernels import blocks
+from dask_gemm_mp.kernels.reductions import formats_and_ranks
 from dask_gemm_mp.maps import Chunks
 from dask_gemm_mp.placement import BlockId, Grid, Layout
 from dask_gemm_mp.planning.fingerprint import fingerprint
 from dask_gemm_mp.planning.problem import Matrix, Problem
-from dask_gemm_mp.runtime.task import Layer, listed
-from dask_gemm_mp.runtime.workers import Workers
+from dask_gemm_mp.runtime.collection import fetch
+from dask_gemm_mp.runtime.task import URGENT, Layer, listed
+from dask_gemm_mp.runtime.workers import Workers, live_client
 from dask_gemm_mp.tile import Block, Region, Span
+from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
 from dask_gemm_mp.tile.table import TileTable
 
 #: Recipes nest, and one that reads an array twice doubles in size. This ends such growth.
@@ -47,6 +52,8 @@ class LazyMatrix(Matrix):
     #: If the matrix is its blocks times a factor for each row and each column, those factors.
     #: Its table is that of the scaled tiles, which exist only inside the tasks that read them.
     scales: tuple[Floats, Floats] | None = field(default=None, compare=False)
+    #: `formats_and_ranks` of each held block by its key, once `known` has asked. Views share it.
+    facts: dict[Key, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def has_recipe(self) -> bool:
@@ -68,13 +75,8 @@ class LazyMatrix(Matrix):
 
     def scaled(self, rows: Floats, cols: Floats, dtype: np.dtype[Any], token: str) -> LazyMatrix:
         """diag(rows)·self·diag(cols), in tiles so wide that only `dtype` rounds them."""
-        old, factors = self.table, None
-        codes = np.where(old.codes == ZERO.code, old.codes, np.uint8(exact_format(dtype).code))
-        if old.factors is not None and dtype == np.float64:
-            factors = np.zeros_like(old.factors)
-            factors[..., 0] = old.factors.sum(-1)
-        table, name = TileTable(old.chunks, codes, tol=old.tol, factors=factors), tokenize(token)
-        return replace(self, name=f"mul-{name}", table=table, dtype=dtype, scales=(rows, cols))
+        table, name = _scaled_table(self.table, dtype), f"mul-{tokenize(token)}"
+        return replace(self, name=name, table=table, dtype=dtype, scales=(rows, cols))
 
     def with_scales_applied(self) -> LazyMatrix:
         """The same matrix, with blocks that hold its values."""
@@ -89,9 +91,50 @@ class LazyMatrix(Matrix):
         return not any(isinstance(self.graph[key], Task | Alias) for key in self.keys.values())
 
     @property
+    def _futures(self) -> list[Future[Any]]:
+        return [x for key in self.keys.values() if isinstance(x := self.graph[key], Future)]
+
+    @property
+    def known_now(self) -> LazyMatrix:
+        """`known`, unless that would wait for blocks or raise their errors."""
+        waits = not self.table.exact and any(x.status != "finished" for x in self._futures)
+        return self if waits else self.known
+
+    @property
+    def known(self) -> LazyMatrix:
+        """This matrix with an exact table, if it is held. The first call waits for its blocks."""
+        if self.table.exact or not self.is_held:
+            return self
+        if self.transposed:
+            return self.T.known.T
+        if not self.facts:
+            if {x.client for x in self._futures} - {live_client()}:
+                return self  # Its cluster has closed, or takes no blocking calls from us.
+            self.facts.update(zip(self.keys.values(), self._read_facts(), strict=True))
+        facts = np.empty((*self.table.codes.shape, 1 + len(FACTOR_FORMATS)), np.int32)
+        for block, key in self.keys.items():
+            facts[self.layout.tiles_of(block)] = self.facts[key]
+        table = self.table.as_found(facts[..., 0].astype(np.uint8), facts[..., 1:])
+        if self.scales is not None:
+            table = replace(_scaled_table(table, self.dtype), norms=table.norms)
+        return replace(self, table=table)
+
+    def _read_facts(self) -> list[Any]:
+        stored = [self.graph[key] for key in self.keys.values()]
+        if all(isinstance(block, Block) for block in stored):
+            return list(map(formats_and_ranks, stored))
+        layer = Layer(uuid.uuid4().hex, self.workers)
+        layer.needs(self.graph)
+        for block, key in self.keys.items():
+            owner, call = int(self.layout.owners[block]), (formats_and_ranks, TaskRef(key))
+            layer.add(layer.key("facts", *block), owner, *call, round=URGENT)
+        keys = [layer.key("facts", *block) for block in self.keys]
+        return fetch(layer.graph(f"facts-{layer.token}"), keys, fuse=False)
+
+    @property
     def fits(self) -> bool:
-        """Whether its workers can hold it."""
-        return self.workers.machine.holds(self.table.bytes.sum())
+        """Whether its workers are sure to be able to hold it."""
+        return self.workers.machine.holds(self.known.table.bytes.sum())
 
     @property
     def working_dtype(self) -> np.dtype[Any]:
@@ -143,7 +186,8 @@ class LazyMatrix(Matrix):
         if self.scales is None:
             return block
         sides = self.scales[0][region.rows.entries()], self.scales[1][region.cols.entries()]
-        codes, factors = region.select(self.table.codes), self.table.factors is not None
+        codes, factors = region.select(self.table.codes), self.table.may_have_factors
+        factors = factors and self.dtype == np.float64
         return Task(None, blocks.scale_sides, codes, factors, *sides, block)
 
     def make(self, region: Region, standalone: bool = False) -> Task:
@@ -194,7 +238,8 @@ class LazyMatrix(Matrix):
 
     def persisted(self, graph: Mapping[Key, Any]) -> LazyMatrix:
         """This matrix on a graph that Dask has persisted or optimized."""
-        return replace(self, graph=HighLevelGraph.from_collections(self.name, graph), recipe=None)
+        graph = HighLevelGraph.from_collections(self.name, graph)
+        return replace(self, graph=graph, recipe=None, facts={})
 
 
 @dataclass(frozen=True, eq=False)
@@ -263,7 +308,7 @@ class Blueprint:
         # Dask would take seconds to hash the layout's nested tuples, so it gets their text.
         identity = (
             token,
-            fingerprint((self.table.codes, self.table.factors)),
+            fingerprint((self.table.codes, self.table.factors, self.table.exact)),
             self.dtype.name,
             workers.device,
             repr(layout),
@@ -281,6 +326,16 @@ class Blueprint:
         """The matrix whose blocks are the results of the tasks `keys` of `layer`."""
         description = name, self.table, self.layout, self.dtype, False
         return LazyMatrix(*description, self.workers, layer.graph(name), keys, recipe)
+
+
+def _scaled_table(old: TileTable, dtype: np.dtype[Any]) -> TileTable:
+    """The table after scaling rows and columns. Factors survive only in float64."""
+    codes = np.where(old.codes == ZERO.code, old.codes, np.uint8(exact_format(dtype).code))
+    factors = None
+    if old.factors is not None and dtype == np.float64:
+        factors = np.zeros_like(old.factors)
+        factors[..., 0] = old.factors.sum(-1)
+    return TileTable(old.chunks, codes, tol=old.tol, factors=factors, exact=old.exact)
 
 
 def operands_of(problem: Problem) -> Sequence[LazyMatrix | None]:

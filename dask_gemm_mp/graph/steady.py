@@ -8,16 +8,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
-
 from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.graph import blockwise
 from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, dtype_for
 from dask_gemm_mp.kernels.marks import convert_unchanged
 from dask_gemm_mp.runtime.collection import fetch
 from dask_gemm_mp.runtime.workers import live_client
-from dask_gemm_mp.tile import Block
-from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
 from dask_gemm_mp.tile.table import TileTable
 
 #: A change to a tile of less than this share of tol, relative to its norm, is let pass.
@@ -25,8 +20,8 @@ UNNOTICED_SHARE = 1e-3
 
 
 def held(matrix: LazyMatrix) -> LazyMatrix:
-    """`matrix` computed and left on its owners, unless it has a recipe."""
-    return matrix if matrix.has_recipe or matrix.is_held else persisted(matrix)
+    """`matrix` computed and left on its owners, with an exact table, unless it has a recipe."""
+    return matrix if matrix.has_recipe else measured(matrix)
 
 
 def persisted(matrix: LazyMatrix) -> LazyMatrix:
@@ -38,20 +33,7 @@ def persisted(matrix: LazyMatrix) -> LazyMatrix:
 
 def measured(matrix: LazyMatrix) -> LazyMatrix:
     """`matrix` held by its owners, with the formats and ranks that its tiles really have."""
-    matrix = matrix if matrix.is_held else persisted(matrix)
-    facts = blockwise.per_tile(matrix, blockwise.map_blocks(matrix, "facts", _formats_and_ranks))
-    codes, factors = facts[..., 0].astype(np.uint8), facts[..., 1:].astype(np.int32)
-    table = replace(matrix.table, codes=codes, factors=factors if factors.any() else None)
-    return replace(matrix, table=replace(table, ceilings=None))
-
-
-def _formats_and_ranks(block: Block) -> Floats:
-    """For each tile, its format's code and then its directions in each of `FACTOR_FORMATS`."""
-    facts = np.zeros((*block.region.numblocks, 1 + len(FACTOR_FORMATS)))
-    for at, index in block.region:
-        if tile := block.tiles.get(index):
-            facts[at][0], facts[at][1:] = tile.format.code, getattr(tile, "counts", 0)
-    return facts
+    return (matrix if matrix.is_held else persisted(matrix)).known
 
 
 def may_change(matrix: LazyMatrix) -> bool:

@@ -60,7 +60,9 @@ def add_sum(matrices: Sequence[LazyMatrix], x: TaskRef, layer: Layer) -> TaskRef
 def product(matrix: LazyMatrix, x: Floats | da.Array, dtype: np.dtype[Any]) -> da.Array:
     """The lazy ``matrix @ x`` for a 1-D `x`, summed in float64, with a chunk for each tile row."""
     identity = x.name if isinstance(x, da.Array) else x.tobytes()
-    layer = Layer(tokenize(matrix.token, identity, dtype.name), matrix.workers, product=True)
+    # Which blocks share a task depends on whether they are held, and on their known bytes.
+    token = tokenize(matrix.token, matrix.is_held, matrix.table.exact, identity, dtype.name)
+    layer = Layer(token, matrix.workers, product=True)
     column: Floats | TaskRef
     if isinstance(x, da.Array):
         layer.needs(x.dask)

@@ -1,14 +1,25 @@
-"""Each block's part of the sums and norms that users ask of a matrix."""
+"""Each block's part of the sums, norms and ranks that users ask of a matrix."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.kernels.probes import Rows, tile_norms
 from dask_gemm_mp.tile import Block
+from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
+
+
+def formats_and_ranks(block: Block) -> NDArray[np.int32]:
+    """For each tile, its format's code and then its directions in each of `FACTOR_FORMATS`."""
+    facts = np.zeros((*block.region.numblocks, 1 + len(FACTOR_FORMATS)), np.int32)
+    for at, index in block.region:
+        if tile := block.tiles.get(index):
+            facts[at][0], facts[at][1:] = tile.format.code, getattr(tile, "counts", 0)
+    return facts
 
 
 def row_sums(block: Block) -> Rows:

@@ -118,6 +118,7 @@ def _in_matching_tiles(a: Any, b: Any, c: Any, options: ProductOptions) -> tuple
         # Small integers may be held in float32 once the user has named the result's precision.
         named = options.precision is not None and options.compute != "operands"
         small = array.dtype.kind in "biu" and exact_format(array.dtype, narrow=True) is FLOAT32
+        array = array.known if isinstance(array, LazyMatrix) else array
         return to_matrix(array, tiles, FLOAT32.name if named and small else None)
 
     right = operand(y, (inner, cols))
@@ -129,6 +130,7 @@ def _in_matching_tiles(a: Any, b: Any, c: Any, options: ProductOptions) -> tuple
         left = operand(x, (rows, inner))
     # The result takes C's map, so the empty tiles of a sparse C keep its format.
     dense = exact_format(z.dtype).name if z is not None and scipy.sparse.issparse(z) else None
+    z = z.known if isinstance(z, LazyMatrix) else z
     return (left, right, None if z is None else to_matrix(z, (rows, cols), dense)), squeeze
 
 

@@ -178,7 +178,8 @@ def _write_tiles(
         records[tiles], norms[tiles] = written
     # Norms that are known are kept to the last bit, so that a loaded matrix gets the same plans.
     known = norms if table.norms is None else table.norms
-    return Manifest(matrix.chunks, matrix.dtype, table.codes, records, known, table.tol)
+    codes = table.codes if table.exact else records["code"]
+    return Manifest(matrix.chunks, matrix.dtype, codes, records, known, table.tol)
 
 
 def _finish(generation: Generation, manifest: Manifest) -> Head:

@@ -47,6 +47,15 @@ class TileTable:
         return self.codes if self.ceilings is None else self.ceilings
 
     @property
+    def may_have_factors(self) -> bool:
+        return self.factors is not None or not self.exact
+
+    def as_found(self, codes: Codes, counts: NDArray[np.int32]) -> TileTable:
+        """The exact table, given each tile's format and its directions in `FACTOR_FORMATS`."""
+        factors = counts.copy() if counts.any() else None
+        return replace(self, codes=codes, factors=factors, ceilings=None, exact=True)
+
+    @property
     def is_symmetric(self) -> bool:
         square = self.chunks[0] == self.chunks[1]
         return self.structure == "symmetric" or (self.structure == "diagonal" and square)

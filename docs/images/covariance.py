@@ -19,7 +19,7 @@ figure = Figure((9.5, 5.8), layout="constrained")
 axes = figure.subplot_mosaic([["map", "formats"], ["map", "loads"]], gridspec_kw={"hspace": 0.08})
 
 # A precision map has no ranks, so it is painted over in the colours of K's HTML repr.
-shades = legend.shades(K._matrix.table)
+shades = legend.shades(K._matrix.table.codes, K.ranks)
 labels, colours = list(legend.COLOURS), to_rgba_array(list(legend.COLOURS.values()))
 K.precision.plot(axes["map"]).images[0].set_data(colours[shades])
 axes["map"].legend(
