@@ -21,7 +21,7 @@ UNNOTICED_SHARE = 1e-3
 
 def held(matrix: LazyMatrix) -> LazyMatrix:
     """`matrix` computed and left on its owners, with an exact table, unless it has a recipe."""
-    return matrix if matrix.has_recipe else measured(matrix)
+    return (matrix if matrix.has_recipe or matrix.is_held else persisted(matrix)).known
 
 
 def persisted(matrix: LazyMatrix) -> LazyMatrix:
@@ -32,8 +32,13 @@ def persisted(matrix: LazyMatrix) -> LazyMatrix:
 
 
 def measured(matrix: LazyMatrix) -> LazyMatrix:
-    """`matrix` held by its owners, with the formats and ranks that its tiles really have."""
-    return (matrix if matrix.is_held else persisted(matrix)).known
+    """`matrix` with an exact table, if holding it for that is safe: it fits, or Dask can spill it.
+
+    A bound on its bytes may be many times too high, and a plan made from that as much too slow.
+    """
+    if matrix.table.exact or not (matrix.is_held or matrix.workers.names or matrix.fits):
+        return matrix
+    return held(matrix)
 
 
 def may_change(matrix: LazyMatrix) -> bool:

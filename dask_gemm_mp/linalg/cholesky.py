@@ -16,7 +16,7 @@ from dask_gemm_mp.array.tiling import common_cuts, resolve_chunks
 from dask_gemm_mp.formats import FLOAT32, FLOAT64
 from dask_gemm_mp.graph import left_looking
 from dask_gemm_mp.graph.matrix import LazyMatrix
-from dask_gemm_mp.graph.steady import held
+from dask_gemm_mp.graph.steady import measured
 from dask_gemm_mp.kernels.triangular import Accuracy, Breakdown
 from dask_gemm_mp.linalg.factor import CholeskyFactor
 from dask_gemm_mp.linalg.operands import workers_for
@@ -121,11 +121,8 @@ def _in_square_tiles(x: Any) -> tuple[LazyMatrix, tuple[int, ...]]:
     if not isinstance(x, LazyMatrix | da.Array):
         return to_matrix(x, (default, default)), default
     tiles = tuple(size for size in common_cuts(*x.chunks) if size) or (0,)
-    if isinstance(x, LazyMatrix):
-        # The memory plan needs the bytes that the tiles really take.
-        x = held(x) if not x.table.exact and x.fits else x.known
-        if x.table.may_have_factors:
-            return x, tiles  # Merging would make its factors dense.
+    if isinstance(x, LazyMatrix) and (x := measured(x)).table.may_have_factors:
+        return x, tiles  # Merging would make its factors dense.
     if len(tiles) > min(_MOST_TILES, max(map(len, x.chunks))):
         return to_matrix(x, (default, default)), default
     # With few tile rows, workers would wait for each other.

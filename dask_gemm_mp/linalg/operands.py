@@ -17,6 +17,7 @@ from dask_gemm_mp.array.labels import Labels, labels_of, matched
 from dask_gemm_mp.array.tiling import check_count, common_cuts, resolve_chunks
 from dask_gemm_mp.formats import FLOAT32, exact_format
 from dask_gemm_mp.graph.matrix import LazyMatrix
+from dask_gemm_mp.graph.steady import measured
 from dask_gemm_mp.linalg.arguments import ProductOptions
 from dask_gemm_mp.placement import Grid
 from dask_gemm_mp.planning.problem import Problem
@@ -103,6 +104,10 @@ def _in_matching_tiles(a: Any, b: Any, c: Any, options: ProductOptions) -> tuple
     y, z = x if same else array_like(b), None if c is None else array_like(c)
     squeeze = _check_shapes(x, y, z)
     _check_labels(labels_of(a)[: len(x.shape)], labels_of(b)[: len(y.shape)], labels_of(c))
+    x, y, z = (
+        _with_facts(array, for_tol) if weight and isinstance(array, LazyMatrix) else array
+        for array, weight in ((x, options.alpha), (y, options.alpha), (z, options.beta))
+    )
     transposes = are_transposes(x, y)
     x, y = x[None, :] if len(x.shape) == 1 else x, y[:, None] if len(y.shape) == 1 else y
     if z is not None and squeeze is not None:
@@ -118,7 +123,6 @@ def _in_matching_tiles(a: Any, b: Any, c: Any, options: ProductOptions) -> tuple
         # Small integers may be held in float32 once the user has named the result's precision.
         named = options.precision is not None and options.compute != "operands"
         small = array.dtype.kind in "biu" and exact_format(array.dtype, narrow=True) is FLOAT32
-        array = array.known if isinstance(array, LazyMatrix) else array
         return to_matrix(array, tiles, FLOAT32.name if named and small else None)
 
     right = operand(y, (inner, cols))
@@ -130,8 +134,12 @@ def _in_matching_tiles(a: Any, b: Any, c: Any, options: ProductOptions) -> tuple
         left = operand(x, (rows, inner))
     # The result takes C's map, so the empty tiles of a sparse C keep its format.
     dense = exact_format(z.dtype).name if z is not None and scipy.sparse.issparse(z) else None
-    z = z.known if isinstance(z, LazyMatrix) else z
     return (left, right, None if z is None else to_matrix(z, (rows, cols), dense)), squeeze
+
+
+def _with_facts(matrix: LazyMatrix, for_tol: bool) -> LazyMatrix:
+    """Only a product with a tolerance may compute at the call. Its probe holds what surely fits."""
+    return measured(matrix) if for_tol and matrix.workers.names else matrix.known
 
 
 def _check_labels(a: Labels, b: Labels, c: Labels) -> None:

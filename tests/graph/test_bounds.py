@@ -117,6 +117,13 @@ def test_tol_holds_and_measures_a_lazy_operand(K):
     assert mp.plan(bounded(K), K, tol=TOL).flops == mp.plan(K, K, tol=TOL).flops
 
 
+def test_a_cluster_holds_a_lazy_operand_whose_bound_would_not_fit(client, monkeypatch):
+    K = stored()
+    expected = mp.plan(K, K, tol=TOL).flops
+    monkeypatch.setattr("dask_gemm_mp.graph.probing.fits_in_core", lambda problem: False)
+    assert mp.plan(bounded(K), K, tol=TOL).flops == expected
+
+
 def test_the_map_of_a_held_matrix_serves_as_a_precision_and_is_drawn_with_its_ranks(K):
     found = bounded(K).persist().precision
     dense = mp.asarray(VALUES, 64, precision=found)
