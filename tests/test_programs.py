@@ -74,6 +74,7 @@ def test_a_program_that_does_not_end_is_a_failure(monkeypatch):
         ({"codes": np.full((2, 2), FLOAT32.code, np.uint8)}, "has 32 bytes, not 16"),
         ({"structure": "symmetric"}, "not symmetric"),
         ({"structure": "lower"}, "not lower"),
+        ({"factors": np.ones((2, 2, 4), np.int32)}, "the ranks are wrong"),
     ],
 )
 def test_a_table_that_claims_too_much_is_a_failure(claim, complaint):

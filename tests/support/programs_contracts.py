@@ -44,6 +44,8 @@ class Value:
     source_norms: Any = 0
     #: The CholeskyFactor, if `array` is its L.
     factor: Any = None
+    #: The rank of each tile as it was computed, which a lazy array may not know. It is -1 if dense.
+    ranks: Any = None
 
     @cached_property
     def x(self):
@@ -76,7 +78,7 @@ class Value:
 
     @cached_property
     def factored(self):
-        return self.spread(self.array.ranks >= 0) if self.tiled else np.zeros(self.x.shape, bool)
+        return np.zeros(self.x.shape, bool) if self.ranks is None else self.spread(self.ranks >= 0)
 
     @cached_property
     def factor_norms(self):
@@ -174,13 +176,22 @@ def same_tiles(result, a, view):
 
 
 def within_table(result, blocks):
-    """Plans trust the table: no tile is larger than it says, and its structure is the values'."""
+    """Plans trust the table: no tile is larger than it says, and its structure is the values'.
+
+    Its ranks are right unless it says that it is a bound, and a bound is exact once it is held.
+    """
     matrix = result.array._matrix
-    table, x = matrix.table, result.computed
+    table, x, nbytes = matrix.table, result.computed, 0
+    result.ranks = np.full(table.codes.shape, -1)
     for block in blocks:
         for index, tile in (block.T if matrix.transposed else block).tiles.items():
-            stated = table.bytes[index]
+            stated, nbytes = table.bytes[index], nbytes + tile.nbytes
             assert tile.nbytes <= stated, f"tile {index} has {tile.nbytes} bytes, not {stated}"
+            result.ranks[index] = getattr(tile, "rank", -1)
+    if table.exact or matrix.is_held:
+        np.testing.assert_array_equal(result.array.ranks, result.ranks, "the ranks are wrong")
+    if matrix.is_held and not table.exact:
+        assert result.array.nbytes == nbytes, f"it holds {nbytes} bytes, not {result.array.nbytes}"
     assert not x[result.letters == "Z"].any(), "a zero tile is not zero"
     structure = table.structure
     assert structure != "symmetric" or table.chunks[0] == table.chunks[1], "the tiles differ"
@@ -289,9 +300,10 @@ def product(result, a, b, c=None, *, alpha=1, beta=1, **options):
         if precision is not None:
             check_map(result, precision)
         elif c is None and inner:
-            assert (result.roundoff <= U32).all(), "the result is narrower than float32"
+            kept = result.letters != "Z"  # `compare` allows a zero tile no error at all.
+            assert (result.roundoff[kept] <= U32).all(), "the result is narrower than float32"
             wide = (a.letters == "D").any(1)[:, None] | (b.letters == "D").any(0)
-            assert (result.letters[wide] == "D").all(), "the result is narrower than an operand"
+            assert (result.letters[wide & kept] == "D").all(), "it is narrower than an operand"
         default = "operands" if c is None and precision is None else "output"
         each = in_float64 + abs(alpha) * below_float64(
             result, a, b, options.get("compute", default)
