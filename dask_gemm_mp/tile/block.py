@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,9 @@ from dask_gemm_mp import parallel
 from dask_gemm_mp.devices import Array, Floats, Mask, is_column_major, library, move
 from dask_gemm_mp.formats import FLOAT64, FORMATS, ZERO, Codes
 from dask_gemm_mp.tile import gpu
-from dask_gemm_mp.tile.dense import Extent, Tile, find_gpu_extents, is_bulk
+from dask_gemm_mp.tile.dense import Extent, Tile, compiled_loops, find_gpu_extents, is_bulk
 from dask_gemm_mp.tile.low_rank import AnyTile, LowRankTile
-from dask_gemm_mp.tile.memory import allocate, slab
+from dask_gemm_mp.tile.memory import allocate, slab, temporary
 from dask_gemm_mp.tile.scaling import convert, convert_all
 
 #: A row and a column: of a tile in a matrix (its index), or in a region (its position).
@@ -27,6 +28,8 @@ Index = tuple[int, int]
 #: The rows that a thread multiplies by vectors at a time, by whether the block is a transposed
 #: view. There a piece of few rows would be short runs of memory.
 _PIECE_ROWS = {False: 512, True: 2048}
+#: Up to this power of two, a scale is one float64 number.
+_LARGEST_SHIFT = 1000
 
 
 @dataclass(frozen=True)
@@ -311,24 +314,22 @@ class Block:
             parallel.each(piece, range(0, len(out), max(height, 1)), entries)
             return move(out, "cpu")  # type: ignore[no-any-return]
         places = [(j, region.cols.packed(c)) for c, j in enumerate(region.cols.tiles)]
-        columns = [(j, right[cols], np.isfinite(x[cols]).all()) for j, cols in places]
-        # A factored tile is so little work that every further call into NumPy would show.
-        direct = bulk and x.shape[1] == 1 and library() is np
-        singles = {j: np.ascontiguousarray(v[:, 0], np.float64) for j, v, _ in columns if direct}
+        # Factors read vectors fastest by columns.
+        order: Any = "F" if library() is np and self.factored else "K"
+        columns = [
+            (j, right[at].astype(float, order, copy=False), np.isfinite(x[at]).all())
+            for j, at in places
+        ]
 
         def tile_row(r: int) -> None:
-            i, total = region.rows.tiles[r], out[region.rows.packed(r)]
-            flat = total.reshape(-1)
+            i, total, products = region.rows.tiles[r], out[region.rows.packed(r)], []
             for j, vectors, finite in columns:
-                tile = self.tiles.get((i, j))
-                if direct and type(tile) is LowRankTile and tile.add_to(flat, singles[j], exponent):
-                    continue
-                if tile is not None:
+                if (tile := self.tiles.get((i, j))) is not None:
                     # Factors would turn a column's inf into NaN, as their signs are mixed.
-                    tile = tile if finite else tile.dense()
-                    total += tile.apply(vectors, exponent, bulk=bulk)
+                    products.append((tile if finite else tile.dense(), vectors))
                 elif not finite:
                     total += (0 * vectors).sum(0)  # A zero tile times NaN or inf is NaN.
+            add_products(total, products, exponent, bulk)
 
         parallel.each(tile_row, range(region.numblocks[0]), entries)
         return move(out, "cpu")  # type: ignore[no-any-return]
@@ -371,3 +372,31 @@ class Block:
         from dask_gemm_mp.tile import frames
 
         return frames.unpack, frames.pack(self.on("cpu"))
+
+
+def add_products(
+    out: Array, products: Iterable[tuple[AnyTile, Array]], exponent: int, bulk: bool
+) -> None:
+    """Add Σ tile @ vectors / 2**exponent to `out`. Vectors are float64; see `Tile.apply`."""
+    count, total = out.shape[1], None
+    compiles = bulk and type(out) is np.ndarray and (count == 1 or not count % 4)
+    for tile, x in products:
+        if compiles and type(tile) is LowRankTile and (loops := _probe_loops()):
+            if total is None:
+                total = out.T if out.flags.f_contiguous else np.zeros(out.shape[::-1])
+            by_rows, shift = np.ascontiguousarray(x.T), tile.exponent - exponent
+            if count == 1 and tile.add_to(total[0], by_rows[0], exponent):
+                continue
+            if count > 1 and abs(shift) <= _LARGEST_SHIFT:
+                rows = temporary("wide", out, float, (-(-tile.rank // 4) * 4, sum(tile.sides)))
+                factors = tile.data, tile.weights, *tile.counts[:3], 2.0**shift, tile.transposed
+                loops.multiply_factors(*factors, by_rows, total, rows)
+                continue
+        out += tile.apply(x, exponent, bulk=bulk)
+    if total is not None and not out.flags.f_contiguous:
+        out += total.T
+
+
+@cache
+def _probe_loops() -> Any:
+    return compiled_loops() and importlib.import_module("dask_gemm_mp.tile.compiled_probes")

@@ -17,33 +17,40 @@ from dask_gemm_mp.kernels.backend import Trial
 from dask_gemm_mp.kernels.method import Step
 from dask_gemm_mp.kernels.sums import Sums
 from dask_gemm_mp.tile import AnyTile, Tile, scaling
+from dask_gemm_mp.tile.block import add_products
 from dask_gemm_mp.tile.dense import is_bulk, log2_norm
+from dask_gemm_mp.tile.memory import temporary
 
 
 def probe_products(step: Step, omega: Array, scales: tuple[int, int]) -> Array:
     """See `Backend.probe_products`. It reads each tile once."""
     a, b, mask = step
     rows, cols, entries = a.region.rows, b.region.cols, a.nbytes + b.nbytes
-    out = np.zeros((rows.length, omega.shape[1]))
-    bulk = is_bulk(max(math.prod(x.region.shape) for x in (a, b)), omega.shape[1])
+    out = np.zeros((rows.length, count := omega.shape[1]))
+    bulk = is_bulk(max(math.prod(x.region.shape) for x in (a, b)), count)
     #: For each inner tile, B(l,j) Ω(j) summed over the columns j that each tile row needs.
     summed: dict[int, list[Array]] = {}
+    # Factors read and write vectors fastest by columns.
+    parts = [np.asfortranarray(omega[cols.packed(c)]) for c in range(mask.shape[2])]
 
     def probe_b(k: int) -> None:
         with meter.timed("check", "updates"):
-            used = np.flatnonzero(mask[:, k].any(0))
-            probed = [
-                b.tile((k, c)).apply(omega[cols.packed(c)], scales[1], bulk=bulk)
-                for c in used.tolist()
-            ]
-            patterns, of_row = np.unique(mask[:, k][:, used], axis=0, return_inverse=True)
-            sums = patterns.astype(np.float64) @ np.stack(probed).reshape(len(used), -1)
-            summed[k] = [sums[n].reshape(probed[0].shape) for n in of_row.ravel().tolist()]
+            used, shape = np.flatnonzero(mask[:, k].any(0)), (count, b.region.rows.sizes[k])
+            probed = temporary("probed", out, float, (len(used), *shape))
+            probed[...] = 0
+            for place, c in zip(probed, used.tolist(), strict=True):
+                add_products(place.T, [(b.tile((k, c)), parts[c])], scales[1], bulk)
+            needs = mask[:, k][:, used]
+            patterns = {row.tobytes(): row for row in needs}
+            sums = np.array([*patterns.values()], float) @ probed.reshape(len(used), -1)
+            by_pattern = {key: x.reshape(shape).T for key, x in zip(patterns, sums, strict=True)}
+            summed[k] = [by_pattern[row.tobytes()] for row in needs]
 
     def probe_a(r: int) -> None:
         with meter.timed("check", "updates"):
-            for k in np.flatnonzero(mask[r].any(1)).tolist():
-                out[rows.packed(r)] += a.tile((r, k)).apply(summed[k][r], scales[0], bulk=bulk)
+            used = np.flatnonzero(mask[r].any(1)).tolist()
+            products = [(a.tile((r, k)), summed[k][r]) for k in used]
+            add_products(out[rows.packed(r)], products, scales[0], bulk)
 
     parallel.each(probe_b, np.flatnonzero(mask.any((0, 2))).tolist(), entries)
     parallel.each(probe_a, range(len(mask)), entries)
