@@ -104,10 +104,8 @@ def _in_matching_tiles(a: Any, b: Any, c: Any, options: ProductOptions) -> tuple
     y, z = x if same else array_like(b), None if c is None else array_like(c)
     squeeze = _check_shapes(x, y, z)
     _check_labels(labels_of(a)[: len(x.shape)], labels_of(b)[: len(y.shape)], labels_of(c))
-    x, y, z = (
-        _with_facts(array, for_tol) if weight and isinstance(array, LazyMatrix) else array
-        for array, weight in ((x, options.alpha), (y, options.alpha), (z, options.beta))
-    )
+    x, y = (_with_facts(array, options.alpha, for_tol) for array in (x, y))
+    z = _with_facts(z, options.beta, for_tol)
     transposes = are_transposes(x, y)
     x, y = x[None, :] if len(x.shape) == 1 else x, y[:, None] if len(y.shape) == 1 else y
     if z is not None and squeeze is not None:
@@ -137,9 +135,11 @@ def _in_matching_tiles(a: Any, b: Any, c: Any, options: ProductOptions) -> tuple
     return (left, right, None if z is None else to_matrix(z, (rows, cols), dense)), squeeze
 
 
-def _with_facts(matrix: LazyMatrix, for_tol: bool) -> LazyMatrix:
+def _with_facts(x: Any, weight: float, for_tol: bool) -> Any:
     """Only a product with a tolerance may compute at the call. Its probe holds what surely fits."""
-    return measured(matrix) if for_tol and matrix.workers.names else matrix.known
+    if not (weight and isinstance(x, LazyMatrix)):
+        return x
+    return measured(x) if for_tol and x.workers.names else x.known
 
 
 def _check_labels(a: Labels, b: Labels, c: Labels) -> None:
