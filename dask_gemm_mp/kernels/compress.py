@@ -12,6 +12,7 @@ import math
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from scipy.linalg import lapack
 
 from dask_gemm_mp.devices import Array, Floats, device_of, library_of, move
 from dask_gemm_mp.formats import FLOAT32, FLOAT64
@@ -28,8 +29,12 @@ LEAST_SIDE = 48
 _MOST_SHARE = 0.75
 #: Rounding in float64 leaves about this much of a tile's norm, so no finer threshold is tried.
 _FINEST = 2.0**-47
-#: Samples are taken this many at a time, at least. The last few tell whether more are needed.
-_BATCH, _TESTS = 16, 4
+#: Without a guess, this many samples are taken first. The last few tell whether more are needed.
+_BATCH, _TESTS = 24, 4
+#: Householder's QR is slow on more samples than this at a time, as it is not a level-3 routine.
+_PANEL = 32
+#: Two unit vectors whose inner product is below this are orthogonal, as its square is lost in 1.
+_ORTHOGONAL = 2.0**-25
 #: The eigenvectors of BBᵀ sort out the directions down to this fraction of the largest.
 _RESOLVED = 1e-5
 #: A direction of weight w goes in a format of roundoff u if w·u is within this share of the weight
@@ -110,38 +115,72 @@ def find_factors(
     (height, width), most = values.shape, most_rank(*values.shape)
     implicit = hasattr(values, "times")
     xp = values.library if implicit else library_of(values)
-    basis, before, taken, untested = xp.empty((0, height)), math.inf, 0, True
-    while taken < most + _TESTS and most:
-        count = max(_BATCH, taken // 3 // _BATCH * _BATCH, guess + _TESTS - taken)
-        count = min(count, most + _TESTS - taken)
-        samples = _times(_omega(most + _TESTS, width, xp)[taken : taken + count], values.T)
-        taken += count
-        if len(basis):
-            samples -= samples @ basis.T @ basis
-        new, triangle = xp.linalg.qr(samples.T)
-        if len(basis):  # What is left of the samples may be so small that rounding tilts it.
-            new -= basis.T @ (basis @ new)
-            squares, rotation = xp.linalg.eigh(new.T @ new)
-            # Where nothing was left, as in a tile with few nonzero rows, QR made vectors up.
-            made_up = int((squares <= 0.25).sum())
-            new = new @ (rotation[:, made_up:] / xp.sqrt(squares[made_up:]))
-        basis = xp.concatenate([basis, new.T])
-        # Each diagonal entry is the part of one sample that those before it do not explain.
-        left = math.sqrt(np.square(move(triangle.diagonal()[-_TESTS:], "cpu")).mean())
-        if left <= threshold:
-            return basis, _times(basis, values)
+    limit, untested = most + _TESTS if most else 0, not implicit
+    basis = xp.empty((0, height))
+    # For each sample, the square of its part that those before it do not explain.
+    squares, count = np.empty(0), guess + guess // 6 + 2 * _TESTS if guess else _BATCH
+    while (taken := len(squares)) < limit:
+        samples = _times(_omega(limit, width, xp)[taken : taken + count], values.T)
+        panels = -(-len(samples) // _PANEL)
+        for n in range(panels):
+            panel = samples[len(samples) * n // panels : len(samples) * (n + 1) // panels]
+            if len(basis):
+                panel -= panel @ basis.T @ basis
+            new, diagonal = _qr(panel)
+            before, squares = len(squares), np.concatenate([squares, diagonal**2])
+            left = np.sqrt(np.convolve(squares, np.full(_TESTS, 1 / _TESTS), "valid"))
+            if len(enough := np.flatnonzero(left <= threshold)):
+                basis = _extended(basis, new[: int(enough[0]) + _TESTS - before])
+                return basis, _times(basis, values)
+            basis = _extended(basis, new)
+        needed = _still_needed(left, threshold)
         # If the rest, falling as fast as it last did, would stay too large, a cheap test may tell.
-        if untested and left * min(left / before, 1) ** (max(most - taken, 0) / count) > threshold:
+        if untested and len(squares) + needed > limit:
             untested = False
-            if not implicit and _has_full_rank(values, most, threshold):
+            if _has_full_rank(values, most, threshold):
                 return None
-        before = left
+        count = int(min(1.25 * needed, max(len(squares), _PANEL))) + _TESTS
     return None
+
+
+def _qr(rows: Array) -> tuple[Array, Floats]:
+    """Orthonormal rows that span `rows`, which are overwritten, and R's diagonal on the host."""
+    if type(rows) is not np.ndarray:
+        q, r = library_of(rows).linalg.qr(rows.T)
+        return q.T, move(r.diagonal(), "cpu")
+    # NumPy's wrapper copies the rows several times, which takes longer than LAPACK does.
+    reflectors, scales, _, _ = lapack.dgeqrf(rows.T, overwrite_a=True)
+    diagonal = reflectors.diagonal().copy()
+    return lapack.dorgqr(reflectors, scales, overwrite_a=True)[0].T, diagonal
+
+
+def _extended(basis: Array, new: Array) -> Array:
+    """Both sets of orthonormal rows as one. The `new` ones came from samples outside `basis`."""
+    if not len(basis):
+        return new
+    # What was left of the samples may have been so small that rounding tilted it.
+    xp, tilt = library_of(new), new @ basis.T
+    new -= tilt @ basis
+    if float((tilt * tilt).sum()) > _ORTHOGONAL**2:
+        lost, rotation = xp.linalg.eigh(tilt @ tilt.T)
+        # Where nothing was left, as in a tile with few nonzero rows, QR made vectors up.
+        real = int((lost < 0.75).sum())
+        new = (rotation[:, :real] / xp.sqrt(1 - lost[:real])).T @ new
+    return xp.concatenate([basis, new])
+
+
+def _still_needed(left: Floats, threshold: float) -> float:
+    """The samples until what is `left` reaches `threshold`, at the rate of its second half."""
+    steps = len(left) // 2
+    fall = left[-1 - steps] / left[-1]
+    if not (fall > 1 and threshold > 0):
+        return math.inf
+    return steps * (math.log(left[-1]) - math.log(threshold)) / math.log(fall)
 
 
 def _has_full_rank(values: Array, most: int, threshold: float) -> bool:
     """Whether some rows and columns alone need more than rank `most`, so the whole does too."""
-    triangle = library_of(values).linalg.qr(_evenly_spaced(values, most + _BATCH), mode="r")
+    triangle = library_of(values).linalg.qr(_evenly_spaced(values, most + 4 * _TESTS), mode="r")
     return bool(abs(triangle.diagonal()[: most + 1]).min() > threshold * most)
 
 
@@ -164,20 +203,21 @@ def sorted_directions(basis: Array, b: Array) -> tuple[Array, Floats]:
     Any orthogonal rotation keeps the product and the orthogonality of U. The eigenvectors of bbᵀ
     give the best one, several times faster than an SVD of b does. The weights are on the host.
     """
-    xp, device = library_of(b), device_of(b)
-    rows, height, start = xp.concatenate([basis, b], axis=1), basis.shape[1], 0
-    while True:
-        rest = rows[start:, height:]
-        squares, rotation = xp.linalg.eigh(rest @ rest.T)
-        squares = move(squares, "cpu")
-        rows[start:] = rotation[:, ::-1].T @ rows[start:]
-        start += max(int((squares > _RESOLVED**2 * squares[-1]).sum()), 1)
-        if start >= len(rows) - 1 or squares[-1] <= 0:
+    xp, device, height, start = library_of(b), device_of(b), basis.shape[1], 0
+    rows = xp.empty((len(b), height + b.shape[1]))
+    while len(b):
+        squares, rotation = xp.linalg.eigh(b @ b.T)
+        squares, rotation = move(squares, "cpu"), rotation[:, ::-1].T.copy()
+        rows[start:, :height], rows[start:, height:] = rotation @ basis, rotation @ b
+        if not 1 < (mixed := int((squares < _RESOLVED**2 * squares[-1]).sum())) < len(b):
             break
+        start = len(rows) - mixed
+        basis, b = rows[start:, :height], rows[start:, height:]
     weights = np.sqrt(squared_norms(rows[:, height:]))
     order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
-    rows, weights = rows[move(order, device)], weights[order]
-    rows[:, height:] /= move(weights, device)[:, None]
+    if not np.array_equal(order, np.arange(len(rows))):
+        rows, weights = rows[move(order, device)], weights[order]
+    rows[:, height:] *= move(1 / weights, device)[:, None]
     return rows, weights
 
 

@@ -97,7 +97,19 @@ def test_slowly_falling_singular_values_are_given_up_early(monkeypatch):
     assert sum(sampled) < compress.most_rank(*x.shape) / 2
 
 
-@pytest.mark.parametrize("rows", [13, 16, 20, 32])
+@pytest.mark.parametrize("guess", [0, 1, 40, 1000])
+def test_directions_are_sorted_as_by_an_svd_down_to_the_smallest(guess):
+    x = spectrum(singular := np.pad(np.logspace(0, -13, 60), (0, N - 60)))
+    basis, b = compress.find_factors(x, 1e-12, guess)
+    assert len(basis) <= 68
+    rows, weights = compress.sorted_directions(basis, b)
+    u, v = rows[:, :N], rows[:, N:]
+    np.testing.assert_allclose(weights, singular[: len(weights)], 1e-3, 1e-11)
+    np.testing.assert_allclose(u @ u.T, np.eye(len(u)), atol=1e-13)
+    assert np.linalg.norm(u.T * weights @ v - x) < 2e-12
+
+
+@pytest.mark.parametrize("rows", [13, 20, 24, 32])
 def test_a_tile_with_few_rows_gets_an_orthonormal_basis_and_its_rank(rows):
     x = few_rows(rows)[:TILE, :TILE]
     basis, b = compress.find_factors(x, 1e-10)
