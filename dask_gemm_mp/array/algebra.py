@@ -12,14 +12,17 @@ import numpy as np
 from dask_gemm_mp import maps
 from dask_gemm_mp.devices import Floats, Mask
 from dask_gemm_mp.formats import E5M2, FLOAT32, WIDER, ZERO
+from dask_gemm_mp.graph import low_rank_sums
 from dask_gemm_mp.graph.fitting import fitted, in_formats
 from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, dtype_for
-from dask_gemm_mp.graph.recipes import Source
+from dask_gemm_mp.graph.recipes import Call, Source
 from dask_gemm_mp.graph.steady import held
-from dask_gemm_mp.kernels import blocks
+from dask_gemm_mp.kernels import arithmetic
 from dask_gemm_mp.maps import Chunks
 from dask_gemm_mp.runtime.workers import find_workers
+from dask_gemm_mp.tile import Region
 from dask_gemm_mp.tile.table import TileTable, diagonal_entries, smallest_tol
+from dask_gemm_mp.tolerance.budget import LARGEST_TOL
 from dask_gemm_mp.tolerance.remembered import widened_map
 
 
@@ -102,24 +105,32 @@ def elementwise(name: str, left: LazyMatrix | float, right: LazyMatrix | float) 
     anchor = min(matrices, key=lambda x: x.has_recipe)
     scales = scalar is not None and math.isfinite(scalar) and (scalar != 0 or name == "mul")
     factors = _kept_factors(name, matrices, scales and scalar != 0)
-    table = TileTable(anchor.chunks, codes, tol=tol, factors=factors)
+    sources = [x.table for x in matrices]
+    exact = all(x.exact for x in sources)
+    table = TileTable(anchor.chunks, codes, tol=tol, factors=factors, exact=exact)
+    summed = low_rank_sums.candidates(*sources) if name in ("add", "sub") else None
     if tol is not None:
         rounded, bounds = _rounded_tiles(name, matrices)
-        table = replace(table, codes=widened_map(table, rounded & (table.ranks < 0), tol, bounds))
+        own = tol if summed is None else low_rank_sums.DENSE_SHARE * min(tol, LARGEST_TOL)
+        table = replace(table, codes=widened_map(table, rounded & (table.ranks < 0), own, bounds))
     if any(x.table.ceilings is not None for x in matrices):
         widest = WIDER[matrices[0].table.widest, matrices[-1].table.widest]
         table = replace(table, ceilings=WIDER[table.codes, widest])
-    sources = [x.table for x in matrices]
     if scales or name in ("add", "sub"):
         table = table.following(*sources)
     elif all(x.is_symmetric for x in sources):  # Zeros may meet NaN or inf, but symmetry stays.
         table = table.following(replace(sources[0], structure="symmetric"))
     codes, dtype = table.codes, dtype_for(table.codes, *(x.dtype for x in matrices))
+    blueprint = Blueprint(table, dtype, anchor.layout, anchor.workers)
+    if summed is not None:
+        return low_rank_sums.added(blueprint, name, matrices, summed)
     token = name, [x if isinstance(x, float) else x.token for x in (left, right)]
-    return Blueprint(table, dtype, anchor.layout, anchor.workers).derive(
-        name, token, [left, right],
-        lambda region: (blocks.elementwise, region, region.select(codes), dtype, name),
-    )  # fmt: skip
+
+    def head(region: Region) -> Call:
+        own = region.select(codes), region.select(table.bytes)
+        return arithmetic.elementwise, region, *own, dtype, name
+
+    return blueprint.derive(name, token, [left, right], head)
 
 
 def _kept_factors(name: str, matrices: list[LazyMatrix], scales: bool) -> Any:
@@ -160,5 +171,5 @@ def _shifted(name: str, matrix: LazyMatrix, power: int, negate: bool) -> LazyMat
     table = replace(matrix.table, norms=None if norms is None else norms + power)
     return Blueprint(table, matrix.dtype, matrix.layout, matrix.workers).derive(
         name, (matrix.token, power, negate), [matrix],
-        lambda region: (blocks.shift, region, power, negate),
+        lambda region: (arithmetic.shift, region, power, negate),
     )  # fmt: skip

@@ -52,10 +52,11 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
         return UFUNCS[name](*protocols.as_dask((left, right)))
     matrices = [x for x in sides if isinstance(x, LazyMatrix)]
     # A diagonal matrix takes any tiles at no cost, where cutting the other would multiply factors.
-    has_factors = any(x.table.factors is not None for x in matrices)
-    tiled = [x.chunks for x in matrices if not (has_factors and x.table.structure == "diagonal")]
+    others = [x for x in matrices if x.table.structure != "diagonal"]
+    has_factors = any(x.table.may_have_factors for x in others)
+    tiled = [x.chunks for x in (others if has_factors else matrices)]
     chunks = [tiling.common_cuts(*axis) for axis in zip(*tiled, strict=True)]
     operands = [to_matrix(x, chunks) for x in sides]
-    if has_factors:  # They survive only where the other tile is zero.
+    if has_factors:  # They do not survive a sum with dense zeros.
         operands = list(map(algebra.without_empty_tiles, operands, sides))
     return kind(algebra.elementwise(name, *operands), labels)

@@ -17,7 +17,8 @@ from dask.utils import parse_bytes
 
 from dask_gemm_mp.formats import ZERO, Codes, exact_format, widest
 from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix
-from dask_gemm_mp.kernels import blocks
+from dask_gemm_mp.kernels.compress import LEAST_SIDE
+from dask_gemm_mp.kernels.retiling import retile
 from dask_gemm_mp.maps import Chunks
 from dask_gemm_mp.tile import Region, Span
 from dask_gemm_mp.tile.table import TileTable
@@ -170,19 +171,27 @@ def _merged(codes: Codes, parts: Parts) -> Codes:
     return merged
 
 
+def _retiled_map(codes: Codes, rows: Parts, cols: Parts) -> Codes:
+    # The axis that shrinks most goes first, so that the map in between is no larger than either.
+    if len(rows) * codes.shape[1] > len(cols) * codes.shape[0]:
+        return _merged(_merged(codes.T, cols).T, rows)
+    return _merged(_merged(codes, rows).T, cols).T
+
+
 def _retiled_table(
     matrix: LazyMatrix, chunks: Chunks, rows: Parts, cols: Parts, in_place: bool
 ) -> TileTable:
-    """Parts of one tile keep its format or its factors. Merged tiles are dense and lose nothing."""
+    """Parts of one tile keep its format or its factors. Merged tiles lose nothing.
+
+    Where tasks choose between factors and a dense tile, the table has the dense one.
+    """
     old, exact = matrix.table, np.uint8(exact_format(matrix.dtype).code)
-    codes = np.where(old.ranks < 0, old.codes, exact)
-    # The axis that shrinks most goes first, so that the map in between is no larger than either.
-    if len(rows) * codes.shape[1] > len(cols) * codes.shape[0]:
-        codes = _merged(_merged(codes.T, cols).T, rows)
-    else:
-        codes = _merged(_merged(codes, rows).T, cols).T
-    source = np.ix_(*([parts[0][0] for parts in axis] for axis in (rows, cols)))
+    codes = _retiled_map(np.where(old.ranks < 0, old.codes, exact), rows, cols)
+    firsts = [[parts[0][0] for parts in axis] for axis in (rows, cols)]
+    source = np.ix_(*firsts)
     single = np.outer([len(parts) == 1 for parts in rows], [len(parts) == 1 for parts in cols])
+    if not old.exact:  # A part of factors of unknown rank may be larger than its dense values.
+        single &= np.outer(*map(np.equal, chunks, map(np.take, old.chunks, firsts)))
     factors = None if old.factors is None else old.factors[source] * single[..., None]
     codes = np.where(single, old.codes[source], codes)
     # Tiles have scales of their own, so only the dtype's format is sure to hold several.
@@ -190,6 +199,11 @@ def _retiled_table(
     table = TileTable(chunks, codes, None, old.tol, factors if np.any(factors) else None)
     if not np.array_equal(ceilings, codes):
         table = replace(table, ceilings=ceilings)
+    if old.exact and old.factors is not None:
+        thin = _retiled_map(old.codes * (old.ranks < 0), rows, cols) == ZERO.code
+        joins = thin & ~single & (codes != ZERO.code) & (np.minimum.outer(*chunks) >= LEAST_SIDE)
+        table = replace(table, exact=not joins.any())
+    table = replace(table, exact=table.exact and old.exact)
     stays = rows == cols if old.structure == "symmetric" else in_place
     return table.following(old) if stays else table
 
@@ -199,13 +213,17 @@ def _retiled(
 ) -> LazyMatrix:
     table = _retiled_table(matrix, chunks, rows, cols, prefix == "rechunk")
     codes, starts = table.codes, [[0, *itertools.accumulate(axis)] for axis in matrix.chunks]
+    # Factors are never symmetric bit for bit, so such a matrix has none on its diagonal.
+    room = table.bytes
+    if table.structure == "symmetric":
+        room = room * ~np.eye(len(room), dtype=bool)
 
     def head(region: Region) -> tuple[Any, ...]:
         own = (
             {t: parts[t] for t in span.tiles}
             for parts, span in ((rows, region.rows), (cols, region.cols))
         )
-        return blocks.retile, region, region.select(codes), matrix.dtype, *own
+        return retile, region, region.select(codes), region.select(room), matrix.dtype, *own
 
     def reads(region: Region) -> Region:
         def span(axis: int, parts: Parts, tiles: Sequence[int]) -> Span:

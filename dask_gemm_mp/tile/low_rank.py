@@ -26,6 +26,8 @@ _CANCELLED = 0.01
 #: NumPy decodes this many entries in about the time that it takes to import Numba.
 _SLOW_ENTRIES = 2**27
 _decoded_entries = 0
+#: The rows and columns of a part in a larger tile.
+Place = tuple[slice, slice]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -58,6 +60,25 @@ class LowRankTile:
         sides, kept = (height, rows.shape[1] - height), weights[: ends[-1]].copy()
         data = library_of(rows).concatenate(parts)
         return cls(data, kept, tuple(map(int, counts)), sides, exponent)
+
+    @classmethod
+    def joined(
+        cls, parts: Sequence[tuple[LowRankTile, Place]], shape: tuple[int, int]
+    ) -> LowRankTile:
+        """The sum of tiles at their places in one of `shape`. No direction is rounded."""
+        tiles = [tile.times(1.0) for tile, _ in parts]
+        top = max(tile.exponent for tile in tiles)
+        weights = np.concatenate([np.ldexp(t.weights, t.exponent - top) for t in tiles])
+        rows, start = library_of(tiles[0].data).zeros((len(weights), sum(shape))), 0
+        for tile, (to_rows, to_cols) in parts:
+            own, start = rows[start : start + tile.rank], start + tile.rank
+            own[:, : shape[0]][:, to_rows], own[:, shape[0] :][:, to_cols] = tile.directions()
+        order = np.argsort(-np.abs(weights), kind="stable")
+        formats = np.concatenate([np.repeat(range(len(t.counts)), t.counts) for t in tiles])[order]
+        # Formats narrow as weights fall, so a direction is widened if a wider one comes after it.
+        counts = np.bincount(np.minimum.accumulate(formats[::-1]), minlength=len(FACTOR_FORMATS))
+        rows = rows[move(order, tiles[0].device)]
+        return cls.of(rows, weights[order], shape[0], counts.tolist(), top)
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from dask_gemm_mp.formats import (
     TF32,
     ZERO,
 )
-from dask_gemm_mp.kernels import blocks, cpu, meter, probes, reductions
+from dask_gemm_mp.kernels import arithmetic, blocks, cpu, meter, probes, reductions, retiling
 from dask_gemm_mp.kernels.boxes import cover
 from dask_gemm_mp.kernels.check import Budget
 from dask_gemm_mp.kernels.finishing import finish
@@ -222,6 +222,7 @@ def test_every_kernel_takes_a_transposed_view(backend, formats):
     region, f64 = view.region, FLOAT64.dtype
     half, double = (np.full((2, 2), f.code, np.uint8) for f in (FLOAT16, FLOAT64))
     parts = {t: [(t, slice(None), slice(None))] for t in (0, 1)}
+    room = np.full((2, 2), 128)
     checked = work_for(view, view, FLOAT32, budget=Budget(1.0, (0, 0)))
     kernels = [
         lambda x: dense(update(checked, [x], [x], x)),
@@ -229,8 +230,8 @@ def test_every_kernel_takes_a_transposed_view(backend, formats):
         lambda x: dense(blocks.panel(x.region, [x], np.tri(2, dtype=bool), half, 1, None)),
         lambda x: dense(blocks.cut(Region(span(3), tiles), [x])),
         lambda x: dense(blocks.convert(region, half, [x])),
-        lambda x: dense(blocks.elementwise(region, double, f64, "mul", [x], [x])),
-        lambda x: dense(blocks.retile(region, double, f64, parts, parts, [x])),
+        lambda x: dense(arithmetic.elementwise(region, double, room, f64, "mul", [x], [x])),
+        lambda x: dense(retiling.retile(region, double, room, f64, parts, parts, [x])),
         lambda x: blocks.assemble([x], (7, 7), f64),
         lambda x: blocks.diagonal(x, (0, 1), 1, 3, f64),
         lambda x: probes.probe(x, 1, None)[1],

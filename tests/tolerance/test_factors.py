@@ -85,10 +85,10 @@ def test_algebra_keeps_factors(pair):
         assert held_bytes(result) == result.nbytes
     assert factored.sum() >= 8
     for dense, exact in [
-        (k.rechunk(256), x),
+        (k.rechunk(N), x),
         (k.with_precision("D"), x),
         (k * k, x * x),
-        (k + k, 2 * x),
+        (k + x, 2 * x),
     ]:
         assert (dense.ranks == -1).all()
         assert error(dense, exact) < (1e-15 if exact is x else 1e-6)
@@ -183,8 +183,8 @@ def test_an_operands_tile_shares_factors_only_with_its_exact_mirror_image(monkey
     assert len(calls) == 8 * 9 // 2 + (change > 0)
 
 
-def test_merged_factors_of_a_float32_matrix_are_its_float32_values():
-    merged = mp.asarray(K2.astype(np.float32), TILE, tol=1e-5).rechunk(2 * TILE)
+def test_factors_merged_with_dense_tiles_of_a_float32_matrix_are_its_float32_values():
+    merged = mp.asarray(K2.astype(np.float32), TILE, tol=1e-5).rechunk((TILE, N))
     assert held_bytes(merged) == merged.nbytes
     assert error(merged.matvec(K1[0]), merged.compute() @ K1[0]) < 1e-14
 

@@ -1,0 +1,154 @@
+"""Elementwise arithmetic on blocks, which keeps zero tiles and factors where it can."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_gemm_mp.devices import Mask, library_of, move
+from dask_gemm_mp.formats import FLOAT32, FORMATS, WIDER, ZERO, Codes
+from dask_gemm_mp.kernels.compress import counts_for, sorted_directions
+from dask_gemm_mp.placement import Ints
+from dask_gemm_mp.tile import Block, LowRankTile, Region, Tile, scaling
+from dask_gemm_mp.tile.block import Index
+from dask_gemm_mp.tile.table import log2_total
+
+
+class Allowance(NamedTuple):
+    """The error that recompressing a sum may add: tol·(‖A‖ + ‖B‖) over all tiles.
+
+    Half of its square is dealt out by the tiles' own norms, and half by their entries. Without the
+    second half, tiles that are small beside the matrix would keep every direction of every term.
+    """
+
+    tol: float
+    log_rms: float  #: log2 of a lower bound on (‖A‖ + ‖B‖) / √entries.
+
+    def log2_for(self, log_norm: float, entries: int) -> float:
+        """log2 of the error of a tile, given log2 of the sum of its terms' norms."""
+        both = np.logaddexp2(2 * log_norm, 2 * self.log_rms + math.log2(max(entries, 1)))
+        return float(both - 1) / 2 + math.log2(self.tol)
+
+
+def tile_norms(block: Block, wanted: Mask, dtype: np.dtype[Any]) -> list[float]:
+    """log2 of the norms of the tiles `wanted`, but for those that are not finite in `dtype`."""
+    tiles = (block.tiles.get(block.region.index((r, c))) for r, c in np.argwhere(wanted).tolist())
+    norms = (tile.log2_norm() for tile in tiles if tile is not None and all(tile.shape))
+    return [norm for norm in norms if norm < np.finfo(dtype).maxexp]
+
+
+def allowance(tol: float, entries: int, norms: Sequence[list[float]]) -> Allowance:
+    """The allowance for matrices of `entries` entries, from `tile_norms` of any of their tiles."""
+    total = log2_total(np.array([norm for part in norms for norm in part]))
+    return Allowance(tol, total - math.log2(max(entries, 1)) / 2)
+
+
+def elementwise(
+    region: Region,
+    codes: Codes,
+    room: Ints,
+    dtype: np.dtype[Any],
+    name: str,
+    left: Sequence[Block] | float,
+    right: Sequence[Block] | float,
+    summed: tuple[Mask, Allowance] | None = None,
+) -> Block:
+    """An operator on two blocks, or on a block and a scalar, for the tiles not ZERO in `codes`.
+
+    A tile is factors of at most `room` bytes, or else rounded to `codes`. Sums of two factored
+    tiles are recompressed where `summed` says.
+    """
+    inputs = [x if isinstance(x, float) else Block.gather(region, x) for x in (left, right)]
+    blocks = [x for x in inputs if isinstance(x, Block)]
+    # A scalar need not be a float32 number, nor even in its range.
+    scalar = next((x for x in inputs if isinstance(x, float)), None)
+    work, adds = dtype if scalar is None else np.float64, name in ("add", "sub")
+    spreads = scalar is not None and not (math.isfinite(scalar) and (scalar or name == "mul"))
+
+    def terms(index: Index) -> list[Any]:
+        """The signed terms of a sum that are not zero."""
+        found = [(x.tiles.get(index), name == "sub" and n == 1) for n, x in enumerate(blocks)]
+        return [scaling.shifted(tile, 0, negate) for tile, negate in found if tile is not None]
+
+    def make(at: Index, index: Index) -> Tile:
+        if adds and sum(index in x.tiles for x in blocks) == 1:
+            return terms(index)[0].dense()  # type: ignore[no-any-return]
+        values = (x if isinstance(x, float) else x.dense_tile(at).values(work) for x in inputs)
+        return Tile.of(getattr(operator, name)(*values).astype(dtype, copy=False))
+
+    def thin(at: Index, index: Index, tiles: list[Any]) -> list[LowRankTile] | None:
+        """From operands that are factors or zero: no tile for zero, one of factors, or None."""
+        if not tiles:
+            return []
+        if scalar:
+            fraction, power = math.frexp(scalar)
+            by = (fraction, power) if name == "mul" else (1 / fraction, -power)
+            return [tiles[0].times(*by)]
+        if not adds:
+            return None
+        if len(tiles := terms(index)) == 1:
+            return tiles
+        if summed is None or not summed[0][at]:
+            return None
+        # A tile below the diagonal is made as its mirror image is, so that the two round alike.
+        below = index[0] > index[1]
+        tiles = [tile.T for tile in tiles] if below else tiles
+        found = _recompressed(tiles, summed[1], int(room[at]), dtype)
+        if found is None and math.prod(tiles[0].shape) * FORMATS[codes[at]].itemsize > room[at]:
+            found = [_joined(*tiles)]  # The table has room for all directions, but no dense tile.
+        return [tile.T for tile in found] if found and below else found
+
+    dense = codes
+    for block in blocks:
+        dense = WIDER[dense, block.dense_codes]  # A merged tile may be wider than its map says.
+    dense[codes == ZERO.code] = ZERO.code
+    factored: dict[Index, LowRankTile] = {}
+    for at, index in () if spreads else region:
+        tiles = [x.tiles[index] for x in blocks if index in x.tiles]
+        if dense[at] and not any(isinstance(tile, Tile) for tile in tiles):
+            kept = thin(at, index, tiles)
+            if kept is not None and all(tile.nbytes <= room[at] for tile in kept):
+                dense[at] = ZERO.code
+                factored.update((index, tile) for tile in kept)
+    return Block.build(region, dense, make).with_extents().including(factored)
+
+
+def _joined(*tiles: LowRankTile) -> LowRankTile:
+    whole = slice(None), slice(None)
+    return LowRankTile.joined([(tile, whole) for tile in tiles], tiles[0].shape)
+
+
+def _recompressed(
+    tiles: Sequence[LowRankTile], allowance: Allowance, room: int, dtype: np.dtype[Any]
+) -> list[LowRankTile] | None:
+    """The sum of `tiles` in `room` bytes: no tile if it is zero, and None if it must be dense."""
+    shape = tiles[0].shape
+    log_norm = np.logaddexp2.reduce([tile.log2_norm() for tile in tiles]) if all(shape) else -np.inf
+    log_allowed = allowance.log2_for(log_norm, math.prod(shape))
+    if log_norm <= log_allowed:
+        return []
+    # Dividing by 2**scale brings the sum's norm to at most 1, whatever the matrix's own range.
+    scale, single = math.ceil(log_norm), dtype == np.float32
+    allowed = 2.0 ** (log_allowed - scale) - single * FLOAT32.roundoff
+    exact = _joined(*tiles).times(1.0, -scale)
+    u, v = exact.directions()
+    basis, triangle = library_of(u).linalg.qr(u.T)
+    weighted = triangle * move(np.ldexp(exact.weights, exact.exponent), exact.device)
+    rows, weights = sorted_directions(basis.T, weighted @ v)
+    rank = int((np.sqrt(np.cumsum(weights[::-1] ** 2)) > 0.75 * allowed).sum())
+    if not rank:
+        return [] if allowed > 0 else None
+    counts = counts_for(weights, allowed / 2, rank, single)
+    found = LowRankTile.of(rows, weights, shape[0], counts.tolist())
+    error = _joined(exact, found.times(-1.0)).log2_norm()
+    return [found.times(1.0, scale)] if 2.0**error <= allowed and found.nbytes <= room else None
+
+
+def shift(region: Region, power: int, negate: bool, blocks: Sequence[Block]) -> Block:
+    """The tiles of `region` times ±2**power, exactly and in the formats that they have."""
+    tiles = Block.gather(region, blocks).tiles
+    return Block.collect(region, {k: scaling.shifted(t, power, negate) for k, t in tiles.items()})

@@ -1,0 +1,95 @@
+"""Making new tiles from parts of old ones, without changing a value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_gemm_mp.devices import library
+from dask_gemm_mp.formats import FLOAT32, FLOAT64, FORMATS, Codes, Format
+from dask_gemm_mp.kernels.compress import most_rank
+from dask_gemm_mp.placement import Ints
+from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile, scaling
+from dask_gemm_mp.tile.block import Index
+from dask_gemm_mp.tile.low_rank import Place
+
+#: For each new tile along an axis, its parts: (old tile, entries there, entries in the new tile).
+Parts = Mapping[int, Sequence[tuple[int, slice, slice]]]
+#: Factors whose weights span more than this share no exponent, as their squares could underflow.
+_MOST_SPREAD = 2.0**300
+
+
+def retile(
+    region: Region,
+    codes: Codes,
+    room: Ints,
+    dtype: Any,
+    rows: Parts,
+    cols: Parts,
+    blocks: Sequence[Block],
+) -> Block:
+    """The new tiles: factors where all parts are and they fit in `room` bytes, and else dense.
+
+    Factors that become dense give their values in `dtype`.
+    """
+    old = {index: tile for block in blocks for index, tile in block.tiles.items()}
+    tiles: dict[Index, AnyTile] = {}
+    for at, (i, j) in region:
+        parts = [
+            (old[r, c].part(from_rows, from_cols), (to_rows, to_cols))
+            for r, from_rows, to_rows in rows[i]
+            for c, from_cols, to_cols in cols[j]
+            if (r, c) in old
+        ]
+        if not parts:
+            continue
+        shape, thin = region.tile_shape(at), [x for x in parts if isinstance(x[0], LowRankTile)]
+        factors = _joined(thin, shape, i > j) if len(thin) == len(parts) else None
+        if factors is not None and factors.nbytes <= room[at]:
+            tiles[i, j] = factors
+        else:
+            dense = [
+                (t if isinstance(t, Tile) else Tile.of(t.values(dtype)), to) for t, to in parts
+            ]
+            tiles[i, j] = _merge(dense, shape, FORMATS[codes[at]], dtype)
+    return Block.collect(region, tiles)
+
+
+def _joined(
+    parts: Sequence[tuple[Any, Place]], shape: tuple[int, int], below: bool
+) -> LowRankTile | None:
+    """All directions of `parts`, unless they are too many.
+
+    A tile `below` the diagonal is made as its mirror image is, which keeps symmetry bit for bit.
+    """
+    if len(parts) == 1 and parts[0][0].shape == shape:
+        return parts[0][0]  # type: ignore[no-any-return]
+    if sum(tile.rank for tile, _ in parts) > most_rank(*shape):
+        return None
+    if below:
+        parts = sorted(((t.T, to[::-1]) for t, to in parts), key=lambda x: x[1][0].start)
+    tile = LowRankTile.joined(parts, shape[::-1] if below else shape)
+    if abs(tile.weights[-1]) * _MOST_SPREAD < abs(tile.weights[0]):
+        return None
+    return tile.T if below else tile
+
+
+def _merge(
+    parts: Sequence[tuple[Tile, Any]], shape: tuple[int, int], fmt: Format, dtype: Any
+) -> Tile:
+    """One tile in `fmt`, or up to `dtype` if no one scale keeps all of `parts` exact."""
+    xp = library()
+    if len({(tile.format, tile.exponent) for tile, _ in parts}) == 1 and parts[0][0].format is fmt:
+        data = xp.zeros(shape, fmt.carrier)
+        for tile, place in parts:
+            scaling.convert(tile, fmt, data[place])
+        return Tile(data, fmt, parts[0][0].exponent)
+    values = xp.zeros(shape, np.float64)
+    for tile, place in parts:
+        tile.write(values[place])
+    exact = Tile(values, FLOAT64)
+    candidates = (scaling.convert(exact, narrow) for narrow in (fmt, FLOAT32))
+    same = (t for t in candidates if ((t.values() == values) | xp.isnan(values)).all())
+    return next(same, None) or Tile.of(exact.values(dtype))
