@@ -28,6 +28,8 @@ class Operand:
         self.scaled_down, self.has_tiny = np.zeros((2, *used.shape), bool)
         #: The tiles of which this device's BLAS would drop entries, whatever their scale.
         self.flushed = np.zeros(used.shape, bool)
+        #: For the left side, the cutoff of `Method.run`.
+        self.log_cutoff = -np.inf
         self.prepare()
         if fmt is not FLOAT64:
             with meter.timed("convert", fmt.name):

@@ -17,6 +17,7 @@ from dask_gemm_mp.devices import Array, Mask
 from dask_gemm_mp.formats import Format
 from dask_gemm_mp.kernels import backend, meter
 from dask_gemm_mp.kernels.boxes import cover
+from dask_gemm_mp.kernels.cpu import envelope
 from dask_gemm_mp.kernels.cpu.blas import syrk
 from dask_gemm_mp.kernels.cpu.packing import Packed
 from dask_gemm_mp.kernels.cpu.sums import HostSums
@@ -29,6 +30,9 @@ from dask_gemm_mp.tile.block import Homes
 _PATCHES_A_THREAD = 16
 #: On smaller patches, BLAS spends too much of its time copying operands.
 _LEAST_SIDE = 512
+#: No check sees what a call in float64 drops, so it may drop only 2 to this power of the cutoff.
+#: All calls of a product with 512 tiles a side then drop at most 1/64 of one cutoff.
+_LOG_UNCHECKED = -24
 
 
 class Call(NamedTuple):
@@ -78,7 +82,24 @@ def multiply(
             out = homes.places[i0, j0]
             out = out if i1 - i0 == 1 else as_strided(out, (len(x), y.shape[1]))
         calls.append(Call(x, y, out, rows.start, cols.start))
-    _run(calls, region, a.format, alpha)
+    log_most = a.log_cutoff + _LOG_UNCHECKED - sum(exponents)
+    _run(_trimmed(calls, 2.0 ** min(log_most, 1000), a.format), region, a.format, alpha)
+
+
+def _trimmed(calls: list[Call], most: float, fmt: Format) -> list[Call]:
+    """`calls` without their zero parts, and without parts whose norm in each is at most `most`."""
+
+    def trim(call: Call) -> list[Call]:
+        x, y, out, row, col = call
+        with meter.timed("kernel", fmt.name):
+            parts = envelope.parts(x, y, most / (len(y) * math.sqrt(out.size)))
+        return [
+            Call(x[i, k], y[k, j], out[i, j], row + i.start, col + j.start) for i, k, j in parts
+        ]
+
+    hollow = [n for n, call in enumerate(calls) if envelope.looks_hollow(call.x, call.y)]
+    found = dict(zip(hollow, parallel.each(lambda n: trim(calls[n]), hollow), strict=True))
+    return [part for n, call in enumerate(calls) for part in found.get(n, [call])]
 
 
 def _continuing(homes: Homes) -> Mask:

@@ -44,7 +44,7 @@ class Dense(Method):
 
     def run(self, steps: Sequence[Step], sums: Sums, log_cutoff: float) -> None:
         for step in steps:
-            multiply(step, backend.current().runs_as(self.format), sums)
+            multiply(step, backend.current().runs_as(self.format), sums, log_cutoff=log_cutoff)
 
     def run_exactly(self, steps: Sequence[Step], sums: Sums) -> None:
         DENSE[FLOAT64].run(steps, sums, -math.inf)
@@ -58,7 +58,13 @@ def stand_in(fmt: Format, rates: Rates) -> Format:
     return min(wider, key=lambda f: (f.itemsize, -f.digits))
 
 
-def multiply(step: Step, fmt: Format, sums: Sums, gemm: backend.Gemm | None = None) -> None:
+def multiply(
+    step: Step,
+    fmt: Format,
+    sums: Sums,
+    gemm: backend.Gemm | None = None,
+    log_cutoff: float = -math.inf,
+) -> None:
     """Add the products of `step` to `sums`, one pair of operand scales at a time.
 
     A GPU calls `gemm` in place of its own, if that is given.
@@ -68,6 +74,7 @@ def multiply(step: Step, fmt: Format, sums: Sums, gemm: backend.Gemm | None = No
         return
     left = device.pack(a, np.logical_or.reduce(mask, 2), fmt, "a")
     right = device.pack(b, np.logical_or.reduce(mask, 0), fmt, "b")
+    left.log_cutoff = log_cutoff
     unsafe = left.scaled_down[:, :, None] | right.scaled_down
     unsafe &= left.has_tiny[:, :, None] | right.has_tiny
     flushed = mask & ~unsafe & (left.flushed[:, :, None] | right.flushed)
