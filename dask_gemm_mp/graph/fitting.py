@@ -6,14 +6,16 @@ The client then chooses out of one budget. No tile is compressed a second time.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import getitem
 from typing import Any
 
 import numpy as np
+from dask.task_spec import TaskRef
 
 from dask_gemm_mp.devices import Floats, Mask
 from dask_gemm_mp.formats import ZERO, Codes
@@ -21,10 +23,10 @@ from dask_gemm_mp.graph import blockwise
 from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, dtype_for
 from dask_gemm_mp.graph.steady import held, may_change, unchanged
 from dask_gemm_mp.kernels import blocks, survey
-from dask_gemm_mp.kernels.compress import LEAST_SIDE, Menu
+from dask_gemm_mp.kernels.compress import LEAST_SIDE
 from dask_gemm_mp.kernels.survey import Findings, Request
 from dask_gemm_mp.runtime.task import URGENT, listed
-from dask_gemm_mp.tile import Region, Span
+from dask_gemm_mp.tile import Block, Region, Span
 from dask_gemm_mp.tile.table import TileTable, log2_total
 from dask_gemm_mp.tolerance.storage import Fit, smallest_table
 
@@ -32,6 +34,8 @@ from dask_gemm_mp.tolerance.storage import Fit, smallest_table
 _SAMPLES = 12
 #: A block's norm is taken to be no less than the matrix's over this, when its tiles are compressed.
 _MOST_SPREAD = 4.0
+#: The names of the tasks that take the two parts of a survey's result.
+_PARTS = "factors", "findings"
 
 
 def fitted(
@@ -59,7 +63,7 @@ def fitted(
         transposed=matrix.transposed,
         hashed=matrix.chunks[0] == matrix.chunks[1] and not symmetric,
     )
-    masters, fit, marks = _surveyed(matrix, request, tol, below)
+    [(masters, fit, marks)] = _surveyed([(matrix, request, below)], tol)
     table, copied = fit.table, fit.mirrored & (symmetric | (fit.table.ranks >= 0))
     dense = np.where((table.ranks >= 0) | copied, np.uint8(ZERO.code), table.codes)
     plain = table if np.array_equal(dense, table.codes) else TileTable(table.chunks, dense)
@@ -80,7 +84,7 @@ def in_formats(matrix: LazyMatrix, table: TileTable) -> LazyMatrix:
     """`matrix` as dense tiles in the formats of `table`."""
     codes = table.codes
     old = matrix.table
-    if np.array_equal(codes, old.codes) and old.factors is None and old.ceilings is None:
+    if np.array_equal(codes, old.codes) and not old.may_have_factors and old.ceilings is None:
         return replace(matrix, table=table if table.tol else replace(old, tol=None))
     blueprint = Blueprint(table, dtype_for(codes, matrix.dtype), matrix.layout, matrix.workers)
     return blueprint.derive(
@@ -89,31 +93,41 @@ def in_formats(matrix: LazyMatrix, table: TileTable) -> LazyMatrix:
     )  # fmt: skip
 
 
-def compressed(matrix: LazyMatrix, norms: Floats, tol: float) -> LazyMatrix:
-    """An operand with the tiles that compress within `tol` as factors. `norms` are their log2."""
-    entries, dtype = math.prod(matrix.shape), np.dtype(np.float64)
-    request = Request(math.log2(tol), entries, dtype, log2_total(norms), narrow=False)
-    masters, fit, _ = _surveyed(matrix, request, tol, _copies(matrix, norms))
-    if fit.table.factors is None:
-        return matrix
-    stays_dense = fit.table.ranks < 0
-    if (stays_dense & (matrix.table.ranks >= 0)).any():  # Factors that were not found again.
-        matrix = in_formats(matrix, TileTable(matrix.chunks, fit.table.codes * stays_dense))
-    return held(_with_factors(matrix, masters, fit.table, fit.mirrored & ~stays_dense))
+def compressed(operands: Sequence[tuple[LazyMatrix, Floats]], tol: float) -> list[LazyMatrix]:
+    """Operands with the tiles that compress within `tol` as factors, given log2 of their norms."""
+    jobs, results = [], []
+    for matrix, norms in operands:
+        entries, dtype = math.prod(matrix.shape), np.dtype(np.float64)
+        request = Request(math.log2(tol), entries, dtype, log2_total(norms), narrow=False)
+        jobs.append((matrix, request, _copies(matrix, norms)))
+    for (matrix, _), (masters, fit, _) in zip(operands, _surveyed(jobs, tol), strict=True):
+        stays_dense, old = fit.table.ranks < 0, matrix.table
+        if fit.table.factors is not None:
+            # Factors that were not found again become dense.
+            if not old.exact or (stays_dense & (old.ranks >= 0)).any():
+                matrix = in_formats(matrix, TileTable(old.chunks, fit.table.codes * stays_dense))
+            matrix = held(_with_factors(matrix, masters, fit.table, fit.mirrored & ~stays_dense))
+        results.append(matrix)
+    return results
 
 
 def _copies(matrix: LazyMatrix, norms: Floats) -> Mask:
-    """The tiles below the diagonal that are, bit for bit, the transposes of those above it."""
+    """One of each two tiles that are, bit for bit, each other's transposes."""
     codes = matrix.table.codes
+    if matrix.chunks[0] != matrix.chunks[1]:
+        return np.zeros(codes.shape, bool)
+    i, j = np.indices(codes.shape)
+    # The triangles take turns, as some workers own more of each than others.
+    copies: Mask = np.where(np.minimum(i, j) // 2 % 2, i < j, i > j)
     if matrix.table.is_symmetric:
-        return np.tri(len(codes), k=-1, dtype=bool)
-    copies = np.zeros(codes.shape, bool)
-    if matrix.chunks[0] == matrix.chunks[1] and np.allclose(norms, norms.T, 0, 1e-12):
+        return copies
+    equal = np.zeros(codes.shape, bool)
+    if np.allclose(norms, norms.T, 0, 1e-12):
         parts = blockwise.map_blocks(matrix, "digest", survey.digests).values()
         digests = {index: digest for part in parts for index, digest in part.items()}
-        for (i, j), digest in digests.items():
-            copies[i, j] = i > j and digests.get((j, i)) == digest and codes[i, j] == codes[j, i]
-    return copies
+        for index, digest in digests.items():
+            equal[index] = digests.get(index[::-1]) == digest
+    return copies & equal & (codes == codes.T)  # type: ignore[no-any-return]
 
 
 def seeming_to_compress(matrices: Sequence[LazyMatrix], tol: float) -> list[LazyMatrix]:
@@ -147,59 +161,59 @@ def seeming_to_compress(matrices: Sequence[LazyMatrix], tol: float) -> list[Lazy
 
 
 def _surveyed(
-    matrix: LazyMatrix, request: Request, tol: float, known: Mask
-) -> tuple[LazyMatrix, Fit, Floats]:
-    """The float64 factors, the choice of how to hold each tile, and the tiles' marks.
+    jobs: Sequence[tuple[LazyMatrix, Request, Mask]], tol: float
+) -> Iterator[tuple[LazyMatrix, Fit, Floats]]:
+    """For each matrix, its float64 factors, the choice of how to hold each tile, and their marks.
 
-    The tiles `known` are already known to be the transposes of their mirror images.
+    The mask marks the tiles that are already known to be the transposes of their mirror images.
+    All matrices share one graph, so that no worker waits for another between them.
     """
-    layer = blockwise.new_layer(matrix)
-    tasks = blockwise.visit(
-        matrix,
-        layer,
-        "survey",
-        lambda block: (survey.survey, request, matrix.region(block).select(known)),
-        remake=matrix.has_recipe,
-        by_tile=True,
-    )
-    refs = [
-        {
-            block: layer.add(
-                layer.key(name, *block), matrix.layout.owners[block], getitem, ref, n, round=URGENT
-            )
-            for block, ref in tasks.items()
+    layer = blockwise.new_layer(jobs[0][0])
+    refs: tuple[dict[Any, TaskRef], ...] = {}, {}
+    for n, (matrix, request, known) in enumerate(jobs):
+        calls = {
+            block: (survey.survey, request, matrix.region(block).select(known))
+            for block in matrix.layout.blocks()
         }
-        for n, name in enumerate(("factors", "findings"))
-    ]
-    found: dict[Any, Findings]
-    found, factors = blockwise.run_and_hold(layer, refs[1], refs[0])
+        tasks = blockwise.visit(
+            matrix, layer, f"survey-{n}", calls.__getitem__, remake=matrix.has_recipe, by_tile=True
+        )
+        for (block, ref), part in itertools.product(tasks.items(), range(2)):
+            key, owner = layer.key(_PARTS[part], n, *block), matrix.layout.owners[block]
+            refs[part][n, block] = layer.add(key, owner, getitem, ref, part, round=URGENT)
+    findings, factors = blockwise.run_and_hold(layer, refs[1], refs[0])
+    for n, (matrix, request, known) in enumerate(jobs):
+        found = {block: findings[n, block] for block in matrix.layout.blocks()}
+        fit = _choice(matrix, found, known, tol, request.log_most)
+        marks = blockwise.per_tile(matrix, {block: x.marks for block, x in found.items()})
+        keys = {block: refs[0][n, block].key for block in found}
+        blueprint = Blueprint(fit.table, matrix.dtype, matrix.layout, matrix.workers)
+        masters = blueprint.holding(f"factors-{n}-{layer.token}", layer, keys)
+        yield masters.persisted({key: factors[n, block] for block, key in keys.items()}), fit, marks
+
+
+def _choice(
+    matrix: LazyMatrix, found: Mapping[Any, Findings], known: Mask, tol: float, log_most: float
+) -> Fit:
+    """How to hold each tile, from the findings for each block."""
     dense = blockwise.per_tile(matrix, {block: x.dense for block, x in found.items()})
-    marks = blockwise.per_tile(matrix, {block: x.marks for block, x in found.items()})
-    menus: dict[Any, Menu] = {k: menu for x in found.values() for k, menu in x.menus.items()}
+    dense[np.nonzero(known)] = dense[np.nonzero(known)[::-1]]
+    menus = {k: menu for x in found.values() for k, menu in x.menus.items()}
     hashes = {k: digest for x in found.values() for k, digest in x.hashes.items()}
     copies = known.copy()
     for (i, j), digest in hashes.items():
         copies[i, j] = i > j and hashes.get((j, i)) == digest
-    fit = smallest_table(matrix.chunks, dense, menus, copies, tol, request.log_most)
-    keys = {block: ref.key for block, ref in refs[0].items()}
-    blueprint = Blueprint(fit.table, matrix.dtype, matrix.layout, matrix.workers)
-    masters = blueprint.holding(f"factors-{layer.token}", layer, keys)
-    return masters.persisted({keys[block]: x for block, x in factors.items()}), fit, marks
+    return smallest_table(matrix.chunks, dense, menus, copies, tol, log_most)
 
 
 def _with_factors(
     dense: LazyMatrix, masters: LazyMatrix, table: TileTable, copied: Mask
 ) -> LazyMatrix:
     """The whole matrix of `table`, from one that has its dense tiles but for those `copied`."""
-    result = dense
     if table.factors is not None:
-        counts = table.factors * ~copied[..., None]
-        factors = Blueprint(table, dense.dtype, dense.layout, dense.workers).derive(
-            "factors", masters.token, [masters],
-            lambda region: (survey.narrow_factors, region, region.select(counts)),
-        )  # fmt: skip
-        result = _merged(table, table.codes * ~copied, table.ranks >= 0, dense, factors)
-    return mirrored(result, table, copied)
+        codes, counts = table.codes * ~copied, table.factors * ~copied[..., None]
+        dense = _merged(table, survey.with_factors, codes, counts, dense, masters)
+    return mirrored(dense, table, copied)
 
 
 def mirrored(matrix: LazyMatrix, table: TileTable, copied: Mask | None = None) -> LazyMatrix:
@@ -212,14 +226,16 @@ def mirrored(matrix: LazyMatrix, table: TileTable, copied: Mask | None = None) -
         return replace(matrix, table=replace(matrix.table, structure=table.structure))
     # Without its recipe, a tile is copied to its mirror image, and not made again.
     matrix = replace(matrix, recipe=None)
-    return _merged(table, table.codes, copied, matrix, matrix.T)
+    return _merged(table, survey.either, table.codes, copied, matrix, matrix.T)
 
 
-def _merged(table: TileTable, codes: Codes, second: Mask, *inputs: LazyMatrix) -> LazyMatrix:
-    """The tiles that are not ZERO in `codes`, from the first input unless marked `second`."""
+def _merged(
+    table: TileTable, merge: Callable[..., Block], codes: Codes, which: Any, *inputs: LazyMatrix
+) -> LazyMatrix:
+    """The tiles that are not ZERO in `codes`, which `merge` takes from `inputs` as `which` says."""
     layout, workers = inputs[0].layout, inputs[0].workers
     return Blueprint(table, dtype_for(table.codes, inputs[0].dtype), layout, workers).derive(
         "with_precision", [x.token for x in inputs], inputs,
-        lambda region: (survey.either, region, region.select(codes), region.select(second)),
+        lambda region: (merge, region, region.select(codes), region.select(which)),
         fuse=True,
     )  # fmt: skip

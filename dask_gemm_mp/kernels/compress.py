@@ -14,13 +14,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy.linalg import lapack
 
-from dask_gemm_mp.devices import Array, Floats, device_of, library_of, move
+from dask_gemm_mp.devices import Array, Floats, device_of, is_column_major, library_of, move
 from dask_gemm_mp.formats import FLOAT32, FLOAT64
 from dask_gemm_mp.kernels import backend
 from dask_gemm_mp.kernels.probes import RANGE_SEED
 from dask_gemm_mp.placement import Ints
+from dask_gemm_mp.tile import bits
 from dask_gemm_mp.tile.dense import log2_norm
-from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS, LowRankTile, decode, encoded, squared_norms
+from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS, LIFTS, LowRankTile, squared_norms
 from dask_gemm_mp.tile.memory import temporary
 
 #: Tiles with a shorter side than this stay dense: their factors would save less than they cost.
@@ -236,23 +237,25 @@ def counts_for(
 
 
 def compress(
-    values: Array, scale: int, log_threshold: float, dtype: np.dtype[np.floating]
+    values: Array, log_norm: float, log_threshold: float, dtype: np.dtype[Any], doubt: bool = False
 ) -> tuple[LowRankTile, Menu] | None:
-    """``values · 2**scale`` as float64 factors, and the ways to cut and narrow them."""
-    norm = 2.0 ** log2_norm(values)
-    threshold = 2.0 ** min(log_threshold - scale, 1000)
-    if not threshold >= _FINEST * norm > 0 or not (found := find_factors(values, threshold)):
+    """`values` as float64 factors, and the ways to cut and narrow them.
+
+    With `doubt`, it first tests whether they have full rank, which saves time if they do.
+    """
+    norm, threshold, most = 2.0**log_norm, 2.0 ** min(log_threshold, 1000), most_rank(*values.shape)
+    if not (most and threshold >= _FINEST * norm > 0):
+        return None
+    if doubt and _has_full_rank(values, most, threshold):
+        return None
+    if not (found := find_factors(values, threshold)):
         return None
     rows, weights = sorted_directions(*found)
     # Directions that no option keeps count as part of the residual.
     useful = int((weights > threshold * _LEVELS[0]).sum())
-    height, rank = len(values), min(max(useful, 1), most_rank(*values.shape))
+    height, rank = len(values), min(max(useful, 1), most)
     rows, weights = rows[:rank], weights[:rank]
-    u, v = rows[:, :height], rows[:, height:]
-    residual = temporary("residual", values, np.float64, values.shape)
-    residual[...] = values
-    backend.current().gemm(u.T, move(-weights)[:, None] * v, residual, FLOAT64)
-    left = 2.0 ** log2_norm(residual)
+    left = _residual_norm(values, rows[:, :height], move(weights)[:, None] * rows[:, height:])
 
     # Dropping directions adds in squares, as U is orthonormal and the residual lies outside it.
     tails = np.sqrt(np.append(np.cumsum(weights[::-1] ** 2)[::-1], 0) + left**2)
@@ -267,21 +270,32 @@ def compress(
     held = np.minimum(
         norm + errors, np.sqrt(np.cumsum(weights**2))[ranks - 1] + errors - tails[ranks]
     )
-    master = LowRankTile.of(rows, weights, height, (rank, 0, 0, 0), scale).times(1.0)
-    return master, Menu(counts, np.log2(errors) + scale, np.log2(held) + scale)
+    master = LowRankTile.of(rows, weights, height, (rank, 0, 0, 0)).times(1.0)
+    return master, Menu(counts, np.log2(errors), np.log2(held))
+
+
+def _residual_norm(values: Array, x: Array, y: Array) -> float:
+    """‖values − xᵀ·y‖, from strips that stay in the cache."""
+    if is_column_major(values):
+        values, x, y = values.T, y, x
+    gemm, norms, y = backend.current().gemm, [], -y
+    for rows in bits.strips(values):
+        residual = temporary("residual", values, np.float64, values[rows].shape)
+        residual[...] = values[rows]
+        gemm(x[:, rows].T, y, residual, FLOAT64)
+        norms.append(2.0 ** log2_norm(residual))
+    return math.hypot(*norms)
 
 
 def _rounding_errors(rows: Array, weights: Floats, height: int, counts: Ints) -> Floats:
     """For each option, the bound ‖ΔU·w‖·‖V‖₂ + ‖U + ΔU‖₂·‖ΔV·w‖, with ΔU and ΔV measured."""
-    ends, v = np.cumsum(counts, axis=1), rows[:, height:]
+    ends, v, single = np.cumsum(counts, axis=1), rows[:, height:], rows.astype(np.float32)
     squares = np.zeros((3, len(counts)))  # Of ‖ΔU·w‖, ‖ΔV·w‖ and ‖ΔU‖.
     for n, fmt in enumerate(FACTOR_FORMATS[1:], 1):
         first, stop = ends[:, n - 1].min(), ends[:, n].max()
         if first == stop:
             continue
-        change = library_of(rows).empty_like(rows[first:stop])
-        decode(encoded(rows[first:stop], fmt), fmt, change)
-        change -= rows[first:stop]
+        change = bits.rounded(single[first:stop], fmt, LIFTS[fmt]) - rows[first:stop]
         of_u, of_v = squared_norms(change[:, :height]), squared_norms(change[:, height:])
         numbers, scaled = np.arange(first, stop), weights[first:stop] ** 2
         own = (ends[:, n - 1, None] <= numbers) & (numbers < ends[:, n, None])

@@ -20,6 +20,8 @@ TileFunction = Callable[[slice, slice], Any]
 
 #: Rounding moves a kernel's values by less than this share of the largest.
 MOST_ROUNDING = 1e-3
+#: This many rows at a time are compared with columns. More would collide in the cache.
+_COMPARED_ROWS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,11 +80,20 @@ class KernelTiles:
         return replace(self, rows=rows, cols=cols)
 
 
+def is_symmetric(values: Array) -> bool:
+    """Whether a square array equals its transpose. Each pair of entries is compared once."""
+    step = _COMPARED_ROWS if type(values) is np.ndarray else max(len(values), 1)
+    return all(
+        (values[: n + step, n : n + step] == values[n : n + step, : n + step].T).all()
+        for n in range(0, len(values), step)
+    )
+
+
 def _symmetric(values: Array) -> Array:
     """A new array with the upper triangle of `values`, which must be nearly symmetric, mirrored."""
+    if is_symmetric(values):
+        return values.copy()
     xp, mirror = library_of(values), transposed(values)
-    if (values == mirror).all():
-        return mirror if xp is np else values.copy()
     if abs(values - mirror).max() > MOST_ROUNDING * abs(values).max():
         raise ValueError("the kernel is not symmetric; give the points as y too")
     return xp.where(xp.tri(len(values), dtype=bool), mirror, values)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from dask_gemm_mp.devices import Floats, Mask, is_column_major, library_of, move
 from dask_gemm_mp.formats import FLOAT64, FORMATS, STORED, ZERO, Codes
 from dask_gemm_mp.kernels import meter
 from dask_gemm_mp.kernels.compress import Menu, compress, looks_low_rank, most_rank, narrowed
-from dask_gemm_mp.kernels.loading import LazyBlock
+from dask_gemm_mp.kernels.loading import LazyBlock, is_symmetric
 from dask_gemm_mp.kernels.marks import tile_marks
 from dask_gemm_mp.kernels.probes import storage_errors, tile_norms
 from dask_gemm_mp.placement import Ints
@@ -21,7 +22,7 @@ from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, scaling
 from dask_gemm_mp.tile.bits import strips
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.dense import log2_norm
-from dask_gemm_mp.tile.memory import temporary, transposed
+from dask_gemm_mp.tile.memory import temporary
 from dask_gemm_mp.tile.table import factor_bytes, log2_total
 
 #: Tiles are compressed to this fraction of an even share of the budget, to leave a choice.
@@ -61,16 +62,20 @@ class Findings(NamedTuple):
 def survey(block: Block | LazyBlock, request: Request, copies: Mask) -> tuple[Block, Findings]:
     """The float64 factors of the tiles that compress, and all findings. Each tile is made once.
 
-    The tiles `copies` are not compressed, as they will take the factors of their mirror images.
+    The tiles `copies` are passed over, as they will take the findings of their mirror images.
     """
     region = block.region
-    present = (
-        [(at, index) for at, index in region if block.codes[at]]
-        if isinstance(block, LazyBlock)
-        else [(at, index) for at, index in region if index in block.tiles]
-    )
+    present = [
+        (at, index)
+        for at, index in region
+        if (block.codes[at] if isinstance(block, LazyBlock) else index in block.tiles)
+        and not copies[at]
+    ]
     if not any(most_rank(*region.tile_shape(at)) for at, _ in present):
-        whole = block.whole() if isinstance(block, LazyBlock) else block
+        if isinstance(block, LazyBlock):
+            whole = block.whole()
+        else:
+            whole = Block(region, {index: block.tiles[index] for _, index in present})
         return Block(region, {}), Findings(*_dense_findings(whole, request), {}, {})
     present.sort(
         key=lambda pair: abs(region.rows.starts[pair[0][0]] - region.cols.starts[pair[0][1]])
@@ -90,14 +95,16 @@ def survey(block: Block | LazyBlock, request: Request, copies: Mask) -> tuple[Bl
             norm = tile.log2_norm()
             guess = np.fmax(own_norm, norm) + math.log2(request.spread)
             log_norm = guess if request.log_norm is None else request.log_norm
-            share = _FINER * math.sqrt(math.prod(tile.shape) / request.entries)
-            ordinary = abs(norm) < _LARGEST_LOG_NORM[request.dtype.name]
-            if ordinary and not copies[at] and not (request.narrow and _is_own_mirror(tile, index)):
-                threshold = min(request.log_tol + log_norm, request.log_most) + math.log2(share)
-                found = compress(tile.values(), 0, threshold, request.dtype)
+            share = _FINER * math.sqrt(max(math.prod(tile.shape), 1) / request.entries)
+            threshold = min(request.log_tol + log_norm, request.log_most) + math.log2(share)
+            # An operand's tile that is within the threshold as a whole will be dropped.
+            needless = _is_own_mirror(tile, index) if request.narrow else norm <= threshold
+            if abs(norm) < _LARGEST_LOG_NORM[request.dtype.name] and not needless:
+                on_diagonal = index[0] == index[1]
+                found = compress(tile.values(), norm, threshold, request.dtype, on_diagonal)
             digest = _digest(tile, index) if found and request.hashed else None
-            settled = found and (not request.narrow or _beats_narrower_formats(found[1], tile))
-        if settled:
+            settled = found and request.narrow and _beats_narrower_formats(found[1], tile)
+        if settled or not request.narrow:
             alone = Block(Region(region.rows.only(at[0]), region.cols.only(at[1])), {index: tile})
             return found, digest, (norm, tile.format.code, _marks(alone, request)[0, 0])
         return found, digest, tile
@@ -137,9 +144,7 @@ def _beats_narrower_formats(menu: Menu, tile: Tile) -> bool:
 
 def _is_own_mirror(tile: Tile, index: Index) -> bool:
     """Whether it is a symmetric tile on the diagonal. As factors it would not be exactly so."""
-    if index[0] != index[1] or tile.shape[0] != tile.shape[1]:
-        return False
-    return bool(((values := tile.values()) == transposed(values)).all())
+    return index[0] == index[1] and tile.shape[0] == tile.shape[1] and is_symmetric(tile.values())
 
 
 def _marks(block: Block, request: Request) -> Floats:
@@ -191,20 +196,29 @@ def _digest(tile: Tile, index: Index) -> int:
     return int((by_row * first[: len(bits)]).sum())
 
 
-def narrow_factors(region: Region, counts: Ints, blocks: Sequence[Block]) -> Block:
-    """The option `counts` of each tile of `region` for which that has any direction."""
-    masters: Any = Block.gather(region, blocks).tiles
-    wanted = [(at, index) for at, index in region if counts[at].any()]
+def with_factors(
+    region: Region, codes: Codes, counts: Ints, dense: Sequence[Block], masters: Sequence[Block]
+) -> Block:
+    """The option `counts` of each master for which that has any direction, among `dense` tiles."""
+    found: Any = Block.gather(region, masters).tiles
+    factored = counts.sum(-1) > 0
     with meter.timed("convert", "compression"):
-        return Block(region, {index: narrowed(masters[index], counts[at]) for at, index in wanted})
+        tiles = {index: narrowed(found[index], counts[at]) for at, index in region if factored[at]}
+    return either(region, codes, factored, dense, [Block(region, tiles)])
 
 
 def either(region: Region, codes: Codes, second: Mask, *blocks: Sequence[Block]) -> Block:
     """The tiles that are not ZERO in `codes`, from the first matrix unless marked `second`."""
-    sources = [Block.gather(region, own).tiles for own in blocks]
-    return Block.collect(
-        region, {index: sources[int(second[at])][index] for at, index in region if codes[at]}
+    sources = [Block.gather(region, own) for own in blocks]
+    found = {index: sources[int(second[at])].tiles.get(index) for at, index in region if codes[at]}
+    whole = Block(region, {index: tile for index, tile in found.items() if tile is not None})
+    old, new = (
+        {k: x for k, x in block.tiles.items() if isinstance(x, Tile)}
+        for block in (sources[0], whole)
     )
+    if sources[0].slab is not None and old == new:  # The dense tiles can stay in their slab.
+        return replace(sources[0], tiles=old).including(whole.factored)
+    return Block.collect(region, whole.tiles)
 
 
 def samples_are_low_rank(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 
 import ml_dtypes
@@ -70,6 +71,23 @@ def encode(values: Array, fmt: Format, out: Array, finite: bool = False) -> None
             out[rows] = _encode_by_adding(values[rows], fmt)
     else:
         np.copyto(out.view(fmt.dtype), values, casting="unsafe")
+
+
+def rounded(values: Array, fmt: Format, scale: float = 1.0) -> Array:
+    """What is left of finite float32 `values` if `encode` gets them times `scale`, a power of two.
+
+    It is several times faster than encoding and decoding them.
+    """
+    if fmt is FLOAT32:
+        return values
+    info = ml_dtypes.finfo(fmt.dtype)
+    least = 127 + int(info.minexp) - round(math.log2(scale))
+    power = np.maximum(values.view(np.uint32) & np.uint32(0x7F80_0000), np.uint32(least << 23))
+    # One and a half times the power keeps the sum between the same powers, for either sign.
+    power += np.uint32((23 - int(info.nmant) << 23) + (1 << 22))
+    sums = values + power.view(np.float32)
+    sums -= power.view(np.float32)
+    return sums
 
 
 def _encode_by_adding(values: Array, fmt: Format) -> Array:

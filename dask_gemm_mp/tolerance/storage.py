@@ -25,7 +25,7 @@ class Fit(NamedTuple):
     """How a matrix is held."""
 
     table: TileTable
-    mirrored: Mask  #: The tiles below the diagonal that are the transposes of those above it.
+    mirrored: Mask  #: The tiles that are held as the transposes of their mirror images.
 
 
 def smallest_table(
@@ -49,8 +49,8 @@ def smallest_table(
         own = slice(count, count + len(menu.errors))
         options[i, j, own] = np.stack([menu.errors, menu.norms], axis=1)
         costs[i, j, own] = factor_bytes(menu.counts, chunks[0][i] + chunks[1][j])
-    below = np.nonzero(mirrored)
-    options[below], costs[below] = options[below[::-1]], costs[below[::-1]]
+    copies = np.nonzero(mirrored)
+    options[copies], costs[copies] = options[copies[::-1]], costs[copies[::-1]]
 
     logs, norms = options[..., 0], options[..., ZERO.code, 0]
     total = total if (total := log2_total(norms)) > -np.inf else 0.0
@@ -68,7 +68,7 @@ def smallest_table(
             costs.reshape(-1, count + extra), errors.reshape(-1, count + extra), _BUDGET
         )
         choice, mirrored = flat.reshape(norms.shape), np.zeros_like(mirrored)
-        if len(below[0]):
+        if len(copies[0]):
             return smallest_table(chunks, dense, menus, mirrored, tol, log_most)
 
     codes = choice.astype(np.uint8)

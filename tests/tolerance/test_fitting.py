@@ -1,0 +1,97 @@
+"""Fitting and compressing matrices: bounds for tables, and what repays compression."""
+
+from dataclasses import replace
+
+import dask
+import numpy as np
+import pytest
+
+import dask_gemm_mp as mp
+from dask_gemm_mp.formats import FLOAT32, FLOAT64
+from dask_gemm_mp.graph import compressing, fitting
+from dask_gemm_mp.kernels.loading import is_symmetric
+from dask_gemm_mp.tile import Block, bits
+from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS, LIFTS, decode, encoded
+from dask_gemm_mp.tile.table import TileTable
+from support import error, normal
+
+N, TILE = 384, 96
+POINTS = np.linspace(0, 1, N)
+NEAR = np.exp(-np.abs(POINTS[:, None] - POINTS) * 60)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    with dask.config.set(scheduler="sync", num_workers=1):
+        yield
+
+
+@pytest.fixture(params=["general", "symmetric"])
+def bounded(request):
+    """Zero, factored and dense tiles, under a table that says that all are float64."""
+    k = -mp.asarray(NEAR, TILE, tol=1e-10)
+    assert {-1, 1} <= set(k.ranks.flat)
+    assert not k._matrix.table.codes.all()
+    codes = np.full((4, 4), FLOAT64.code, np.uint8)
+    table = TileTable(k.chunks, codes, structure=request.param, exact=False)
+    return replace(k._matrix, table=table), k.compute()
+
+
+def check(matrix, values, tol):
+    """The table is exact, and the values are within `tol`."""
+    table, array = matrix.table, mp.MixedArray(matrix)
+    assert table.exact
+    assert error(array, values) <= tol
+    blocks = [x for x in dict(array.persist().expr.hlg).values() if isinstance(x, Block)]
+    ranks = {k: getattr(x, "rank", -1) for block in blocks for k, x in block.tiles.items()}
+    assert ranks == {k: table.ranks[k] for k in map(tuple, np.argwhere(table.codes).tolist())}
+    return table
+
+
+def test_formats_for_a_bound_give_dense_tiles(bounded):
+    matrix, values = bounded
+    check(fitting.in_formats(matrix, TileTable(matrix.chunks, matrix.table.codes)), values, 1e-15)
+
+
+def test_a_bound_is_fitted_and_compressed(bounded):
+    matrix, values = bounded
+    with np.errstate(divide="ignore"):
+        norms = np.log2(np.linalg.norm(values.reshape(4, TILE, 4, TILE), axis=(1, 3)))
+    for found in (fitting.fitted(matrix, 1e-9), *fitting.compressed([(matrix, norms)], 1e-9)):
+        table = check(found, values, 1e-9)
+        assert (table.ranks[0, 1], table.codes[0, 3]) == (1, 0)
+
+
+def test_a_bound_is_mirrored(bounded):
+    matrix, values = bounded
+    assert error(mp.MixedArray(fitting.mirrored(matrix, matrix.table)), values) < 1e-15
+
+
+@pytest.mark.parametrize(("rate", "repays"), [(1, True), (2000, False)])
+def test_operands_are_not_compressed_if_most_products_are_skipped(monkeypatch, rate, repays):
+    monkeypatch.setattr(compressing, "_LEAST_SIDE", 600)
+    monkeypatch.setattr(compressing, "_LEAST_VOLUME", 600**3)
+    points = np.linspace(0, 1, 1024)
+    x = np.exp(-rate * np.abs(points[:, None] - points))
+    a, b = mp.asarray(x, 128), mp.asarray(x * (1 + points), 128)
+    assert len(fitting.seeming_to_compress([a._matrix, b._matrix], 1e-11)) == 2
+    with mp.profile() as profile:
+        mp.plan(a, b, tol=1e-10)
+    assert (profile.conversion_time > 0) == repays
+
+
+@pytest.mark.parametrize("fmt", FACTOR_FORMATS[1:], ids=lambda fmt: fmt.name)
+def test_the_measured_rounding_of_directions_is_that_of_storing_them(fmt):
+    ties = np.arange(-(2**12), 2**12 + 1) / 2**12
+    rows = np.stack([ties, np.tanh(normal(1, len(ties))[0])])
+    rows = np.concatenate([rows * 2.0**-power for power in range(0, 44, 3)])
+    decode(encoded(rows, fmt), fmt, stored := np.empty_like(rows))
+    np.testing.assert_array_equal(bits.rounded(rows.astype(FLOAT32.dtype), fmt, LIFTS[fmt]), stored)
+
+
+def test_any_one_entry_breaks_symmetry():
+    assert is_symmetric(NEAR[:70, :70])
+    for index in zip(*np.nonzero(1 - np.eye(70)), strict=True):
+        x = NEAR[:70, :70].copy()
+        x[index] = 2
+        assert not is_symmetric(x)
