@@ -13,6 +13,7 @@ from dask.task_spec import TaskRef
 from dask.typing import Key
 
 from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.formats import ZERO
 from dask_gemm_mp.graph.blockwise import new_layer, per_tile, run, visit
 from dask_gemm_mp.graph.matrix import LazyMatrix, operands_of
 from dask_gemm_mp.graph.steady import held, may_change, unchanged
@@ -76,13 +77,17 @@ def _probe(
     read = {side: x for side in (B, A, C) if (x := operands[side]) is not None and weights[side]}
     scales = scale_for(known[A]), scale_for(known[B]), scale_for(known[C])
     # A matrix that is used twice has its norms measured once.
-    measured = {x.name: side for side, x in read.items() if known[side] is None}
+    measured = {x.name: side for side, x in reversed(read.items()) if known[side] is None}
     results: dict[Any, Any] = {}
     if read:
         layer, remake = new_layer(next(iter(read.values()))), not fits_in_core(problem)
         wanted: dict[tuple[str, int, Any], TaskRef] = {}
         b_rows: dict[int, TaskRef] = {}  # For each tile row of B, the task that holds it of BΩ.
+        by_group: dict[int, TaskRef] = {}  # The same tasks, each once.
         for side, x in read.items():
+            if side == C and _repeats_b(read, scales) and C not in measured.values():
+                wanted.update((("rows", C, i), ref) for i, ref in by_group.items())
+                continue
             name = "abc"[side]
             with_norms: Callable[[Block], Floats] | None = None
             if side in measured.values():
@@ -91,17 +96,24 @@ def _probe(
             right = b_rows if side == A else None
             found = _probe_blocks(layer, name, x, with_norms, scales[side], right, remake)
             for i, tiles in enumerate(x.layout.rows.groups):
-                parts = listed(found[i, j] for j in range(len(x.layout.cols.groups)))
+                row = ((i, j) for j in range(len(x.layout.cols.groups)))
+                parts = listed(found[block] for block in row if block in found)
                 key, signs = layer.key(f"probe_sum_{name}", i), scramble and side == B
                 total = layer.add(key, None, _sum, parts, signs, round=URGENT)
                 if side == B:
+                    by_group[i] = total
                     b_rows.update(dict.fromkeys(tiles, total))
                 else:
                     wanted["rows", side, i] = total
-            for block, ref in found.items() if with_norms else ():
-                key = layer.key(f"norms_{name}", *block)
-                wanted["norms", side, block] = layer.add(key, None, getitem, ref, 1, round=URGENT)
-        results = run(layer, wanted)
+            for block in x.layout.blocks() if with_norms else ():
+                if block in found:
+                    key, ref = layer.key(f"norms_{name}", *block), found[block]
+                    wanted["norms", side, block] = layer.add(
+                        key, None, getitem, ref, 1, round=URGENT
+                    )
+                elif with_norms:
+                    results["norms", side, block] = with_norms(Block(x.region(block), {}))
+        results |= run(layer, wanted)
 
     def results_of(kind: str, side: int) -> dict[Any, Any]:
         return {key[2]: value for key, value in results.items() if key[:2] == (kind, side)}
@@ -123,6 +135,11 @@ def _probe(
     return Probed(rows(A), rows(C), scales, (norms(A), norms(B), norms(C))), marks
 
 
+def _repeats_b(read: Mapping[int, LazyMatrix], scales: Sequence[int]) -> bool:
+    """Whether CΩ is BΩ, as in 2P − P² and in Newton's iterations."""
+    return B in read and (read[B].token, scales[B]) == (read[C].token, scales[C])
+
+
 def _probe_blocks(
     layer: Layer,
     name: str,
@@ -132,12 +149,17 @@ def _probe_blocks(
     right: Mapping[int, TaskRef] | None,
     remake: bool,
 ) -> dict[BlockId, TaskRef]:
+    """The task that probes each block. Zero blocks have none, but for one in a row of them."""
+
     def call(block: BlockId) -> tuple[Any, ...]:
         tiles = matrix.layout.cols.groups[block[1]]
         rows = right and listed({right[t].key: right[t] for t in tiles}.values())
         return probes.probe_with_norms, with_norms, scale, rows
 
-    return visit(matrix, layer, f"probe_{name}", call, remake=remake)
+    filled = matrix.layout.per_block(matrix.table.widest != ZERO.code) > 0
+    filled[:, 0] |= ~filled.any(1)
+    found = visit(matrix, layer, f"probe_{name}", call, remake=remake)
+    return {block: ref for block, ref in found.items() if filled[block]}
 
 
 def _sum(parts: list[Any], scramble: bool) -> probes.Rows:
