@@ -1,19 +1,24 @@
 """Products under ``tol`` of matrices whose tiles have low rank, against NumPy in float64.
 
 K₁ and K₂ are exponential covariances of two ranges on the same uniform random points, so their
-product is not symmetric. Tiles have the default size. Errors are against the kernels' own values,
-so they include the error of storing the operands.
+product is not symmetric. Tiles have the default size unless a row gives one. Errors are against the
+kernels' own values, so they include the error of storing the operands.
 """
 
 from __future__ import annotations
 
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import numpy as np
+import psutil
 from scipy.spatial.distance import cdist
 from threadpoolctl import threadpool_limits
 
@@ -22,11 +27,10 @@ from benchmarks.harness import WORKERS, Figure, Timing, fastest, held, numpy_pro
 from benchmarks.vectors import race_vectors
 from dask_gemm_mp.graph.compressing import with_compressed_operands
 
-N, LARGE = 8192, 16384
+N, LARGE, HUGE = 8192, 16384, 65536
 TOL, STORED_TOL = 1e-8, 1e-9
 #: The ranges of K₁ and K₂, by the dimension of the points.
 RANGES = {2: (0.03, 0.1), 3: (0.1, 0.2)}
-STEPS = 20
 
 
 def ordered_points(n: int, dimension: int) -> Any:
@@ -44,6 +48,37 @@ def _pair(n: int, dimension: int = 2, tol: float | None = None) -> Iterator[mp.M
     points = ordered_points(n, dimension)
     for length in RANGES[dimension]:
         yield mp.from_kernel(functools.partial(exponential, length), points, tol=tol)
+
+
+def _exact(n: int, dimension: int = 2) -> list[mp.MixedArray]:
+    """K₁ and K₂ in a form that is never held: each tile is made where it is multiplied."""
+    x = ordered_points(n, dimension)
+    return [mp.from_kernel(functools.partial(exponential, r), x, x) for r in RANGES[dimension]]
+
+
+def _error(result: mp.MixedArray, *factors: mp.MixedArray) -> float:
+    """The relative error of the product of any number of `factors`, by probes."""
+    probes = np.random.default_rng(1).standard_normal((result.shape[1], 16))
+    exact = functools.reduce(lambda x, k: k.matvec(x), reversed(factors), probes)
+    return float(np.linalg.norm(result.matvec(probes) - exact) / np.linalg.norm(exact))
+
+
+@contextmanager
+def resident_bytes() -> Iterator[list[int]]:
+    """A list that gets the memory of this process and of its children, 20 times a second."""
+    done, me, sizes = threading.Event(), psutil.Process(), []
+
+    def watch(processes: list[psutil.Process]) -> None:
+        while not done.wait(0.05):
+            sizes.append(sum(p.memory_info().rss for p in processes))
+
+    with ThreadPoolExecutor(1) as pool:
+        watcher = pool.submit(watch, [me, *me.children(recursive=True)])
+        try:
+            yield sizes
+        finally:
+            done.set()
+        watcher.result()
 
 
 def once(run: Callable[[], Any]) -> tuple[Any, Timing]:
@@ -66,12 +101,58 @@ def product(n: int, dimension: int, stored: bool, target: float, repeat: int) ->
     peer = _numpy(n, repeat)
     with venue("mp.cluster"):
         a, b = map(held, _pair(n, dimension, STORED_TOL if stored else None))
-        exact = list(_pair(n, dimension)) if stored else [a, b]
-        ours = fastest(
-            lambda: mp.gemm(a, b, tol=TOL), lambda c: mp.testing.relative_error(c, *exact), repeat
-        )
+        exact = _exact(n, dimension) if stored else [a, b]
+        ours = fastest(lambda: mp.gemm(a, b, tol=TOL), lambda c: _error(c, *exact), repeat)
     source = "stored at tol 1e-9" if stored else "from dense tiles"
     yield speed("factors", f"K₁K₂, {dimension}-D, n={n}, {source}", ours, peer, target)
+
+
+def symmetric(repeat: int, n: int = N) -> Iterator[Figure]:
+    """Only the probes show that this result is symmetric, so the peer is NumPy's ``gemm``."""
+    peer, kernel = _numpy(n, repeat), functools.partial(exponential, RANGES[2][0])
+    with venue("mp.cluster"):
+        a = held(mp.from_kernel(kernel, ordered_points(n, 2), chunks=256))
+        b = held(2 * a)
+        ours = fastest(lambda: mp.gemm(a, b, tol=TOL), lambda c: _error(c, a, b), repeat)
+    yield speed("factors", f"K₁·2K₁, n={n}, from dense tiles of 256", ours, peer, 4.0)
+
+
+def chain(repeat: int, n: int = LARGE) -> Iterator[Figure]:
+    one = _numpy(n, repeat)
+    two = replace(one, seconds=2 * one.seconds, all_seconds=[2 * t for t in one.all_seconds])
+    with venue("mp.cluster"):
+        (a, b), (k1, k2) = map(held, _pair(n, tol=STORED_TOL)), _exact(n)
+        ours = fastest(
+            lambda: mp.gemm(mp.gemm(a, b, tol=TOL), a, tol=TOL),
+            lambda c: _error(c, k1, k2, k1),
+            repeat,
+        )
+    yield speed("factors", f"K₁K₂K₁, n={n}, stored, against twice NumPy's K₁K₂", ours, two, 20.0)
+
+
+def result_bytes(repeat: int, n: int = LARGE) -> Iterator[Figure]:
+    """The peer compresses a far more exact product, once its tiles have been made dense."""
+    with venue("mp.cluster"):
+        (a, b), exact = map(held, _pair(n, tol=STORED_TOL)), _exact(n)
+        ours = held(mp.gemm(a, b, tol=TOL))
+        dense = mp.gemm(a, b, tol=TOL / 1000).with_precision("float64")
+        later = held(dense.with_precision(tol=TOL))
+        detail = {"error": _error(ours, *exact), "peer's error": _error(later, *exact)}
+        shares = ours.nbytes / (8 * n**2), ours.nbytes / later.nbytes
+    peers = {"float64's": 0.08, "those of compressing it afterwards": 1.25}
+    for share, (peer, target) in zip(shares, peers.items(), strict=True):
+        yield Figure(
+            "factors", f"K₁K₂'s bytes, of {peer}, n={n}", share, None, target, detail=detail
+        )
+
+
+def from_points(repeat: int, n: int = HUGE) -> Iterator[Figure]:
+    """The peak of the resident memory of all processes together. It runs once."""
+    with venue("mp.cluster"), resident_bytes() as sizes:
+        product, timing = once(lambda: held(mp.gemm(*_pair(n, tol=STORED_TOL), tol=TOL)))
+        timing.error, detail = _error(product, *_exact(n)), {"result, GB": product.nbytes / 1e9}
+    title = f"GB for K₁K₂ from the points, n={n}"
+    yield Figure("factors", title, max(sizes) / 1e9, at_most=8.0, ours=timing, detail=detail)
 
 
 def stored_bytes(repeat: int) -> Iterator[Figure]:
@@ -88,38 +169,6 @@ def matvec(repeat: int) -> Iterator[Figure]:
         contenders = {"numpy": (dense.dot, dense.dot), "ours": (k.matvec, dense.dot)}
         t = race_vectors(contenders, repeat, LARGE)
     yield speed("factors", f"matvec of K₁, n={LARGE}, on threads", t["ours"], t["numpy"], 3.0)
-
-
-def purification(repeat: int, n: int = 2048) -> Iterator[Figure]:
-    """Trace-correcting purification of a banded Hamiltonian with half of its states occupied.
-
-    Each step is P² or 2P − P², so each of NumPy's products is a ``P @ P.T``, of one triangle.
-    """
-    h = np.diag(np.resize([1.0, -1.0], n)) + 0.2 * (np.eye(n, k=1) + np.eye(n, k=-1))
-    start = np.eye(n) / 2 - h / 3
-
-    def with_numpy() -> Any:
-        p = start
-        with threadpool_limits(WORKERS):
-            for _ in range(STEPS):
-                square = p @ p.T
-                p = square if p.trace() > n / 2 else 2 * p - square
-        return p
-
-    def with_tol() -> Any:
-        p = mp.asarray(start, tol=STORED_TOL)
-        for _ in range(STEPS):
-            if p.trace().compute() > n / 2:
-                p = mp.gemm(p, p, tol=TOL).persist()
-            else:
-                p = mp.gemm(p, p, p, alpha=-1, beta=2, tol=TOL).persist()
-        return p
-
-    exact, peer = min((once(with_numpy) for _ in range(repeat)), key=lambda run: run[1].seconds)
-    ours = fastest(
-        with_tol, lambda p: np.linalg.norm(p.compute() - exact) / np.linalg.norm(exact), repeat
-    )
-    yield speed("factors", f"{STEPS} purification steps, n={n}, on threads", ours, peer, 1.5)
 
 
 def incompressible(repeat: int, n: int = 4096) -> Iterator[Figure]:
