@@ -124,6 +124,16 @@ def test_a_cluster_holds_a_lazy_operand_whose_bound_would_not_fit(client, monkey
     assert mp.plan(bounded(K), K, tol=TOL).flops == expected
 
 
+@pytest.mark.parametrize("held", [False, True])
+def test_scaled_rows_keep_their_factors_and_zeros(K, held):
+    C, scales = bounded(K).persist() if held else bounded(K), 1 + POINTS[:, None]
+    expected = mp.asarray(K * scales)
+    assert mp.plan(C * scales, K, tol=TOL).flops == mp.plan(K * scales, K, tol=TOL).flops
+    found = mp.asarray((C * scales).T).persist()
+    assert_same_tiles(found, expected.T)
+    assert error(found.T, VALUES * scales) < 2 * TOL
+
+
 def test_the_map_of_a_held_matrix_serves_as_a_precision_and_is_drawn_with_its_ranks(K):
     found = bounded(K).persist().precision
     dense = mp.asarray(VALUES, 64, precision=found)
