@@ -255,7 +255,13 @@ def compress(
     useful = int((weights > threshold * _LEVELS[0]).sum())
     height, rank = len(values), min(max(useful, 1), most)
     rows, weights = rows[:rank], weights[:rank]
-    left = _residual_norm(values, rows[:, :height], move(weights)[:, None] * rows[:, height:])
+    x, y = rows[:, :height], move(-weights)[:, None] * rows[:, height:]
+    if is_column_major(values):  # A copy in the same order is several times faster.
+        values, x, y = values.T, y, x
+    residual = temporary("residual", values, np.float64, values.shape)
+    residual[...] = values
+    backend.current().gemm(x.T, y, residual, FLOAT64)
+    left = 2.0 ** log2_norm(residual)
 
     # Dropping directions adds in squares, as U is orthonormal and the residual lies outside it.
     tails = np.sqrt(np.append(np.cumsum(weights[::-1] ** 2)[::-1], 0) + left**2)
@@ -272,19 +278,6 @@ def compress(
     )
     master = LowRankTile.of(rows, weights, height, (rank, 0, 0, 0)).times(1.0)
     return master, Menu(counts, np.log2(errors), np.log2(held))
-
-
-def _residual_norm(values: Array, x: Array, y: Array) -> float:
-    """‖values − xᵀ·y‖, from strips that stay in the cache."""
-    if is_column_major(values):
-        values, x, y = values.T, y, x
-    gemm, norms, y = backend.current().gemm, [], -y
-    for rows in bits.strips(values):
-        residual = temporary("residual", values, np.float64, values[rows].shape)
-        residual[...] = values[rows]
-        gemm(x[:, rows].T, y, residual, FLOAT64)
-        norms.append(2.0 ** log2_norm(residual))
-    return math.hypot(*norms)
 
 
 def _rounding_errors(rows: Array, weights: Floats, height: int, counts: Ints) -> Floats:
