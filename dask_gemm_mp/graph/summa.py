@@ -6,13 +6,14 @@ import functools
 from collections import Counter, defaultdict
 from typing import Any
 
+import numpy as np
 from dask.task_spec import TaskRef
 from dask.typing import Key
 
+from dask_gemm_mp.formats import FLOAT64
 from dask_gemm_mp.graph.matrix import (
     Blueprint,
     LazyMatrix,
-    dtype_for,
     handed_on,
     operands_of,
     spans_of,
@@ -28,6 +29,7 @@ from dask_gemm_mp.kernels.update import Work, update, update_and_finish
 from dask_gemm_mp.planning import cubes
 from dask_gemm_mp.planning.fingerprint import fingerprint
 from dask_gemm_mp.planning.problem import A, B, C
+from dask_gemm_mp.planning.rules import may_stay_zero
 from dask_gemm_mp.planning.schedule import OPENING, Output, Panel, Reads, Round, Schedule, Tiles
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.runtime.workers import Workers
@@ -63,7 +65,9 @@ def _together(*refs: TaskRef | None) -> Any:
 class _Builder:
     def __init__(self, schedule: Schedule, workers: Workers) -> None:
         self.schedule, self.operands = schedule, operands_of(schedule.problem)
-        self.dtype = dtype_for(schedule.choice.result, schedule.problem.dtype)
+        problem, choice = schedule.problem, schedule.choice
+        self.dtype = FLOAT64.dtype if choice.wide else problem.dtype
+        self.exact = not (choice.compresses or may_stay_zero(problem, choice))
         threads = workers.machine.threads
         chains = sum(threads if c.threaded else 1 for o in schedule.outputs for c in o.chains)
         token, concurrent = fingerprint(schedule), max(1, min(workers.concurrent, chains))
@@ -99,7 +103,9 @@ class _Builder:
             ).key
         choice = schedule.choice
         structure: Structure = "symmetric" if choice.symmetric else "general"
-        table = TileTable(layout.chunks, choice.result, tol=choice.tol, structure=structure)
+        table = TileTable(
+            layout.chunks, choice.result, tol=choice.tol, structure=structure, exact=self.exact
+        )
         blueprint = Blueprint(table, self.dtype, layout, layer.workers)
         return blueprint.holding(f"gemm-{layer.token}", layer, keys)
 
@@ -219,7 +225,9 @@ class _Builder:
         region = Region(self.rows[block[0]], self.cols[block[1]])
         symmetric = schedule.choice.symmetric and block[0] == block[1]
         codes, problem = region.select(schedule.choice.result), schedule.problem
-        spec = Finish(region, codes, self.dtype, problem.alpha, problem.beta, symmetric)
+        per_entry = schedule.choice.tolerance.per_entry if schedule.choice.tolerance else 0.0
+        weights = problem.alpha, problem.beta
+        spec = Finish(region, codes, self.dtype, *weights, symmetric, self.exact, per_entry)
         addend = self._operand(C, output.c, region.rows, (region.cols,))
         if not output.needs_sum:
             return self._chain(output, 0, spec, (update_and_finish, spec, addend)).key
@@ -241,6 +249,9 @@ class _Builder:
         tolerance, budgets = schedule.choice.tolerance, schedule.budgets.get((block, index))
         kinds = {m.task_prefix for m in methods_in(chain.methods) if m is not NAN_CHECK}
         prefix = "gemm_mixed" if len(kinds) > 1 else next(iter(kinds), NAN_CHECK.task_prefix)
+        rivals, narrow = spec.codes if spec.per_entry else None, self.dtype == np.float32
+        if rivals is not None and on_diagonal:
+            rivals = rivals * ~np.eye(len(rivals), dtype=bool)  # Factors are not exactly symmetric.
         total: Any = None
         for number, step in enumerate(chain.updates):
             steps, when = self._steps(step.inner), (chain.worker, step.round)
@@ -250,7 +261,7 @@ class _Builder:
                 if budgets and tolerance
                 else None
             )
-            work = Work(region, steps, methods, symmetric, budget, chain.threaded)
+            work = Work(region, steps, methods, symmetric, budget, chain.threaded, rivals, narrow)
             head = last if number == len(chain.updates) - 1 else (update,)
             a = self._operand(A, step.a, region.rows, steps)
             b = self._operand(B, step.b, region.cols, steps)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from dask_gemm_mp import devices
 from dask_gemm_mp.devices import Array, Mask
 from dask_gemm_mp.formats import Format
-from dask_gemm_mp.kernels.method import Step
-from dask_gemm_mp.kernels.packing import Operand
-from dask_gemm_mp.kernels.sums import Finish, Sums, Term
 from dask_gemm_mp.tile import AnyTile, Block, Tile
 from dask_gemm_mp.tile.block import Homes, Index
+
+if TYPE_CHECKING:  # `Sums` calls the backend in its turn.
+    from dask_gemm_mp.kernels.method import Step
+    from dask_gemm_mp.kernels.packing import Operand
+    from dask_gemm_mp.kernels.sums import Finish, Sums, Term
 
 #: A function like `Backend.gemm`.
 Gemm = Callable[[Array, Array, Array, Format, float], None]

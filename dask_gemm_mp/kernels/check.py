@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_gemm_mp.devices import Floats, Mask, library, move
-from dask_gemm_mp.kernels import backend, probes
+from dask_gemm_mp.kernels import backend, meter, probes
 from dask_gemm_mp.kernels.method import Step
 from dask_gemm_mp.kernels.sums import Sums
-from dask_gemm_mp.tile import Region
+from dask_gemm_mp.tile import AnyTile, Block, Region
+from dask_gemm_mp.tile.block import Index
 
 
 class Budget(NamedTuple):
@@ -37,6 +39,12 @@ class Check:
         if step[2].any():
             self._error -= backend.current().probe_products(step, self._omega, self._budget.scales)
 
+    def _add_held(self, sign: int, tiles: Mapping[Index, AnyTile]) -> None:
+        if tiles:
+            with meter.timed("check", "updates"):
+                block, scale = Block(self._region, tiles), sum(self._budget.scales)
+                self._error += sign * move(block.apply(move(self._omega, "cpu"), scale))
+
     def verdict(self, sums: Sums, before: Floats | None) -> tuple[Floats, Mask]:
         """The chain's residual after this update, and the tile rows to redo in float64 to reach it.
 
@@ -44,6 +52,8 @@ class Check:
         """
         region, budget = self._region, self._budget
         self._error += backend.current().probe_sums(sums, self._omega, sum(budget.scales))
+        self._add_held(1, {k: t for k, t in sums.held.items() if t is not sums.carried.get(k)})
+        self._add_held(-1, {k: t for k, t in sums.carried.items() if t is not sums.held.get(k)})
         before = np.zeros(self._error.shape) if before is None else before
         after = before + move(self._error, "cpu")
 

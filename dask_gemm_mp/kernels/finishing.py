@@ -2,30 +2,40 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from dask_gemm_mp.devices import Mask
-from dask_gemm_mp.formats import FLOAT64
+from dask_gemm_mp import parallel
+from dask_gemm_mp.devices import Mask, library
+from dask_gemm_mp.formats import FLOAT64, FORMATS
 from dask_gemm_mp.kernels import backend
 from dask_gemm_mp.kernels.sums import Finish, Sums, Term, sum_format
-from dask_gemm_mp.tile import Block, Region, scaling
+from dask_gemm_mp.kernels.thin_sum import ThinSum
+from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Homes, Index
 from dask_gemm_mp.tile.dense import find_gpu_extents
+
+#: For each position, the weights and tiles whose sum is its total.
+Terms = Mapping[Index, list[tuple[float, AnyTile]]]
+
+#: Dense sums are compressed only if one of this many, far from the diagonal, seems of low rank.
+_SAMPLES = 3
 
 
 def partial_sum(sums: Sequence[Sums], earlier: Block | None) -> Block:
     """The total of `sums` and of the chain's `earlier` updates, which stays as it is."""
-    homes = sums[0].homes
-    terms = _terms(homes.region, 1.0, [earlier] if earlier else [], sums)
-    codes = np.zeros_like(homes.codes)
-    for at, own in terms.items():
-        codes[at] = sum_format(own).code if own else 0
-    if not np.array_equal(codes, homes.codes):
-        homes = Homes(homes.region, codes)
-    spec = Finish(homes.region, codes, FLOAT64.dtype, 1.0, 0.0)
-    return _block(spec, terms, codes == FLOAT64.code, homes)
+    region = sums[0].region
+    terms = _terms(region, 1.0, [earlier] if earlier else [], sums)
+    kept = {at: t for at, own in terms.items() if isinstance(t := _alone(own), LowRankTile)}
+    dense = {at: _dense(own) for at, own in terms.items() if own and at not in kept}
+    codes = np.zeros(region.numblocks, np.uint8)
+    for at, own in dense.items():
+        codes[at] = sum_format(own).code
+    spec = Finish(region, codes, FLOAT64.dtype, 1.0, 0.0)
+    return _block(spec, dense, codes == FLOAT64.code, kept, sums)
 
 
 def finish(
@@ -35,25 +45,91 @@ def finish(
     region, wide = spec.region, spec.codes == FLOAT64.code
     terms, c = _terms(region, spec.alpha, partials, sums), Block.gather(region, c_blocks)
     find_gpu_extents(() if wide.all() else c.tiles.values())
-    for at, index in region:
-        if index in c.tiles:
-            terms[at].append((spec.beta, addend := c.dense_tile(at)))
-            # Far from 1, a float32 tile times β may leave float32's range.
-            wide[at] = wide[at] or scaling.band(addend) != addend.exponent
-    return _block(spec, terms, wide, sums[0].homes if sums else Homes(region, spec.codes))
+    added = {at for at, index in region if index in c.tiles}
+    for at in added:
+        terms[at].append((spec.beta, c.tile(at)))
+    terms = {
+        at: own
+        for at, own in terms.items()
+        if spec.codes[at] and (own or spec.exact) and not (spec.symmetric and at[0] > at[1])
+    }
+    kept = _compressed(spec, terms, added) if spec.per_entry else {}
+    dense = {at: _dense(own) for at, own in terms.items() if at not in kept}
+    for at in added & dense.keys():
+        # Far from 1, a float32 tile times β may leave float32's range.
+        addend = dense[at][-1][1]
+        wide[at] = wide[at] or scaling.band(addend) != addend.exponent
+    return _block(spec, dense, wide, {at: tile for at, tile in kept.items() if tile}, sums)
 
 
-def _terms(
-    region: Region, weight: float, partials: Sequence[Block], sums: Sequence[Sums]
-) -> dict[Index, list[Term]]:
+def _terms(region: Region, weight: float, partials: Sequence[Block], sums: Sequence[Sums]) -> Terms:
+    held = [*(own.held for own in sums), *(partial.tiles for partial in partials)]
     return {
         at: [(weight, tile) for own in sums for tile in own.terms(at)]
-        + [(weight, partial.dense_tile(at)) for partial in partials if index in partial.tiles]
+        + [(weight, tiles[index]) for tiles in held if index in tiles]
         for at, index in region
     }
 
 
-def _block(spec: Finish, terms: Mapping[Index, list[Term]], wide: Mask, homes: Homes) -> Block:
-    wanted = {at: terms[at] for at in homes.places if not (spec.symmetric and at[0] > at[1])}
-    made = backend.current().finish(spec, wanted, wide, homes)
-    return homes.block(made[at] for at in homes.places)
+def _alone(terms: Sequence[tuple[float, AnyTile]]) -> AnyTile | None:
+    return terms[0][1] if len(terms) == 1 else None
+
+
+def _dense(terms: Sequence[tuple[float, AnyTile]]) -> list[Term]:
+    return [(weight, tile.dense()) for weight, tile in terms]
+
+
+def _compressed(spec: Finish, terms: Terms, added: set[Index]) -> dict[Index, LowRankTile | None]:
+    """The totals that are smaller as factors, or that are zero, within the error for that."""
+    region, kept, sums = spec.region, {}, {}
+    for at, own in terms.items():
+        # Factors would not be exactly symmetric.
+        if spec.symmetric and at[0] == at[1]:
+            continue
+        if isinstance(tile := _alone(own), LowRankTile) and at not in added:
+            kept[at] = tile.times(*math.frexp(spec.alpha))  # Its update has checked it.
+        else:
+            sums[at] = own
+
+    def total(at: Index) -> tuple[ThinSum, float]:
+        whole = ThinSum(region.tile_shape(at))
+        for term in sums[at]:
+            whole.add_tile(*term)
+        return whole, spec.per_entry * math.sqrt(math.prod(whole.shape))
+
+    def compress(at: Index) -> LowRankTile | Tile | None:
+        whole, allowed = total(at)
+        most = FORMATS[spec.codes[at]].itemsize * math.prod(whole.shape)
+        return whole.checked_tile(allowed, most, spec.dtype == np.float32)
+
+    dense = [at for at, own in sums.items() if any(isinstance(tile, Tile) for _, tile in own)]
+    dense.sort(key=lambda at: -abs(region.rows.starts[at[0]] - region.cols.starts[at[1]]))
+    samples = dense[:: max(len(dense) // (2 * _SAMPLES), 1)][:_SAMPLES]
+    # A GPU multiplies a dense tile in less time than the range finder's steps wait for the host.
+    hopeful = library() is np and any(ThinSum.looks_low_rank(*total(at)) for at in samples)
+    wanted = sorted(sums.keys() - (() if hopeful else dense))
+    found = zip(wanted, parallel.each(compress, wanted, math.prod(region.shape)), strict=True)
+    return kept | {at: tile for at, tile in found if not isinstance(tile, Tile)}
+
+
+def _block(
+    spec: Finish,
+    dense: Mapping[Index, list[Term]],
+    wide: Mask,
+    kept: Mapping[Index, LowRankTile],
+    sums: Sequence[Sums],
+) -> Block:
+    """The block with the totals of `dense`, and with the factors `kept`."""
+    region, codes = spec.region, np.zeros_like(spec.codes)
+    for at in dense:
+        codes[at] = spec.codes[at]
+    if spec.symmetric:
+        codes = np.maximum(codes, codes.T)
+        kept = {**kept, **{at[::-1]: tile.T for at, tile in kept.items()}}
+    homes = sums[0].homes if sums else None
+    if homes is None or not np.array_equal(codes, homes.codes):
+        homes = Homes(region, codes)
+    wanted = {at: dense[at] for at in homes.places if at in dense}
+    made = backend.current().finish(replace(spec, codes=codes), wanted, wide, homes)
+    block = homes.block(made[at] for at in homes.places)
+    return block.including({region.index(at): tile for at, tile in kept.items()})

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, Mask
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, Codes, Format
-from dask_gemm_mp.tile import Region, Tile, scaling
+from dask_gemm_mp import parallel
+from dask_gemm_mp.devices import Array, Floats, Mask
+from dask_gemm_mp.formats import FLOAT32, FLOAT64, FORMATS, ZERO, Codes, Format
+from dask_gemm_mp.kernels.thin_sum import ThinSum
+from dask_gemm_mp.kernels.thin_terms import Thin
+from dask_gemm_mp.tile import AnyTile, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Homes, Index
 
 #: A weight and the tile that it multiplies.
@@ -22,6 +26,7 @@ class Sums(abc.ABC):
     """The accumulators of one update. Each backend lays them out as suits its BLAS.
 
     Products of different formats or scales cannot share an array, so a tile may have several.
+    A tile that only gets thin terms needs none, if it may be compressed.
     """
 
     def __init__(self, homes: Homes, name: str, symmetric: bool) -> None:
@@ -29,6 +34,44 @@ class Sums(abc.ABC):
         self.homes, self.region, self.name = homes, homes.region, name
         #: Whether B is Aᵀ and the block lies on the diagonal, so only its upper triangle counts.
         self.symmetric = symmetric
+        #: For each tile that may be compressed, the format whose bytes it must beat; else ZERO.
+        self._rivals = np.zeros_like(homes.codes)
+        self._narrow = False
+        #: The sums that are whole tiles, by their index in the matrix: at the start, and now.
+        self.carried: Mapping[Index, AnyTile] = {}
+        self.held: dict[Index, AnyTile] = {}
+
+    def keep_compressed(
+        self, rivals: Codes, narrow: bool, carried: Mapping[Index, AnyTile]
+    ) -> None:
+        """Start from the tiles `carried`, and recompress each with the thin terms that it gets."""
+        self._rivals, self._narrow, self.carried = rivals, narrow, carried
+        self.held = dict(carried)
+
+    def add_thin(self, terms: Callable[[Index], list[Thin]], tiles: Mask, allowed: Floats) -> None:
+        """Add ``terms(position)`` to each of `tiles`. Compressing one may cost it `allowed`."""
+        region = self.region
+        places = self.places(tiles & ((self._rivals == ZERO.code) | (allowed == 0)))
+
+        def add(at: Index) -> None:
+            total, index = ThinSum(region.tile_shape(at), terms(at)), region.index(at)
+            if at in places:
+                total.add_to(places[at])
+            elif total.width:
+                if index in self.held:
+                    total.add_tile(1.0, self.held.pop(index))
+                most = FORMATS[self._rivals[at]].itemsize * math.prod(total.shape)
+                if tile := total.tile(allowed[at], most, self._narrow):
+                    self.held[index] = tile
+
+        parallel.each(add, [at for at, _ in region if tiles[at]], math.prod(region.shape))
+
+    def forget(self, rows: Mask) -> None:
+        """Drop what was added to these tile rows, and leave their homes zero and free."""
+        self.forget_dense(rows)
+        gone = {self.region.rows.tiles[r] for r in np.flatnonzero(rows)}
+        self.held = {k: tile for k, tile in self.held.items() if k[0] not in gone}
+        self.held.update((k, tile) for k, tile in self.carried.items() if k[0] in gone)
 
     @abc.abstractmethod
     def places(self, tiles: Mask) -> dict[Index, Array]:
@@ -36,11 +79,11 @@ class Sums(abc.ABC):
 
     @abc.abstractmethod
     def terms(self, at: Index) -> list[Tile]:
-        """The tiles whose sum is the total at a position."""
+        """The tiles whose sum is the total at a position, but for any that is `held`."""
 
     @abc.abstractmethod
-    def forget(self, rows: Mask) -> None:
-        """Drop what was added to these tile rows, and leave their homes zero and free."""
+    def forget_dense(self, rows: Mask) -> None:
+        """`forget`, for the `terms`."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +98,10 @@ class Finish:
     beta: float
     #: Whether this is a diagonal block of a symmetric result, with only its upper tiles summed.
     symmetric: bool = False
+    #: Whether each tile must have its format. If not, one that has no terms is zero.
+    exact: bool = True
+    #: The error that compressing a tile may add, in root mean square over its entries; 0 for none.
+    per_entry: float = 0.0
 
 
 def sum_format(terms: Sequence[Term]) -> Format:

@@ -1,8 +1,8 @@
 """The product of two tiles, one or both held as factors, as thin terms.
 
 The product of U·Vᵀ and X·Yᵀ is U·(VᵀX)·Yᵀ. Its small core is folded into the side with more
-directions, which leaves two thin matrices. Those of all inner tiles are joined, so each tile of the
-result takes one BLAS call in float64, and one in float32 for the directions that need no more.
+directions, which leaves two thin matrices: in float64, and in float32 for the directions that need
+no more. A `ThinSum` joins those of all inner tiles.
 """
 
 from __future__ import annotations
@@ -11,21 +11,18 @@ import bisect
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, library, move
+from dask_gemm_mp.devices import Array, move
 from dask_gemm_mp.formats import FLOAT32, FLOAT64, Format
 from dask_gemm_mp.kernels import backend, meter
 from dask_gemm_mp.tile import AnyTile, LowRankTile, scaling
 from dask_gemm_mp.tile.dense import scale_into
-from dask_gemm_mp.tile.memory import temporary
 
 #: Multiplying in float32 is off by about this fraction of the terms, operands' rounding included.
 FLOAT32_ERROR = 4 * FLOAT32.roundoff
-#: Fewer directions than this do not repay a call of their own in float32.
-_LEAST_NARROW = 8
 #: Directions run in float32 only if log2 of the cutoff is within this, so that they stay in range.
 _NARROW_RANGE = 40
 
@@ -146,25 +143,3 @@ def _folded(
     if other.outer is None:
         return x, core, volume
     return x, core @ other.outer, volume + core.size * other.outer.shape[1]
-
-
-def joined(terms: Sequence[Thin], dtype: Any) -> Thin:
-    """One term that equals the sum of `terms`."""
-    xs, ys = zip(*terms, strict=True)
-    return library().concatenate(xs, dtype=dtype), library().concatenate(ys, dtype=dtype)
-
-
-def add_terms(terms: Sequence[Thin], out: Array) -> None:
-    """Add `thin_terms` to a float64 array."""
-    narrow = [term for term in terms if term[0].dtype == np.float32]
-    if sum(len(x) for x, _ in narrow) >= _LEAST_NARROW:
-        with meter.timed("kernel", FLOAT32.name):
-            x, y = joined(narrow, np.float32)
-            out += np.matmul(x.T, y, out=temporary("narrow product", out, np.float32, out.shape))
-        meter.count("flops", FLOAT32.name, 2 * len(x) * out.size)
-        terms = [term for term in terms if term[0].dtype != np.float32]
-    if out.size and any(len(x) for x, _ in terms):
-        with meter.timed("kernel", FLOAT64.name):
-            x, y = joined(terms, np.float64)
-            backend.current().gemm(x.T, y, out, FLOAT64, 1.0)
-        meter.count("flops", FLOAT64.name, 2 * len(x) * out.size)

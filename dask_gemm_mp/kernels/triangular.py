@@ -21,14 +21,15 @@ from dask_gemm_mp.display.text import size
 from dask_gemm_mp.formats import FLOAT16, FLOAT32, FLOAT64, Codes, Format
 from dask_gemm_mp.kernels import backend, meter
 from dask_gemm_mp.kernels.choosing import choose, with_claims
-from dask_gemm_mp.kernels.compress import ThinProduct, counts_for, find_factors, sorted_directions
+from dask_gemm_mp.kernels.compress import counts_for
 from dask_gemm_mp.kernels.method import Facts
 from dask_gemm_mp.kernels.methods import FACTORS, SKIP, in_format
 from dask_gemm_mp.kernels.probes import RESULT_SEED, tile_norms, vectors
-from dask_gemm_mp.kernels.thin_terms import Side, Thin, add_terms, joined, thin_terms
+from dask_gemm_mp.kernels.thin_sum import ThinSum
+from dask_gemm_mp.kernels.thin_terms import Side, thin_terms
 from dask_gemm_mp.kernels.update import Work, update
 from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Span, Tile, scaling
-from dask_gemm_mp.tile.block import Homes, Index
+from dask_gemm_mp.tile.block import Homes
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.low_rank import squared_norms
 from dask_gemm_mp.tile.memory import transposed
@@ -138,12 +139,12 @@ def factor_column(
     source = Block.gather(region, [half])
     if not accuracy.per_entry:
         return _dense_column(accuracy.format, source, columns, row)
-    sums = _Sums(accuracy, region, columns, row)
+    products = _Products(accuracy, region, columns, row)
     # An error in a tile of L reaches LLᵀ times the diagonal tile, so by this much on average.
     gain = 2.0 ** log2_norm(diagonal) / math.sqrt(len(diagonal))
 
     def solved(r: int) -> AnyTile | Breakdown | None:
-        values = sums.difference(source, r)
+        values = products.taken_from(source, r)
         return _compressed_solution(values, rows.starts[r], diagonal, gain, accuracy.per_entry)
 
     found: list[Any] = parallel.each(solved, range(len(rows.tiles)), math.prod(region.shape))
@@ -190,9 +191,9 @@ def factor_row(
         return broken
     tiles = {(k, j): block.tiles[k, j] for j, block in enumerate(columns) if (k, j) in block.tiles}
     square, half = Region(span, span), halves[-1].tiles[k, k].values()
-    source = Block(square, {(k, k): Tile(half + transposed(half), FLOAT64)})
-    values = library().empty(square.shape, accuracy.format.dtype)
-    _Sums(accuracy, square, columns, Block(region, tiles)).subtract_from(source, 0, values)
+    values = (half + transposed(half)).astype(accuracy.format.dtype, order="C", copy=False)
+    products = _Products(accuracy, square, columns, Block(region, tiles))
+    products.taken_from(Block(square, {}), 0).add_to(values)
     if broken := _factor(values, span.starts[0], accuracy.format):
         return broken
     tiles[k, k] = Tile(_lower_triangle(transposed(values)), accuracy.format)
@@ -211,8 +212,8 @@ def _first_breakdown(*inputs: object) -> Breakdown | None:
     return min((x for x in inputs if isinstance(x, Breakdown)), default=None)
 
 
-class _Sums:
-    """Σₗ L(i,l)·L(k,l)ᵀ for the tiles (i, k) of `region`, where L(k,·) is `row`.
+class _Products:
+    """The products L(i,l)·L(k,l)ᵀ for the tiles (i, k) of `region`, where L(k,·) is `row`.
 
     Ranks and norms are only known here, so this is where each product gets its method.
     """
@@ -267,39 +268,18 @@ class _Sums:
         work = Work(region, steps, methods[:, used], region.rows == region.cols, threaded=threaded)
         return update(work, left, right, None)
 
-    def subtract_from(self, source: Block, r: int, out: Array) -> None:
-        """Write a tile of `source` less its sum to `out`. On the diagonal, its upper triangle."""
-        with meter.timed("convert", "result"):
-            source.tile((r, 0)).write(out)
-            if (dense := self._dense.tiles.get(self._index(r))) is not None:
-                out -= dense.values(out.dtype)
-        add_terms(self._negated_terms(r), out)
-
-    def difference(self, source: Block, r: int) -> Array | ThinProduct:
-        """A tile of `source` less its sum. If both are made of factors, so is it."""
-        tile, shape = source.tiles.get(self._index(r)), self._region.tile_shape((r, 0))
-        if isinstance(tile, Tile) or self._index(r) in self._dense.tiles:
-            self.subtract_from(source, r, values := library().empty(shape))
-            return values
-        terms = self._negated_terms(r)
-        with meter.timed("convert", "compression"):
-            if tile is not None:
-                (u, v), weights = tile.directions(), np.ldexp(tile.weights, tile.exponent)
-                terms.append((u, move(weights, tile.device)[:, None] * v))
-            if not terms:
-                return ThinProduct(*(library().empty((0, side)) for side in shape))
-            return ThinProduct(*joined(terms, np.float64))
-
-    def _index(self, r: int) -> Index:
-        return self._region.rows.tiles[r], self._region.cols.tiles[0]
-
-    def _negated_terms(self, r: int) -> list[Thin]:
-        """Minus those products of a tile that multiply factors."""
-        pairs = []
+    def taken_from(self, source: Block, r: int) -> ThinSum:
+        """A tile of `source` less its products. On the diagonal, only its upper triangle counts."""
+        index, pairs = self._region.index((r, 0)), []
         for j in np.flatnonzero(self._methods[r, :, 0] == FACTORS.code).tolist():
-            left = self._columns[j].tiles[self._index(r)[0], j]
+            left = self._columns[j].tiles[index[0], j]
             pairs.append((Side(left, self._norm(left)), self._side(j)))
-        return [(x, -y) for x, y in thin_terms(pairs, self._cutoff)] if pairs else []
+        terms = [(x, -y) for x, y in thin_terms(pairs, self._cutoff)] if pairs else []
+        total = ThinSum(self._region.tile_shape((r, 0)), terms)
+        for weight, block in (1.0, source), (-1.0, self._dense):
+            if index in block.tiles:
+                total.add_tile(weight, block.tiles[index])
+        return total
 
 
 def _log2_size(tile: AnyTile) -> float:
@@ -330,26 +310,15 @@ def _factor(values: Any, first_row: int, fmt: Format) -> Breakdown | None:
 
 
 def _compressed_solution(
-    values: Array | ThinProduct, first_row: int, diagonal: Array, gain: float, per_entry: float
+    total: ThinSum, first_row: int, diagonal: Array, gain: float, per_entry: float
 ) -> AnyTile | Breakdown | None:
-    """S·L(k,k)⁻ᵀ in few bytes, where S is `values` and may be off by `per_entry`.
+    """S·L(k,k)⁻ᵀ in few bytes, where S is `total` and may be off by `per_entry`.
 
     S is compressed before the solve, which then only touches its thin right factor.
     """
-    allowed, height = per_entry * math.sqrt(math.prod(values.shape)), values.shape[0]
-    with meter.timed("convert", "compression"):
-        # A thin product's norm is at most that of its two sides multiplied.
-        bound = 2.0 ** sum(map(log2_norm, values if isinstance(values, ThinProduct) else [values]))
-        if bound <= allowed:
-            return None
-        found = find_factors(values, allowed / 2) if math.isfinite(bound) else None
-        if found is not None:
-            rows, weights = sorted_directions(*found)
-            if not (rank := int((np.cumsum(weights[::-1] ** 2) > 0.75 * allowed**2).sum())):
-                return None
-    if found is None:
-        if isinstance(values, ThinProduct):
-            values = values.x.T @ values.y
+    allowed, height = per_entry * math.sqrt(math.prod(total.shape)), total.shape[0]
+    if (found := total.directions(allowed)) is None:
+        values = total.values()
         _solve(diagonal, values)
         tile = Tile(values, FLOAT64)
         if not (norm := gain * 2.0 ** tile.log2_norm()) < math.inf:
@@ -357,7 +326,10 @@ def _compressed_solution(
             return Breakdown(first_row + int(library().isfinite(values).all(1).argmin()), math.nan)
         fits = (f for f in (FLOAT16, FLOAT32) if norm * f.roundoff <= allowed)
         return scaling.convert(tile, next(fits, FLOAT64))
-    rows, before, right = rows[:rank], weights[:rank], rows[:rank, height:]
+    rows, before = found
+    if not (rank := len(before)):
+        return None
+    right = rows[:, height:]
     _solve(diagonal, right)
     with meter.timed("convert", "compression"):
         growth = np.sqrt(squared_norms(right))

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from dask_gemm_mp import parallel
-from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.devices import Floats, Mask
 from dask_gemm_mp.formats import FLOAT32, ZERO, Codes
 from dask_gemm_mp.kernels import backend
 from dask_gemm_mp.kernels.check import Budget, Check
 from dask_gemm_mp.kernels.finishing import finish, partial_sum
 from dask_gemm_mp.kernels.method import Method, Step
-from dask_gemm_mp.kernels.methods import FORMAT_OF, IS_CHECKED, methods_in
+from dask_gemm_mp.kernels.methods import FACTORS, FORMAT_OF, IS_CHECKED, NAN_CHECK, methods_in
 from dask_gemm_mp.kernels.sums import Finish, Sums
-from dask_gemm_mp.tile import Block, Region, Span
+from dask_gemm_mp.tile import Block, LowRankTile, Region, Span
 from dask_gemm_mp.tile.block import Homes
 from dask_gemm_mp.tile.memory import keeping_buffers
 
@@ -44,6 +44,10 @@ class Work:
     budget: Budget | None = None
     #: Whether it uses all threads of its worker, or one.
     threaded: bool = False
+    #: If sums may be compressed, the format whose bytes each must beat, or ZERO if it stays dense.
+    rivals: Codes | None = None
+    #: Whether the result is float32, so that no direction of a compressed sum may be wider.
+    narrow: bool = False
 
 
 def update(work: Work, a: Tiles, b: Tiles, earlier: Block | None, gate: object = None) -> Block:
@@ -52,7 +56,8 @@ def update(work: Work, a: Tiles, b: Tiles, earlier: Block | None, gate: object =
     `gate` is not read. As an argument, it makes Dask wait for that task.
     """
     with _resources(work):
-        sums, residual = _products(work, a, b, earlier, _expected_formats(work, earlier))
+        codes = _expected_formats(work, earlier) * _dense_tiles(work, earlier)
+        sums, earlier, residual = _products(work, a, b, earlier, codes)
         return replace(partial_sum(sums, earlier), residual=residual)
 
 
@@ -67,7 +72,10 @@ def update_and_finish(
 ) -> Block:
     """The last `update` of a block that has only one chain."""
     with _resources(work):
-        sums, _ = _products(work, a, b, earlier, spec.codes)
+        dense = spec.exact or _dense_tiles(work, earlier, Block.gather(work.region, c))
+        codes = spec.codes * dense
+        codes = np.maximum(codes, codes.T) if spec.symmetric else codes
+        sums, earlier, _ = _products(work, a, b, earlier, codes)
         return finish(spec, [earlier] if earlier else [], c, sums)
 
 
@@ -90,31 +98,52 @@ def _expected_formats(work: Work, earlier: Block | None) -> Codes:
     return np.maximum(formats, before)  # type: ignore[no-any-return]
 
 
+def _dense_tiles(work: Work, *addends: Block | None) -> Mask:
+    """The tiles that are expected to be dense, and so get homes."""
+    runs = FORMAT_OF[work.methods] != ZERO.code
+    dense = np.zeros(work.region.numblocks, bool) | (runs & (work.methods != FACTORS.code)).any(1)
+    dense |= runs.any(1) & (work.rivals is None or work.rivals == ZERO.code)
+    for block in filter(None, addends):
+        dense |= block.dense_codes != ZERO.code
+    return dense  # type: ignore[no-any-return]
+
+
 def _products(
     work: Work, a: Tiles, b: Tiles, earlier: Block | None, codes: Codes
-) -> tuple[list[Sums], Floats | None]:
-    """The sums of the products, for a block in the formats `codes`, and the chain's residual."""
-    methods, homes, budget = methods_in(work.methods), Homes(work.region, codes), work.budget
+) -> tuple[list[Sums], Block | None, Floats | None]:
+    """The sums of the products, what they have not taken over of `earlier`, and the residual.
+
+    The sums are for a block in the formats `codes`.
+    """
+    homes, budget = Homes(work.region, codes), work.budget
     exact, checked = (
         backend.current().new_sums(homes, name, work.symmetric) for name in ("sums", "checked sums")
     )
-    check = Check(budget, work.region) if budget and any(m.checked for m in methods) else None
+    check = Check(budget, work.region) if budget and IS_CHECKED[work.methods].any() else None
+    residual = earlier.residual if earlier else None
+    if check and work.rivals is not None:
+        carried = earlier.factored if earlier else {}
+        checked.keep_compressed(work.rivals * (codes == ZERO.code), work.narrow, carried)
+        if earlier and carried:
+            earlier = Block(
+                work.region, {k: t for k, t in earlier.tiles.items() if k not in carried}
+            )
+    log_cutoff = budget.log_cutoff if budget and check else -math.inf
     for steps in _groups(work, a, b):
-        for method in methods:
+        for method in _methods_of(steps):
             sums = checked if check and method.checked else exact
-            method.run(_own(steps, method), sums, budget.log_cutoff if budget else -math.inf)
+            method.run(_own(steps, method), sums, log_cutoff)
         if check:
             for left, right, own in steps:
                 check.subtract_exact((left, right, IS_CHECKED[own]))
-    residual = earlier.residual if earlier else None
     if check:
         residual, redo = check.verdict(checked, residual)
         checked.forget(redo)
         for steps in _groups(work, a, b) if redo.any() else ():
             steps = [(left, right, own * redo[:, None, None]) for left, right, own in steps]
-            for method in (m for m in methods if m.checked):
+            for method in (m for m in _methods_of(steps) if m.checked):
                 method.run_exactly(_own(steps, method), exact)
-    return [exact, checked], residual
+    return [exact, checked], earlier, residual
 
 
 def _groups(work: Work, a: Tiles, b: Tiles) -> Iterator[list[tuple[Block, Block, Codes]]]:
@@ -130,7 +159,7 @@ def _groups(work: Work, a: Tiles, b: Tiles) -> Iterator[list[tuple[Block, Block,
     starts += itertools.accumulate(len(inner.tiles) for inner in work.steps)
     methods = np.broadcast_to(work.methods, (len(rows.tiles), starts[-1], len(cols.tiles)))
     steps = (
-        (
+        _as_held(
             tiles(a, n, Region(rows, inner)),
             tiles(b, n, Region(inner, cols)),
             methods[:, starts[n] : starts[n + 1]],
@@ -138,6 +167,28 @@ def _groups(work: Work, a: Tiles, b: Tiles) -> Iterator[list[tuple[Block, Block,
         for n, inner in enumerate(work.steps)
     )
     yield from ([step] for step in steps) if made(a) or made(b) else [list(steps)]
+
+
+def _as_held(a: Block, b: Block, methods: Codes) -> tuple[Block, Block, Codes]:
+    """A step with the methods that its tiles call for, where the plan had only bounds on them."""
+
+    def either(kind: type) -> Mask:
+        left, right = (
+            np.reshape([type(x.tiles.get(k)) is kind for _, k in x.region], x.region.numblocks)
+            for x in (a, b)
+        )
+        return left[:, :, None] | right  # type: ignore[no-any-return]
+
+    if any(x.factored or len(x.tiles) < math.prod(x.region.numblocks) for x in (a, b)):
+        runs = FORMAT_OF[methods] != ZERO.code
+        methods = np.where(runs & either(LowRankTile), np.uint8(FACTORS.code), methods)
+        methods = np.where(runs & either(type(None)), np.uint8(NAN_CHECK.code), methods)
+    return a, b, methods
+
+
+def _methods_of(steps: Sequence[tuple[Block, Block, Codes]]) -> list[Method]:
+    found = {method for _, _, codes in steps for method in methods_in(codes)}
+    return sorted(found, key=lambda method: -method.code)
 
 
 def _own(steps: Sequence[tuple[Block, Block, Codes]], method: Method) -> list[Step]:

@@ -143,6 +143,9 @@ class Tolerance:
     factors_share: float = 0.0
     #: log2 of the error that each product of factors may have, without α or any scale.
     log_cutoff: float = -math.inf
+    #: The error that compressing a finished tile may add, in root mean square over its entries.
+    #: It is 0 if all tiles stay dense.
+    per_entry: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,3 +160,10 @@ class Choice:
     tolerance: Tolerance | None = None
     warning: str | None = None
     tol: float | None = None  #: The ``tol`` that the result remembers.
+    #: Whether the result's dtype is float64 for a format that was chosen, even for a zero tile.
+    wide: bool = False
+
+    @property
+    def compresses(self) -> bool:
+        """Whether tasks may hold a tile of the result as factors, or drop it."""
+        return self.tolerance is not None and self.tolerance.per_entry > 0

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from dask_gemm_mp.formats import FLOAT32, FORMATS, WIDER, ZERO, Codes, Format, widest
-from dask_gemm_mp.kernels.methods import IN_FORMAT, NAN_CHECK, SKIP
+from dask_gemm_mp.devices import Mask
+from dask_gemm_mp.formats import FLOAT32, FLOAT64, FORMATS, WIDER, ZERO, Codes, Format, widest
+from dask_gemm_mp.kernels.methods import FORMAT_OF, IN_FORMAT, NAN_CHECK, SKIP
+from dask_gemm_mp.planning.cubes import without_repeats
 from dask_gemm_mp.planning.problem import Choice, Problem
 from dask_gemm_mp.tile.table import TileTable
 
@@ -79,6 +83,29 @@ def skip_zeros(problem: Problem, methods: Codes, result: Codes) -> Codes:
         if nothing.any():
             methods = np.where(nothing, skip, methods)
     return np.broadcast_to(methods, problem.shape)
+
+
+def without_unreached_tiles(problem: Problem, choice: Choice) -> Choice:
+    """`choice` with a zero tile wherever nothing is added, unless the caller named its format."""
+    reached = _reached(problem, without_repeats(choice.methods) != SKIP.code)
+    kept = (reached | reached.T if choice.symmetric else reached) | (problem.precision is not None)
+    wide = bool((choice.result == FLOAT64.code).any())
+    return replace(choice, result=choice.result * kept, wide=wide)
+
+
+def may_stay_zero(problem: Problem, choice: Choice) -> bool:
+    """Whether a tile of the result may turn out to be zero, though it has a format."""
+    if problem.precision is not None:
+        return False
+    surely = _reached(problem, FORMAT_OF[without_repeats(choice.methods)] != ZERO.code)
+    unsure = any(not x.table.exact for x in problem.operands if x is not None)
+    return unsure or bool((choice.result * ~surely).any())
+
+
+def _reached(problem: Problem, products: Mask) -> Mask:
+    """The tiles that get one of `products` or a tile of C. An empty tile costs nothing anyway."""
+    reached: Mask = products.any(1) | (problem.facts.areas == 0)
+    return reached | (problem.added is not None and problem.added.table.codes != ZERO.code)
 
 
 def _zero_and_risky(table: TileTable) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,7 @@ from dask_gemm_mp.kernels.methods import SKIP
 from dask_gemm_mp.placement import BlockId, Ints
 from dask_gemm_mp.planning.problem import A, Choice, Problem
 from dask_gemm_mp.planning.routes import routed
+from dask_gemm_mp.planning.rules import without_unreached_tiles
 from dask_gemm_mp.planning.schedule import Chain, Output, Schedule, Update
 from dask_gemm_mp.planning.sharing import methods_of, share_out
 from dask_gemm_mp.planning.strategy import THREAD_SIDE, Strategy, decide, lay_out
@@ -23,6 +24,7 @@ from dask_gemm_mp.planning.strategy import THREAD_SIDE, Strategy, decide, lay_ou
 def make_schedule(problem: Problem, choice: Choice) -> Schedule:
     """Decide which worker runs each tile product in which round, and what travels for it."""
     choice = replace(choice, methods=with_claims(problem.facts, choice.methods))
+    choice = without_unreached_tiles(problem, choice)
     problem, layout = lay_out(problem, choice)
     strategy = decide(problem, choice, layout)
     remade = tuple(

@@ -8,7 +8,8 @@ to spend on three errors, which are added in full:
 
     skipped products + ERROR_MARGIN · checked errors + (1 + budget) · narrowing of the result
 
-Checked errors are those of rounding below float64, and of dropping directions from factors.
+Checked errors are those of rounding below float64, of dropping directions from factors, and of
+compressing the result.
 docs/accuracy.md gives the chances that go with the margins.
 """
 
@@ -52,10 +53,14 @@ STORAGE_SHARE = 0.2
 #: Of that rest, the result's formats may take this much. What they leave goes to the checks.
 STORAGE_LIMIT = 0.9
 #: Products of factors get this share of the budget, before anything else is chosen.
-FACTORS_SHARE = 0.6
+FACTORS_SHARE = 0.5
+#: Where there are such products, or C has factors, this share is kept for compressing the tiles of
+#: the result that have several terms. They also get half of what the result's formats leave.
+RESULT_SHARE = 0.25
 #: Each of N such products may drop directions up to CUTOFF/√N of what the checks allow them all.
 #: It is judged by a bound that takes the dropped directions to meet the other tile's largest.
-CUTOFF = 1.0
+#: Compressing their sums, which is checked with them, costs about twice as much as this does.
+CUTOFF = 0.6
 #: Compressing a dense operand for a product may cost this share of tol.
 COMPRESSION_SHARE = 0.2
 #: A nearly symmetric result is mirrored if that costs at most this share of tol.

@@ -27,7 +27,7 @@ from dask_gemm_mp.tolerance import budget as constants
 from dask_gemm_mp.tolerance.budget import ERROR_MARGIN, HEADROOM
 from dask_gemm_mp.tolerance.coarse import coarsened
 from dask_gemm_mp.tolerance.error_model import ErrorModel, Probed, from_logs, scale_for
-from dask_gemm_mp.tolerance.result import choose_result
+from dask_gemm_mp.tolerance.result import choose_result, compressible_entries
 
 #: log2 of the least error that float64 can still tell, and of the least number that it overflows.
 _SMALLEST, _LARGEST = -1020, 1024
@@ -136,7 +136,9 @@ def _spend(
     """
     problem = model.problem
     for_factors = constants.FACTORS_SHARE * budget if factored else 0.0
-    for_methods = (budget - for_factors) * (1 - constants.STORAGE_SHARE)
+    c_has_factors = problem.added is not None and problem.added.table.factors is not None
+    for_result = constants.RESULT_SHARE * budget if factored or c_has_factors else 0.0
+    for_methods = (budget - for_factors - for_result) * (1 - constants.STORAGE_SHARE)
     margins = constants.NORM_MARGIN, ERROR_MARGIN * HEADROOM
     methods = choose(model.facts, dict(problem.machine.device.rates), for_methods, margins)
     if symmetric:
@@ -144,6 +146,7 @@ def _spend(
     left = (
         budget
         - for_factors
+        - for_result
         - model.skip_error(methods)
         - ERROR_MARGIN * HEADROOM * model.rounding(methods)
     )
@@ -153,6 +156,12 @@ def _spend(
         result = WIDER[result, result.T]
     # The products of a tile that the result drops are skipped. `narrowing` has paid for that.
     methods = np.where((result == ZERO.code)[:, None, :], np.uint8(SKIP.code), methods)
+    if entries := compressible_entries(model, result):
+        for_result, left = for_result + left / 2, left / 2
+        per_entry = for_result / ERROR_MARGIN * 2.0**model.log_exact / math.sqrt(entries)
+        tolerance = replace(tolerance, per_entry=per_entry)
+    else:
+        left += for_result
     for_rounding, for_factors = HEADROOM * model.rounding(methods), for_factors / ERROR_MARGIN
     for_checks = left / ERROR_MARGIN + for_rounding + for_factors
     if for_factors and problem.alpha:

@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from dask_gemm_mp.formats import FLOAT64, FORMATS, ITEMSIZES, STORED, TF32, WIDER, Codes
+from dask_gemm_mp.formats import FLOAT64, FORMATS, ITEMSIZES, STORED, TF32, WIDER, ZERO, Codes
+from dask_gemm_mp.kernels.compress import LEAST_SIDE
 from dask_gemm_mp.kernels.methods import SKIP
 from dask_gemm_mp.tile.scaling import storage_error
 from dask_gemm_mp.tolerance.budget import NORM_MARGIN
@@ -17,6 +18,9 @@ from dask_gemm_mp.tolerance.knapsack import cheapest
 _FITS_FLOAT32 = (-80, 120)
 #: Narrowing some tiles of a result copies all of them, so it must save this share of its bytes.
 _LEAST_SAVING = 0.1
+#: By the result's dtype, log2 of the largest norm, and of the inverse of the smallest, at which its
+#: tiles are compressed. Products of their weights then stay in range, and so do their values.
+_LOG_NORM_LIMITS = {"float64": 240, "float32": 60}
 
 
 def choose_result(model: ErrorModel, methods: Codes, budget: float) -> tuple[Codes, float]:
@@ -48,3 +52,13 @@ def choose_result(model: ErrorModel, methods: Codes, budget: float) -> tuple[Cod
     if problem.dtype == np.float32 and bounds.any() and not fits:
         result.flat[bounds.argmax()] = FLOAT64.code  # One such tile makes the dtype float64.
     return result, math.sqrt(squared)
+
+
+def compressible_entries(model: ErrorModel, result: Codes) -> float:
+    """The entries that share the error of compressing the result; 0 if it stays as planned."""
+    problem, sizes = model.problem, model.problem.sizes
+    logs = np.array([0, math.log2(abs(problem.alpha) or 1)]) - model.log_exact
+    if abs(logs).max() > _LOG_NORM_LIMITS[problem.dtype.name]:
+        return 0.0
+    large = min(sizes[0].max(), sizes[2].max()) >= LEAST_SIDE
+    return float(model.facts.areas[result != ZERO.code].sum()) if large else 0.0

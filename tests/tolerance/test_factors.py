@@ -11,7 +11,7 @@ from distributed import wait
 import dask_gemm_mp as mp
 from dask_gemm_mp.graph import compressing
 from dask_gemm_mp.kernels import survey
-from dask_gemm_mp.tolerance import budget
+from dask_gemm_mp.tolerance import budget, result
 from support import error, fake_cupy, normal
 
 N, TILE = 512, 128
@@ -123,7 +123,8 @@ def test_products_meet_tol(pair, tol, grid):
         assert error(mp.gemm(*operands, tol=tol, grid=grid, **options), exact) <= tol
 
 
-def test_looser_tolerances_drop_and_narrow_more_directions(pair):
+def test_looser_tolerances_drop_and_narrow_more_directions(pair, monkeypatch):
+    monkeypatch.setattr(result, "LEAST_SIDE", N)  # A plan counts the flops of a dense result.
     flops = []
     for tol in (1e-12, 1e-6, 1e-3):
         with mp.profile() as profile:

@@ -68,7 +68,7 @@ class HostSums(Sums):
             if used[at]
         ]
 
-    def forget(self, rows: Mask) -> None:
+    def forget_dense(self, rows: Mask) -> None:
         for r, c in np.argwhere(left := self._at_home & rows[:, None]).tolist():
             self.homes.places[r, c][...] = 0
         self._at_home &= ~left

@@ -45,7 +45,7 @@ class DeviceSums(HostSums):
         self.take_homes(tiles)
         return self.homes.packed
 
-    def forget(self, rows: Mask) -> None:
+    def forget_dense(self, rows: Mask) -> None:
         stale = [t for at, _ in self.region if rows[at[0]] for t in self.terms(at)]
         gpu.write([gpu.Target(tile.data, tile.format, []) for tile in stale])
         self.homes.free |= self._at_home & rows[:, None]

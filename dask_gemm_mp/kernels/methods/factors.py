@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp import parallel
 from dask_gemm_mp.devices import Floats, Mask
 from dask_gemm_mp.formats import FLOAT64
 from dask_gemm_mp.kernels.method import Facts, Method, Rates, Step
 from dask_gemm_mp.kernels.probes import tile_norms
 from dask_gemm_mp.kernels.sums import Sums
-from dask_gemm_mp.kernels.thin_terms import Side, add_terms, thin_terms
+from dask_gemm_mp.kernels.thin_terms import Side, Thin, thin_terms
 from dask_gemm_mp.tile import Block, Tile
 from dask_gemm_mp.tile.block import Index
+
+#: Compressing the sum of N products may cost this many times √N cutoffs.
+_RECOMPRESSION = 1.25
 
 
 class Factors(Method):
@@ -42,24 +44,22 @@ class Factors(Method):
         return facts.ranks and (facts.ranks[0] >= 0)[:, :, None] | (facts.ranks[1] >= 0)
 
     def run(self, steps: Sequence[Step], sums: Sums, log_cutoff: float) -> None:
-        """The thin terms of all steps are joined, so that each tile takes one BLAS call."""
-        used, cut = np.any([mask.any(1) for _, _, mask in steps], 0), log_cutoff > -math.inf
+        """The thin terms of all steps are joined, so that each tile is summed in one go."""
+        counts, cut = np.sum([mask.sum(1) for _, _, mask in steps], 0), log_cutoff > -math.inf
         sides = [
             (_sides(a, mask.any(2), cut), _sides(b.T, mask.any(0).T, cut), mask)
             for a, b, mask in steps
         ]
-        places = sums.places(used)
 
-        def add_tiles(positions: list[Index]) -> None:
-            for r, c in positions:
-                pairs = [
-                    (left[r, k], right[c, k])
-                    for left, right, mask in sides
-                    for k in np.flatnonzero(mask[r, :, c]).tolist()
-                ]
-                add_terms(thin_terms(pairs, log_cutoff), places[r, c])
+        def terms(at: Index) -> list[Thin]:
+            pairs = [
+                (left[at[0], k], right[at[1], k])
+                for left, right, mask in sides
+                for k in np.flatnonzero(mask[at[0], :, at[1]]).tolist()
+            ]
+            return thin_terms(pairs, log_cutoff)
 
-        parallel.each(add_tiles, parallel.batches(list(places)), math.prod(sums.region.shape))
+        sums.add_thin(terms, counts > 0, _RECOMPRESSION * np.exp2(log_cutoff) * np.sqrt(counts))
 
 
 def _sides(block: Block, used: Any, cut: bool) -> dict[Index, Side]:

@@ -104,7 +104,10 @@ def stack(tup, axis=0):
 
 
 @_public
-def concatenate(tup, axis=0, *, dtype=None):
+def concatenate(tup, axis=0, out=None, *, dtype=None):
+    if out is not None:
+        np.concatenate([unwrap(x) for x in tup], axis, unwrap(out))
+        return out
     return ndarray(np.concatenate([unwrap(x) for x in tup], axis, dtype=dtype))
 
 

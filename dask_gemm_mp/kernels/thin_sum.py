@@ -1,0 +1,206 @@
+"""The sum of thin terms for one tile, and the one way to recompress it.
+
+Products, Cholesky and sums of matrices all end here. The range finder samples the joined terms, so
+a tile of low rank is never formed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_gemm_mp.devices import Array, Floats, library, move
+from dask_gemm_mp.formats import FLOAT32, FLOAT64
+from dask_gemm_mp.kernels import backend, meter
+from dask_gemm_mp.kernels.compress import counts_for, find_factors, most_rank, sorted_directions
+from dask_gemm_mp.kernels.probes import CHECK_SEED, vectors
+from dask_gemm_mp.kernels.thin_terms import Thin
+from dask_gemm_mp.tile import AnyTile, LowRankTile, Span, Tile
+from dask_gemm_mp.tile.dense import log2_norm
+from dask_gemm_mp.tile.memory import temporary
+from dask_gemm_mp.tile.table import factor_bytes
+
+#: Fewer directions than this do not repay a call of their own in float32.
+_LEAST_NARROW = 8
+#: The shares of a tile's error for the range finder, for dropped directions and for `counts_for`,
+#: whose three narrow formats together round by about half of theirs. They add in squares.
+_RANGE_SHARE, _DROPPED_SHARE, _FORMATS_SHARE = 0.5, 0.75, 0.7
+#: This many evenly spaced rows and columns tell whether a tile is worth sampling.
+_GLIMPSE = 64
+
+
+class ThinSum:
+    """Σ xᵀ·y over thin terms, plus a dense part if any dense tile was added."""
+
+    def __init__(self, shape: tuple[int, int], terms: Sequence[Thin] = ()) -> None:
+        self.shape, self.library = shape, library()
+        self._terms = list(terms)
+        self._dense: list[tuple[float, Tile]] = []
+
+    def add_thin(self, x: Array, y: Array) -> None:
+        self._terms.append((x, y))
+
+    def add_tile(self, weight: float, tile: AnyTile) -> None:
+        if isinstance(tile, Tile):
+            self._dense.append((weight, tile))
+            return
+        fraction, power = math.frexp(weight)
+        (u, v), weights = (
+            tile.directions(),
+            np.ldexp(tile.weights * fraction, tile.exponent + power),
+        )
+        self.add_thin(u, move(weights, tile.device)[:, None] * v)
+
+    @property
+    def width(self) -> int:
+        """The number of directions in its thin terms."""
+        return sum(len(x) for x, _ in self._terms)
+
+    def add_to(self, out: Array) -> None:
+        """Add the sum to a row-major array. Thin terms need it to be float64."""
+        with meter.timed("convert", "result"):
+            for weight, tile in self._dense:
+                values = tile.values(out.dtype)
+                if weight == -1:
+                    out -= values
+                else:
+                    out += values if weight == 1 else weight * values
+        terms = self._terms
+        narrow = [term for term in terms if term[0].dtype == np.float32]
+        if sum(len(x) for x, _ in narrow) >= _LEAST_NARROW:
+            with meter.timed("kernel", FLOAT32.name):
+                x, y = _joined(narrow, np.float32)
+                product = temporary("narrow product", out, np.float32, out.shape)
+                out += np.matmul(x.T, y, out=product)
+            meter.count("flops", FLOAT32.name, 2 * len(x) * out.size)
+            terms = [term for term in terms if term[0].dtype != np.float32]
+        if out.size and any(len(x) for x, _ in terms):
+            with meter.timed("kernel", FLOAT64.name):
+                x, y = _joined(terms, np.float64)
+                backend.current().gemm(x.T, y, out, FLOAT64, 1.0)
+            meter.count("flops", FLOAT64.name, 2 * len(x) * out.size)
+
+    def values(self) -> Array:
+        """The sum as a new float64 array."""
+        self.add_to(out := self.library.zeros(self.shape))
+        return out
+
+    def looks_low_rank(self, allowed: float) -> bool:
+        """A guess from a few rows and columns. It is False if they hold NaN or inf."""
+        if not (most := most_rank(*self.shape)):
+            return False
+        if not self._dense and 2 * self.width <= most:
+            return True
+        size = min(_GLIMPSE, min(self.shape) // 2)
+        rows, cols = (slice(0, n // size * size, n // size) for n in self.shape)
+        glimpse = self.library.zeros((size, size))
+        with meter.timed("check", "ranks"):
+            for weight, tile in self._dense:
+                glimpse += weight * tile.part(rows, cols).values()
+            if self._terms:
+                x, y = _joined([(x[:, rows], y[:, cols]) for x, y in self._terms], np.float64)
+                glimpse += x.T @ y
+            if not self.library.isfinite(glimpse).all():
+                return False
+            singular = np.linalg.svd(move(glimpse, "cpu"), compute_uv=False)
+        return bool(singular[3 * size // 4] <= allowed * size / math.sqrt(math.prod(self.shape)))
+
+    def directions(self, allowed: float) -> tuple[Array, Floats] | None:
+        """As `sorted_directions`, with as few as leave an error of about `allowed`; maybe none.
+
+        It gives None if the sum has no low rank, or is not finite.
+        """
+        nothing = self.library.empty((0, sum(self.shape))), np.empty(0)
+        if not (self._dense or self.width):
+            return nothing
+        if self._dense and (self._terms or self._dense[1:] or self._dense[0][0] != 1):
+            self._terms, self._dense = [], [(1.0, Tile(self.values(), FLOAT64))]
+        with meter.timed("convert", "compression"):
+            parts = (
+                [self._dense[0][1].values()] if self._dense else _joined(self._terms, np.float64)
+            )
+            # A thin product's norm is at most that of its two sides multiplied.
+            bound = np.exp2(sum(map(log2_norm, parts)))
+            if bound <= allowed:
+                return nothing
+            values = parts[0] if self._dense else _Product(*parts)
+            found = find_factors(values, _RANGE_SHARE * allowed) if np.isfinite(bound) else None
+            if found is None:
+                return None
+            rows, weights = sorted_directions(*found)
+        rank = int((_tails(weights) > _DROPPED_SHARE * allowed).sum())
+        return rows[:rank], weights[:rank]
+
+    def tile(self, allowed: float, most_bytes: int, narrow: bool = False) -> AnyTile | None:
+        """The sum within about `allowed`: None for zero, factors under `most_bytes`, or dense.
+
+        With `narrow`, no direction is in float64.
+        """
+        if (
+            found := self.directions(allowed) if self.looks_low_rank(allowed) else None
+        ) is not None:
+            rows, weights = found
+            if not len(weights):
+                return None
+            counts = counts_for(_tails(weights), _FORMATS_SHARE * allowed, len(weights), narrow)
+            if factor_bytes(counts, sum(self.shape)) < most_bytes:
+                with meter.timed("convert", "compression"):
+                    return LowRankTile.of(rows, weights, self.shape[0], counts.tolist()).times(1.0)
+        return self.dense()
+
+    def checked_tile(self, allowed: float, most_bytes: int, narrow: bool = False) -> AnyTile | None:
+        """Like `tile`, but dense unless probes of the stored tile find it within `allowed`."""
+        omega = move(vectors(Span((0,), (self.shape[1],), (0,)), CHECK_SEED))
+        for share in (0.8, 0.2):
+            if isinstance(tile := self.tile(share * allowed, most_bytes, narrow), Tile):
+                return tile
+            with meter.timed("check", "updates"):
+                error = self.library.zeros((self.shape[0], omega.shape[1]))
+                for x, y in self._terms:
+                    error += x.T @ (y @ omega)
+                for weight, term in self._dense:
+                    error += weight * term.apply(omega)
+                if tile is not None:
+                    error -= tile.apply(omega)
+                if np.exp2(log2_norm(error)) <= allowed:
+                    return tile
+        return self.dense()
+
+    def dense(self) -> Tile:
+        """The sum as a dense tile, which is its only term if that is dense and has no weight."""
+        if not self._terms and len(self._dense) == 1 and self._dense[0][0] == 1:
+            return self._dense[0][1]
+        return Tile(self.values(), FLOAT64)
+
+
+class _Product:
+    """xᵀ·y, for the range finder."""
+
+    def __init__(self, x: Array, y: Array) -> None:
+        self._x, self._y, self.shape, self.library = x, y, (x.shape[1], y.shape[1]), library()
+
+    @property
+    def T(self) -> _Product:
+        return _Product(self._y, self._x)
+
+    def times(self, rows: Array) -> Array:
+        meter.count("flops", FLOAT64.name, 2 * len(rows) * len(self._x) * sum(self.shape))
+        with meter.timed("kernel", FLOAT64.name):
+            return rows @ self._x.T @ self._y
+
+
+def _tails(weights: Floats) -> Floats:
+    """The norm of the weights from each one on."""
+    return np.sqrt(np.cumsum(weights[::-1] ** 2)[::-1])
+
+
+def _joined(terms: Sequence[Thin], dtype: Any) -> list[Array]:
+    """One term that equals the sum of `terms`. It is valid until this thread joins others."""
+    width, joined = sum(len(x) for x, _ in terms), []
+    for name, sides in zip("xy", zip(*terms, strict=True), strict=True):
+        out = temporary(f"joined {name}", sides[0], dtype, (width, sides[0].shape[1]))
+        joined.append(library().concatenate(sides, out=out))
+    return joined
