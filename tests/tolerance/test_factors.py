@@ -11,7 +11,7 @@ from distributed import wait
 import dask_gemm_mp as mp
 from dask_gemm_mp.graph import compressing
 from dask_gemm_mp.kernels import survey
-from dask_gemm_mp.tolerance import budget, result
+from dask_gemm_mp.tolerance import budget
 from support import error, fake_cupy, normal
 
 N, TILE = 512, 128
@@ -124,7 +124,8 @@ def test_products_meet_tol(pair, tol, grid):
 
 
 def test_looser_tolerances_drop_and_narrow_more_directions(pair, monkeypatch):
-    monkeypatch.setattr(result, "LEAST_SIDE", N)  # A plan counts the flops of a dense result.
+    # A plan counts the flops of a dense result.
+    monkeypatch.setattr("dask_gemm_mp.tolerance.result.LEAST_SIDE", N)
     flops = []
     for tol in (1e-12, 1e-6, 1e-3):
         with mp.profile() as profile:
