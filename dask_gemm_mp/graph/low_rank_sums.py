@@ -16,8 +16,9 @@ from dask.tokenize import tokenize
 
 from dask_gemm_mp.devices import Mask
 from dask_gemm_mp.formats import FLOAT64, ZERO
+from dask_gemm_mp.graph.fitting import mirrored
 from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, spans_of
-from dask_gemm_mp.kernels import arithmetic, blocks
+from dask_gemm_mp.kernels import arithmetic
 from dask_gemm_mp.placement import Ints
 from dask_gemm_mp.planning.fingerprint import fingerprint
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
@@ -58,13 +59,8 @@ def added(dense: Blueprint, name: str, terms: Sequence[LazyMatrix], summed: Mask
         keys[i, j] = layer.key(name, i, j)
         tail = listed([region.select(summed), allowance])
         layer.add(keys[i, j], owner, arithmetic.elementwise, *head, *inputs, tail)
-    blueprint = replace(dense, table=table)
-    upper = blueprint.holding(f"{name}-{layer.token}", layer, keys)
-    if not copied.any():
-        return upper
-    return blueprint.derive(
-        name, upper.name, [upper, upper.T], lambda r: (blocks.chosen, r, r.select(copied))
-    )
+    upper = replace(dense, table=table).holding(f"{name}-{layer.token}", layer, keys)
+    return mirrored(upper, table, copied)
 
 
 def _with_joined_factors(table: TileTable, summed: Mask, ranks: Ints) -> TileTable:

@@ -9,13 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.devices import Mask, library_of, move
+from dask_gemm_mp.devices import Mask
 from dask_gemm_mp.formats import FLOAT32, FORMATS, WIDER, ZERO, Codes
-from dask_gemm_mp.kernels.compress import counts_for, sorted_directions
+from dask_gemm_mp.kernels.thin_sum import ThinSum
 from dask_gemm_mp.placement import Ints
 from dask_gemm_mp.tile import Block, LowRankTile, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.table import log2_total
+
+#: Recompression aims at these shares of a tile's error in turn, as it may miss its aim.
+_SHARES = (0.9, 0.25)
+#: Below this share of the terms' norms, the error would be that of float64's own rounding.
+_FINEST = 2.0**-49
 
 
 class Allowance(NamedTuple):
@@ -134,18 +139,17 @@ def _recompressed(
     # Dividing by 2**scale brings the sum's norm to at most 1, whatever the matrix's own range.
     scale, single = math.ceil(log_norm), dtype == np.float32
     allowed = 2.0 ** (log_allowed - scale) - single * FLOAT32.roundoff
-    exact = _joined(*tiles).times(1.0, -scale)
-    u, v = exact.directions()
-    basis, triangle = library_of(u).linalg.qr(u.T)
-    weighted = triangle * move(np.ldexp(exact.weights, exact.exponent), exact.device)
-    rows, weights = sorted_directions(basis.T, weighted @ v)
-    rank = int((np.sqrt(np.cumsum(weights[::-1] ** 2)) > 0.75 * allowed).sum())
-    if not rank:
-        return [] if allowed > 0 else None
-    counts = counts_for(weights, allowed / 2, rank, single)
-    found = LowRankTile.of(rows, weights, shape[0], counts.tolist())
-    error = _joined(exact, found.times(-1.0)).log2_norm()
-    return [found.times(1.0, scale)] if 2.0**error <= allowed and found.nbytes <= room else None
+    terms, total = [tile.times(1.0, -scale) for tile in tiles], ThinSum(shape)
+    for term in terms:
+        total.add_tile(1.0, term)
+    # The promise for sums leaves nothing to chance, so the error is measured in full.
+    for share in _SHARES if allowed > _FINEST else ():
+        if isinstance(tile := total.tile(share * allowed, room, single), Tile):
+            break
+        found = [] if tile is None else [tile]
+        if _joined(*terms, *(x.times(-1.0) for x in found)).log2_norm() <= math.log2(allowed):
+            return [x.times(1.0, scale) for x in found]
+    return None
 
 
 def shift(region: Region, power: int, negate: bool, blocks: Sequence[Block]) -> Block:

@@ -21,13 +21,6 @@ def cut(region: Region, blocks: Sequence[Block]) -> Block:
     return found if found in blocks else Block.collect(region, found.tiles)
 
 
-def chosen(region: Region, second: Mask, *matrices: Sequence[Block]) -> Block:
-    """The tiles of `region` from the first matrix, unless marked `second`. Any may be zero."""
-    sources = [Block.gather(region, blocks).tiles for blocks in matrices]
-    found = ((index, sources[int(second[at])].get(index)) for at, index in region)
-    return Block.collect(region, {index: tile for index, tile in found if tile is not None})
-
-
 def panel(
     region: Region, blocks: Sequence[Block], keep: Mask, narrow: Codes, copies: int, gate: object
 ) -> Block:

@@ -91,7 +91,7 @@ def ranks(a):
 
 def check_sum(result, x, y, tol):
     """`result` is x + y within the contract, and symmetric bit for bit if it says so."""
-    values, scale = result.compute(), max(abs(x).max(), abs(y).max())
+    values, scale = result.compute(), max(abs(x).max(), abs(y).max()) or 1
     x, y, got = (v.astype(float) / scale for v in (x, y, values))
     assert norm(got - (x + y)) <= tol * (norm(x) + norm(y))
     if result._matrix.table.structure == "symmetric":
