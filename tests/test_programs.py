@@ -54,6 +54,23 @@ def test_random_programs_keep_their_contracts(start):
     assert not reports, "\n".join(reports)
 
 
+def test_programs_reach_compressed_products_and_their_sums(monkeypatch):
+    reached, run = set(), programs_runner.run
+
+    def recording(step, names, values):
+        result, operands = run(step, names, values), [values[name] for name in step.operands]
+        if result and result.tiled and not result.array._matrix.table.exact:
+            if result.factored.any() and operands[1:]:
+                reached.add((step.contract, all(x.factored.any() for x in operands)))
+            if result.array._matrix.is_held:
+                reached.update(result.array.precision.shares)
+        return result
+
+    monkeypatch.setattr(programs_runner, "run", recording)
+    assert not any(map(failure, (23, 155, 239)))
+    assert {("product", True), ("elementwise", True), "zero"} <= reached
+
+
 @pytest.mark.slow
 def test_programs_end_with_the_same_bits_when_workers_are_killed():
     command = [sys.executable, "-m", "support.programs_runner", "--cluster", "--count", "4"]

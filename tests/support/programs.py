@@ -129,13 +129,13 @@ class Program:
         #: Whether its tiles are large enough to be held as factors.
         self._factored = self._chance(0.1)
         #: Whether it keeps to compressed matrices, so that products and sums give factors too.
-        self._closed = seed % 12 == 11
-        self._factored |= self._closed
+        self.closed = seed % 12 == 11
+        self._factored |= self.closed
         self._large = self._chance(0.03) or self._factored
         sides = [64, 80, 96] if self._large else [1, 2, 3, 4, 5, 6, 7, 8, 9, 12] * 3 + [0]
         sides = [96, 112] if self._factored else sides
         self._sides = [self._pick(sides), self._pick(sides)]
-        if self._closed:
+        if self.closed:
             self._sides = [self._pick([112, 128, 168])] * 2
         threads = self._pick([1, 1, 1, 1, 1, 2, 3, 4])
         self.settings = {
@@ -146,7 +146,7 @@ class Program:
         moves = [self._product] * 5 + [self._operator] * 3 + [self._scaling, self._slice] * 2
         moves += [self._transpose, self._rechunk, self._convert, self._persist] * 2 + [self._store]
         moves += [self._cholesky] * 2
-        if self._closed:
+        if self.closed:
             last = self._product(self._constructor((self._side(), self._side())))
             moves += [self._operator, self._persist] * 6
             count = self._pick([1, 2, 2, 3])
@@ -184,7 +184,7 @@ class Program:
         return self.steps[-1].name
 
     def _cuts(self, side):
-        if self._closed and self._chance(0.8):
+        if self.closed and self._chance(0.8):
             return 56
         if self._large:
             return self._pick([48, 56, 56, 64] if self._factored else [32, 32, 48, 64])
@@ -203,7 +203,7 @@ class Program:
         return self._pick(["50D:50S", "50H:50B", "50Q:50E", "20D:20S:15H:15B:15Q:15E"])
 
     def _storage(self, plain=0.2):
-        if self._closed and self._chance(0.7):
+        if self.closed and self._chance(0.7):
             return {"tol": self._pick(TOLS)}
         if self._chance(plain):
             return {}
@@ -396,7 +396,7 @@ class Program:
             options["alpha"] = self._pick([-1, -1, 2, 0.1, 0, 1e-12, 1e25])
         for key in self._pick(
             [(), ("precision",), ("compute",), ("precision", "compute"), ("atol",), ("tol", "atol")]
-            + [("tol",)] * (12 if self._closed else 3)
+            + [("tol",)] * (12 if self.closed else 3)
         ):
             options[key] = {
                 "precision": self._precision(),

@@ -14,6 +14,7 @@ import dask
 import numpy as np
 from dask.base import get_scheduler
 from dask.core import flatten
+from threadpoolctl import threadpool_limits
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.runtime.collection import fetch
@@ -116,7 +117,12 @@ def check(program, settings, after_step=lambda name, computed: None):
 def failure(seed, cluster=None):
     """The report on this program, run in this process or on a `LosingCluster`; or None."""
     program = Program(seed)
-    return cluster.failure(program, check) if cluster else check(program, program.settings)
+    if cluster:
+        return cluster.failure(program, check)
+    # The contracts need the same bits from each run of a lazy step. In matrices this large, BLAS
+    # rounds by its number of threads, which depends on the other tasks that are running.
+    with threadpool_limits(1) if program.closed else nullcontext():
+        return check(program, program.settings)
 
 
 def main(arguments=None):
