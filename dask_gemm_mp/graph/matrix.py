@@ -97,8 +97,8 @@ class LazyMatrix(Matrix):
     @property
     def known_now(self) -> LazyMatrix:
         """`known`, unless that would wait for blocks or raise their errors."""
-        waits = not self.table.exact and any(x.status != "finished" for x in self._futures)
-        return self if waits else self.known
+        ready = self.table.exact or self.facts or all(x.status == "finished" for x in self._futures)
+        return self.known if ready else self
 
     @property
     def known(self) -> LazyMatrix:

@@ -12,10 +12,11 @@ from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.display import html, plots, text
 from dask_gemm_mp.formats import FORMATS
 from dask_gemm_mp.kernels.methods import FACTORS, FORMAT_OF, NAN_CHECK, methods_in
-from dask_gemm_mp.maps import Chunks, PrecisionMap, codes_of, describe, from_codes
+from dask_gemm_mp.maps import Chunks, PrecisionMap, codes_of, describe, from_codes, tile_bytes
 from dask_gemm_mp.planning import cost
 from dask_gemm_mp.planning.cubes import without_repeats
 from dask_gemm_mp.planning.problem import Choice
+from dask_gemm_mp.planning.rules import may_stay_zero
 from dask_gemm_mp.planning.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Plan:
     device : str
         "cpu", or the model of GPU whose rates were assumed.
     precision : PrecisionMap
-        The result's map.
+        The result's map. Where tasks may compress or drop tiles, it gives those of dense tiles.
     n_tasks : int
         The size of the graph, with the tasks that make the operands.
     flops : dict
@@ -74,6 +75,7 @@ class Plan:
     notes: tuple[str, ...]
     _chunks: Chunks
     _loads: Floats  #: By worker and format code.
+    _result: str  #: The result's formats and bytes.
     _factors: tuple[tuple[str, str], ...] = ()  #: The rows of its table that are about factors.
 
     @property
@@ -115,7 +117,7 @@ class Plan:
                 if amount
             ),
             *self._factors,
-            ("result", describe(self.precision)),
+            ("result", self._result),
             ("tasks", f"{self.n_tasks:,}"),
             ("bytes moved", text.size(self.bytes_moved)),
             ("peak memory", f"{text.size(self.peak_memory)} on the fullest worker"),
@@ -153,8 +155,18 @@ def summarize(schedule: Schedule, input_tasks: int) -> Plan:
         notes=_notes(schedule, schedule.choice),
         _chunks=schedule.layout.chunks,
         _loads=loads,
+        _result=_result_row(schedule),
         _factors=_factor_rows(schedule),
     )
+
+
+def _result_row(schedule: Schedule) -> str:
+    choice = schedule.choice
+    formats = describe(from_codes(choice.result))
+    if not (choice.compresses or may_stay_zero(schedule.problem, choice)):
+        return formats
+    size = text.size(int(tile_bytes(choice.result, schedule.layout.chunks).sum()))
+    return f"{formats}, at most {size}; tiles may be {'factors or ' * choice.compresses}zero"
 
 
 def _factor_rows(schedule: Schedule) -> tuple[tuple[str, str], ...]:

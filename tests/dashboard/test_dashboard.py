@@ -151,6 +151,18 @@ def test_a_factors_compression_ranks_error_and_traffic_are_shown(client, page):
     assert_times_add_up(page, 2)
 
 
+def test_the_compression_of_a_products_result_is_shown(client, page):
+    x, url = mp.testing.points(512)[:, :1], dashboard.install(client)
+    K = mp.from_kernel(lambda p, q: 1 / (2 + p + q.T), x, chunks=128, tol=1e-10).persist()
+    distributed.wait(K)
+    with mp.profile() as profile:
+        assert mp.gemm(K, 3 * K, tol=1e-8).persist().ranks.max() > 0
+    page.goto(url)
+    shows(page, "Error", f"{profile.error:.1e}")
+    wait_for_bars(page, "loads", ["float64", "compression", "checks"])
+    assert_times_add_up(page, 2)
+
+
 def metric_keys(scheduler):
     return list(scheduler.cumulative_worker_metrics)
 
