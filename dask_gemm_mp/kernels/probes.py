@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import FORMATS, STORED, ZERO, holds
+from dask_gemm_mp.formats import FORMATS, STORED, ZERO, Format, holds
 from dask_gemm_mp.kernels import backend, meter
-from dask_gemm_mp.tile import Block, Span
+from dask_gemm_mp.tile import Block, Span, Tile, scaling
 from dask_gemm_mp.tile.dense import find_gpu_extents, log2_norm
 
 #: Some tile rows of a matrix with few columns, and their values.
@@ -24,6 +24,8 @@ Rows = tuple[Span, Floats]
 
 #: The number p of vectors.
 COUNT = 16
+#: This many rows of a tile are rounded to a format, to find out whether all are worth rounding.
+_SAMPLED_ROWS = 16
 
 #: Seeds of the vectors that probe and audit a product, that check updates, of signs, of marks
 #: and of the samples that compress a tile.
@@ -61,8 +63,11 @@ def _norms(block: Block) -> Floats:
     return norms
 
 
-def storage_errors(block: Block, dtype: np.dtype[Any]) -> Floats:
-    """By tile and format code, log2 of the norms of the rounding error and of the rounded tile."""
+def storage_errors(block: Block, dtype: np.dtype[Any], log_most: float = np.inf) -> Floats:
+    """By tile and format code, log2 of the norms of the rounding error and of the rounded tile.
+
+    They may be inf where a few rows alone have an error above 2**log_most.
+    """
     block = Block(block.region, {index: tile.dense() for index, tile in block.tiles.items()})
     find_gpu_extents(block.tiles.values())
     result, norms = np.full((*block.region.numblocks, len(FORMATS), 2), np.inf), _norms(block)
@@ -72,12 +77,22 @@ def storage_errors(block: Block, dtype: np.dtype[Any]) -> Floats:
         if norms[at] == -np.inf or holds(fmt, (tile := block.dense_tile(at)).format):
             result[at][fmt.code] = -np.inf, norms[at]
         elif not np.isnan(norms[at]):
+            # A GPU tries all formats at once, which is faster than sampling each.
+            doubt = tile.device == "cpu" and norms[at] + np.log2(fmt.roundoff) > log_most
+            if doubt and least_error(tile, fmt) > log_most:
+                continue
             trials.append((at, tile, fmt))
     for (at, tile, fmt), errors in backend.current().try_formats(trials, dtype):
         result[at][fmt.code] = np.add(errors, tile.top)
         if errors[0] == -np.inf and tile.reaches_below(tile.top - 1000):
             result[at][fmt.code, 0] = tile.top - 1000  # Some entries are too small to see.
     return result
+
+
+def least_error(tile: Tile, fmt: Format) -> float:
+    """log2 of a part of a tile's error in `fmt`: that of a few rows, under the whole's scale."""
+    rows = Tile(tile.data[:_SAMPLED_ROWS], tile.format, tile.exponent, [tile.extent])
+    return log2_norm(scaling.convert(rows, fmt).values() - rows.values())
 
 
 def probe(block: Block, scale: int, x: Sequence[Rows] | None) -> Rows:

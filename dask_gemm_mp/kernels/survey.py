@@ -16,12 +16,11 @@ from dask_gemm_mp.kernels import meter
 from dask_gemm_mp.kernels.compress import Menu, compress, looks_low_rank, most_rank, narrowed
 from dask_gemm_mp.kernels.loading import LazyBlock, is_symmetric
 from dask_gemm_mp.kernels.marks import tile_marks
-from dask_gemm_mp.kernels.probes import storage_errors, tile_norms
+from dask_gemm_mp.kernels.probes import least_error, storage_errors, tile_norms
 from dask_gemm_mp.placement import Ints
-from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, scaling
+from dask_gemm_mp.tile import AnyTile, Block, Region, Tile
 from dask_gemm_mp.tile.bits import strips
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.memory import temporary
 from dask_gemm_mp.tile.table import factor_bytes, log2_total
 
@@ -30,8 +29,6 @@ _FINER = 0.25
 #: Tiles whose norm has log2 beyond this stay dense, so products of their weights stay in range.
 #: In a float32 matrix, their values must also neither overflow nor underflow when they are formed.
 _LARGEST_LOG_NORM = {"float64": 300, "float32": 100}
-#: This many rows of a tile are rounded to a format, to find out whether it can rival factors.
-_SAMPLED_ROWS = 16
 
 
 class Request(NamedTuple):
@@ -134,10 +131,7 @@ def _beats_narrower_formats(menu: Menu, tile: Tile) -> bool:
     for fmt in STORED:
         if (size := fmt.itemsize * math.prod(tile.shape)) > sizes[0]:
             continue
-        # Under the whole tile's scale, a few rows have only a part of its error.
-        rows = Tile(tile.data[:_SAMPLED_ROWS], tile.format, tile.exponent, [tile.extent])
-        least = log2_norm(scaling.convert(rows, fmt).values() - rows.values())
-        if not least > menu.errors[sizes <= size].min(initial=np.inf):
+        if not least_error(tile, fmt) > menu.errors[sizes <= size].min(initial=np.inf):
             return False
     return True
 
@@ -155,7 +149,9 @@ def _marks(block: Block, request: Request) -> Floats:
 
 def _dense_findings(block: Block, request: Request) -> tuple[Floats, Floats]:
     if request.narrow:
-        return storage_errors(block, request.dtype), _marks(block, request)
+        log_budget = math.inf if request.log_norm is None else request.log_tol + request.log_norm
+        log_most = min(log_budget, request.log_most)
+        return storage_errors(block, request.dtype, log_most), _marks(block, request)
     norms, codes = tile_norms(block), block.dense_codes
     found = np.empty((*codes.shape, len(FORMATS), 2))
     for at, _ in block.region:

@@ -10,6 +10,7 @@ import dask_gemm_mp as mp
 from dask_gemm_mp.formats import FLOAT32, FLOAT64
 from dask_gemm_mp.graph import compressing, fitting
 from dask_gemm_mp.kernels.loading import is_symmetric
+from dask_gemm_mp.kernels.probes import storage_errors
 from dask_gemm_mp.tile import Block, bits
 from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS, LIFTS, decode, encoded
 from dask_gemm_mp.tile.table import TileTable
@@ -87,6 +88,16 @@ def test_the_measured_rounding_of_directions_is_that_of_storing_them(fmt):
     rows = np.concatenate([rows * 2.0**-power for power in range(0, 44, 3)])
     decode(encoded(rows, fmt), fmt, stored := np.empty_like(rows))
     np.testing.assert_array_equal(bits.rounded(rows.astype(FLOAT32.dtype), fmt, LIFTS[fmt]), stored)
+
+
+@pytest.mark.parametrize("values", [NEAR, np.round(4 * NEAR)], ids=["smooth", "integers"])
+def test_only_formats_beyond_the_whole_budget_go_unmeasured(values):
+    [block] = dict(mp.asarray(values, -1).persist().expr.hlg).values()
+    every, some = (storage_errors(block, values.dtype, most)[0, 0] for most in (np.inf, -15))
+    skipped = some[:, 0] == np.inf
+    np.testing.assert_array_equal(some[~skipped], every[~skipped])
+    assert (every[skipped, 0] > -15).all()
+    assert np.isfinite(every[skipped, 0]).sum() == (4 if values is NEAR else 0)
 
 
 def test_any_one_entry_breaks_symmetry():
