@@ -50,10 +50,12 @@ def _run(apply: Operator, precondition: Operator, residual: Floats, aims: Floats
         now = np.vecdot(residual.T, z.T)
         direction = z + now / before * direction
         image = apply(direction)
-        step = now / np.vecdot(direction.T, image.T)
+        # Along a direction that a singular matrix takes to zero, no step helps.
+        stuck = (curvature := np.vecdot(direction.T, image.T)) == 0
+        step = np.where(stuck, 0, now / curvature)
         x[:, active] += step * direction
         residual = residual - step * image
-        going = np.linalg.norm(residual, axis=0) > aims[active]
+        going = (np.linalg.norm(residual, axis=0) > aims[active]) & ~stuck
         if not going.any():
             break
         active, before = active[going], now[going]

@@ -366,3 +366,13 @@ def test_a_lost_worker_is_survived_during_and_after():
 @pytest.mark.parametrize(("n", "shape"), [(0, (0,)), (0, (0, 3)), (2, (2, 0))])
 def test_a_lazy_solve_without_entries(n, shape):
     assert mp.linalg.cholesky(np.eye(n)).solve(da.zeros(shape, chunks=-1)).compute().shape == shape
+
+
+def test_refining_against_a_singular_matrix_warns_and_stays_finite():
+    # Rounding leaves this matrix of rank one a small positive pivot.
+    factor = mp.linalg.cholesky(mp.asarray(np.full((2, 2), 983040.0), 1))
+    b = np.array(
+        [[0.9997909538992271, -1.000488833722273], [0.9995447739910965, -1.0004608827216324]]
+    )
+    with pytest.warns(mp.AccuracyWarning, match="misses rtol"):
+        assert np.isfinite(factor.solve(b, rtol=0.1)).all()
