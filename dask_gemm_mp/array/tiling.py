@@ -30,7 +30,7 @@ Parts = list[list[tuple[int, slice, slice]]]
 _SIDE, _SIDE_FOR_TOL = 1024, 256
 #: From each of these sides of a matrix up, ``tol`` doubles its tiles. Dense tiles on the diagonal
 #: cost more as tiles grow, and factors less, which balances at a side that grows as √n.
-_LARGE = (4096, 16384)
+_LARGE = (4096, 24576)
 #: Default tiles grow rather than outnumber this along an axis, which keeps plans small.
 _MOST_TILES = 128
 #: The client keeps tables with an entry for each tile, and counts bytes in 64 bits.

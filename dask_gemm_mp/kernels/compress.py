@@ -72,28 +72,6 @@ class Implicit(Protocol):
         """``rows @ self`` as a new float64 array."""
 
 
-class ThinProduct(NamedTuple):
-    """The matrix xᵀ·y, which `find_factors` samples without forming it."""
-
-    x: Array
-    y: Array
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.x.shape[1], self.y.shape[1]
-
-    @property
-    def T(self) -> ThinProduct:
-        return ThinProduct(self.y, self.x)
-
-    @property
-    def library(self) -> Any:
-        return library_of(self.x)
-
-    def times(self, rows: Array) -> Array:
-        return rows @ self.x.T @ self.y
-
-
 def _times(rows: Array, values: Array | Implicit) -> Array:
     return values.times(rows) if hasattr(values, "times") else rows @ values
 

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from dask_gemm_mp.devices import Array, Floats, library, move
-from dask_gemm_mp.formats import FLOAT32, FLOAT64
+from dask_gemm_mp.formats import FLOAT32, FLOAT64, Format
 from dask_gemm_mp.kernels import backend, meter
 from dask_gemm_mp.kernels.compress import counts_for, find_factors, most_rank, sorted_directions
 from dask_gemm_mp.kernels.probes import CHECK_SEED, vectors
@@ -25,9 +24,9 @@ from dask_gemm_mp.tile.table import factor_bytes
 
 #: Fewer directions than this do not repay a call of their own in float32.
 _LEAST_NARROW = 8
-#: The shares of a tile's error for the range finder, for dropped directions and for `counts_for`,
-#: whose three narrow formats together round by about half of theirs. They add in squares.
-_RANGE_SHARE, _DROPPED_SHARE, _FORMATS_SHARE = 0.5, 0.75, 0.7
+#: The shares of a tile's error for the range finder, for dropped directions and for `counts_for`.
+#: They add in squares. The first and the last typically use under half of what they are given.
+_RANGE_SHARE, _DROPPED_SHARE, _FORMATS_SHARE = 1.0, 0.75, 0.7
 #: This many evenly spaced rows and columns tell whether a tile is worth sampling.
 _GLIMPSE = 64
 
@@ -68,20 +67,14 @@ class ThinSum:
                     out -= values
                 else:
                     out += values if weight == 1 else weight * values
-        terms = self._terms
-        narrow = [term for term in terms if term[0].dtype == np.float32]
-        if sum(len(x) for x, _ in narrow) >= _LEAST_NARROW:
-            with meter.timed("kernel", FLOAT32.name):
-                x, y = _joined(narrow, np.float32)
-                product = temporary("narrow product", out, np.float32, out.shape)
-                out += np.matmul(x.T, y, out=product)
-            meter.count("flops", FLOAT32.name, 2 * len(x) * out.size)
-            terms = [term for term in terms if term[0].dtype != np.float32]
-        if out.size and any(len(x) for x, _ in terms):
-            with meter.timed("kernel", FLOAT64.name):
-                x, y = _joined(terms, np.float64)
-                backend.current().gemm(x.T, y, out, FLOAT64, 1.0)
-            meter.count("flops", FLOAT64.name, 2 * len(x) * out.size)
+        for x, y in _joined(self._terms) if out.size else ():
+            fmt = FLOAT64 if x.dtype == np.float64 else FLOAT32
+            with meter.timed("kernel", fmt.name):
+                if fmt is FLOAT64:
+                    backend.current().gemm(x.T, y, out, FLOAT64, 1.0)
+                else:
+                    out += np.matmul(x.T, y, out=temporary("narrow", out, np.float32, out.shape))
+            meter.count("flops", fmt.name, 2 * len(x) * out.size)
 
     def values(self) -> Array:
         """The sum as a new float64 array."""
@@ -92,7 +85,7 @@ class ThinSum:
         """A guess from a few rows and columns. It is False if they hold NaN or inf."""
         if not (most := most_rank(*self.shape)):
             return False
-        if not self._dense and 2 * self.width <= most:
+        if not self._dense and self.width <= 2 * most:
             return True
         size = min(_GLIMPSE, min(self.shape) // 2)
         rows, cols = (slice(0, n // size * size, n // size) for n in self.shape)
@@ -100,8 +93,7 @@ class ThinSum:
         with meter.timed("check", "ranks"):
             for weight, tile in self._dense:
                 glimpse += weight * tile.part(rows, cols).values()
-            if self._terms:
-                x, y = _joined([(x[:, rows], y[:, cols]) for x, y in self._terms], np.float64)
+            for x, y in _joined([(x[:, rows], y[:, cols]) for x, y in self._terms]):
                 glimpse += x.T @ y
             if not self.library.isfinite(glimpse).all():
                 return False
@@ -119,15 +111,20 @@ class ThinSum:
         if self._dense and (self._terms or self._dense[1:] or self._dense[0][0] != 1):
             self._terms, self._dense = [], [(1.0, Tile(self.values(), FLOAT64))]
         with meter.timed("convert", "compression"):
-            parts = (
-                [self._dense[0][1].values()] if self._dense else _joined(self._terms, np.float64)
-            )
-            # A thin product's norm is at most that of its two sides multiplied.
-            bound = np.exp2(sum(map(log2_norm, parts)))
+            if self._dense:
+                values = self._dense[0][1].values()
+                bound = np.exp2(log2_norm(values))
+            else:
+                values = _Product(terms := _joined(self._terms))
+                # A thin product's norm is at most that of its two sides multiplied.
+                bound = sum(np.exp2(log2_norm(x) + log2_norm(y)) for x, y in terms)
             if bound <= allowed:
                 return nothing
-            values = parts[0] if self._dense else _Product(*parts)
-            found = find_factors(values, _RANGE_SHARE * allowed) if np.isfinite(bound) else None
+            # A sum seldom has a lower rank than its widest term.
+            guess = max((len(x) for x, _ in self._terms), default=0)
+            guess = guess if 2 * guess <= most_rank(*self.shape) else 0
+            threshold = _RANGE_SHARE * allowed
+            found = find_factors(values, threshold, guess) if np.isfinite(bound) else None
             if found is None:
                 return None
             rows, weights = sorted_directions(*found)
@@ -177,19 +174,28 @@ class ThinSum:
 
 
 class _Product:
-    """xᵀ·y, for the range finder."""
+    """Σ xᵀ·y, for the range finder."""
 
-    def __init__(self, x: Array, y: Array) -> None:
-        self._x, self._y, self.shape, self.library = x, y, (x.shape[1], y.shape[1]), library()
+    def __init__(self, terms: Sequence[Thin]) -> None:
+        self._terms, self.library = terms, library()
+        self.shape = terms[0][0].shape[1], terms[0][1].shape[1]
 
     @property
     def T(self) -> _Product:
-        return _Product(self._y, self._x)
+        return _Product([(y, x) for x, y in self._terms])
 
     def times(self, rows: Array) -> Array:
-        meter.count("flops", FLOAT64.name, 2 * len(rows) * len(self._x) * sum(self.shape))
-        with meter.timed("kernel", FLOAT64.name):
-            return rows @ self._x.T @ self._y
+        total = None
+        for x, y in self._terms:
+            name = (FLOAT64 if x.dtype == np.float64 else FLOAT32).name
+            meter.count("flops", name, 2 * len(rows) * len(x) * sum(self.shape))
+            with meter.timed("kernel", name):
+                part = rows.astype(x.dtype, copy=False) @ x.T @ y
+                if total is None:
+                    total = part.astype(np.float64, copy=False)
+                else:
+                    total += part
+        return total
 
 
 def _tails(weights: Floats) -> Floats:
@@ -197,10 +203,19 @@ def _tails(weights: Floats) -> Floats:
     return np.sqrt(np.cumsum(weights[::-1] ** 2)[::-1])
 
 
-def _joined(terms: Sequence[Thin], dtype: Any) -> list[Array]:
-    """One term that equals the sum of `terms`. It is valid until this thread joins others."""
-    width, joined = sum(len(x) for x, _ in terms), []
-    for name, sides in zip("xy", zip(*terms, strict=True), strict=True):
-        out = temporary(f"joined {name}", sides[0], dtype, (width, sides[0].shape[1]))
-        joined.append(library().concatenate(sides, out=out))
-    return joined
+def _joined(terms: Sequence[Thin]) -> list[Thin]:
+    """`terms` as at most one in float64 and one in float32, valid until this thread joins more."""
+    narrow = [term for term in terms if term[0].dtype == np.float32]
+    narrow = narrow if sum(len(x) for x, _ in narrow) >= _LEAST_NARROW else []
+    wide = [term for term in terms if term[0].dtype == np.float64] if narrow else terms
+
+    def join(name: str, sides: Sequence[Array], fmt: Format) -> Array:
+        shape = sum(map(len, sides)), sides[0].shape[1]
+        out = temporary(f"joined {name} {fmt.name}", sides[0], fmt.dtype, shape)
+        return library().concatenate(sides, out=out)
+
+    return [
+        (join("x", [x for x, _ in own], fmt), join("y", [y for _, y in own], fmt))
+        for fmt, own in ((FLOAT64, wide), (FLOAT32, narrow))
+        if any(len(x) for x, _ in own)
+    ]

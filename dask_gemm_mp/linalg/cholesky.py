@@ -122,7 +122,7 @@ def _in_square_tiles(x: Any) -> tuple[LazyMatrix, tuple[int, ...]]:
         return to_matrix(x, (default, default)), default
     tiles = tuple(size for size in common_cuts(*x.chunks) if size) or (0,)
     if isinstance(x, LazyMatrix) and (x := measured(x)).table.may_have_factors:
-        return x, tiles  # Merging would make its factors dense.
+        return x, tiles  # Merging would raise its ranks, or make its factors dense.
     if len(tiles) > min(_MOST_TILES, max(map(len, x.chunks))):
         return to_matrix(x, (default, default)), default
     # With few tile rows, workers would wait for each other.

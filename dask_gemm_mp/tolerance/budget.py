@@ -53,10 +53,10 @@ STORAGE_SHARE = 0.2
 #: Of that rest, the result's formats may take this much. What they leave goes to the checks.
 STORAGE_LIMIT = 0.9
 #: Products of factors get this share of the budget, before anything else is chosen.
-FACTORS_SHARE = 0.5
-#: Where there are such products, or C has factors, this share is kept for compressing the tiles of
-#: the result that have several terms. They also get half of what the result's formats leave.
-RESULT_SHARE = 0.25
+FACTORS_SHARE = 0.75
+#: Of that, this much is kept for compressing their sums with C, if there is one. Tiles that are
+#: compressed only once they are finished also get half of what the result's formats leave.
+RESULT_SHARE = 0.3
 #: Each of N such products may drop directions up to CUTOFF/√N of what the checks allow them all.
 #: It is judged by a bound that takes the dropped directions to meet the other tile's largest.
 #: Compressing their sums, which is checked with them, costs about twice as much as this does.

@@ -135,9 +135,10 @@ def _spend(
     `factored` is the number of products that multiply factors.
     """
     problem = model.problem
-    for_factors = constants.FACTORS_SHARE * budget if factored else 0.0
-    c_has_factors = problem.added is not None and problem.added.table.factors is not None
-    for_result = constants.RESULT_SHARE * budget if factored or c_has_factors else 0.0
+    c = problem.added
+    adds_factors = c is not None and (factored or c.table.factors is not None)
+    for_result = constants.RESULT_SHARE * budget if adds_factors else 0.0
+    for_factors = constants.FACTORS_SHARE * budget - for_result if factored else 0.0
     for_methods = (budget - for_factors - for_result) * (1 - constants.STORAGE_SHARE)
     margins = constants.NORM_MARGIN, ERROR_MARGIN * HEADROOM
     methods = choose(model.facts, dict(problem.machine.device.rates), for_methods, margins)

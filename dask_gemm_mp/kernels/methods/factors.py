@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from dask_gemm_mp import parallel
 from dask_gemm_mp.devices import Floats, Mask
 from dask_gemm_mp.formats import FLOAT64
 from dask_gemm_mp.kernels.method import Facts, Method, Rates, Step
 from dask_gemm_mp.kernels.probes import tile_norms
 from dask_gemm_mp.kernels.sums import Sums
-from dask_gemm_mp.kernels.thin_terms import Side, Thin, thin_terms
+from dask_gemm_mp.kernels.thin_terms import Side, Thin, fold_together, thin_terms
 from dask_gemm_mp.tile import Block, Tile
 from dask_gemm_mp.tile.block import Index
 
 #: Compressing the sum of N products may cost this many times √N cutoffs.
 _RECOMPRESSION = 1.25
+_FEW_PARTNERS = 4
 
 
 class Factors(Method):
@@ -51,6 +53,11 @@ class Factors(Method):
             for a, b, mask in steps
         ]
 
+        partners = _partners_of_dense_tiles(sides)
+        # Their terms are all held at once, so they must be few beside the tiles of the block.
+        if sum(map(len, partners.values())) <= _FEW_PARTNERS * counts.size:
+            parallel.each(lambda side: fold_together(side, partners[side], log_cutoff), partners)
+
         def terms(at: Index) -> list[Thin]:
             pairs = [
                 (left[at[0], k], right[at[1], k])
@@ -60,6 +67,20 @@ class Factors(Method):
             return thin_terms(pairs, log_cutoff)
 
         sums.add_thin(terms, counts > 0, _RECOMPRESSION * np.exp2(log_cutoff) * np.sqrt(counts))
+
+
+def _partners_of_dense_tiles(
+    steps: Sequence[tuple[dict[Index, Side], dict[Index, Side], Mask]],
+) -> dict[Side, list[Side]]:
+    """For each dense tile that multiplies factored ones, those."""
+    found = {}
+    for left, right, mask in steps:
+        for own, others, cube in (left, right, mask), (right, left, mask.T):
+            for (line, k), side in own.items():
+                numbers = np.flatnonzero(cube[line, k]).tolist() if side.is_dense else []
+                if partners := [others[n, k] for n in numbers if not others[n, k].is_dense]:
+                    found[side] = partners
+    return found
 
 
 def _sides(block: Block, used: Any, cut: bool) -> dict[Index, Side]:

@@ -13,10 +13,11 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import dask_gemm_mp as mp
+from dask_gemm_mp import devices
 from dask_gemm_mp.formats import FLOAT64
 from dask_gemm_mp.kernels import survey
-from dask_gemm_mp.kernels.compress import ThinProduct, find_factors, sorted_directions
 from dask_gemm_mp.kernels.loading import KernelTiles
+from dask_gemm_mp.kernels.thin_sum import ThinSum
 from dask_gemm_mp.tile import LowRankTile, Tile
 from support import error, fake_cupy, normal
 
@@ -101,7 +102,11 @@ def test_no_tile_crosses_in_using_factors(gpu):
 
 def test_a_thin_product_is_compressed_where_it_lies(cupy):
     x, y = normal(10, TILE).repeat(3, 0), normal(30, 100, seed=1)
-    rows, weights = sorted_directions(*find_factors(ThinProduct(*map(on_gpu, (x, y))), 1e-9))
+    token = devices.current.set("gpu")
+    try:
+        rows, weights = ThinSum((TILE, 100), [(on_gpu(x), on_gpu(y))]).directions(1e-9)
+    finally:
+        devices.current.reset(token)
     np.testing.assert_allclose(weights[:10], np.linalg.svdvals(x.T @ y)[:10])
     assert error(LowRankTile.of(rows, weights, TILE, (10, 0, 0, 0)).values().get(), x.T @ y) < 1e-13
 
