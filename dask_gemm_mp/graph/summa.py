@@ -29,7 +29,7 @@ from dask_gemm_mp.kernels.update import Work, update, update_and_finish
 from dask_gemm_mp.planning import cubes
 from dask_gemm_mp.planning.fingerprint import fingerprint
 from dask_gemm_mp.planning.problem import A, B, C
-from dask_gemm_mp.planning.rules import may_stay_zero
+from dask_gemm_mp.planning.rules import is_exact
 from dask_gemm_mp.planning.schedule import OPENING, Output, Panel, Reads, Round, Schedule, Tiles
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.runtime.workers import Workers
@@ -67,7 +67,7 @@ class _Builder:
         self.schedule, self.operands = schedule, operands_of(schedule.problem)
         problem, choice = schedule.problem, schedule.choice
         self.dtype = FLOAT64.dtype if choice.wide else problem.dtype
-        self.exact = not (choice.compresses or may_stay_zero(problem, choice))
+        self.exact = is_exact(problem, choice)
         threads = workers.machine.threads
         chains = sum(threads if c.threaded else 1 for o in schedule.outputs for c in o.chains)
         token, concurrent = fingerprint(schedule), max(1, min(workers.concurrent, chains))

@@ -72,6 +72,7 @@ def gemm(
     tol
         Choose all formats so that ‖result − exact‖ ≤ tol·‖exact‖ in the Frobenius norm. The call
         then blocks while it measures the operands. It cannot go with `precision` or `compute`.
+        Tiles of the result may be zero, or held as low-rank factors.
         With none of the three, a `MixedArray.tol` of the operands holds for the size of the terms.
     atol
         Allow an error of max(tol·‖exact‖, atol), for results that may cancel to nearly nothing. It

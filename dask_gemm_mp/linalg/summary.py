@@ -16,7 +16,7 @@ from dask_gemm_mp.maps import Chunks, PrecisionMap, codes_of, describe, from_cod
 from dask_gemm_mp.planning import cost
 from dask_gemm_mp.planning.cubes import without_repeats
 from dask_gemm_mp.planning.problem import Choice
-from dask_gemm_mp.planning.rules import may_stay_zero
+from dask_gemm_mp.planning.rules import is_exact
 from dask_gemm_mp.planning.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -163,7 +163,7 @@ def summarize(schedule: Schedule, input_tasks: int) -> Plan:
 def _result_row(schedule: Schedule) -> str:
     choice = schedule.choice
     formats = describe(from_codes(choice.result))
-    if not (choice.compresses or may_stay_zero(schedule.problem, choice)):
+    if is_exact(schedule.problem, choice):
         return formats
     size = text.size(int(tile_bytes(choice.result, schedule.layout.chunks).sum()))
     return f"{formats}, at most {size}; tiles may be {'factors or ' * choice.compresses}zero"

@@ -93,13 +93,13 @@ def without_unreached_tiles(problem: Problem, choice: Choice) -> Choice:
     return replace(choice, result=choice.result * kept, wide=wide)
 
 
-def may_stay_zero(problem: Problem, choice: Choice) -> bool:
-    """Whether a tile of the result may turn out to be zero, though it has a format."""
+def is_exact(problem: Problem, choice: Choice) -> bool:
+    """Whether every tile of the result is sure to have its format, and not be zero or factors."""
     if problem.precision is not None:
-        return False
+        return True
     surely = _reached(problem, FORMAT_OF[without_repeats(choice.methods)] != ZERO.code)
-    unsure = any(not x.table.exact for x in problem.operands if x is not None)
-    return unsure or bool((choice.result * ~surely).any())
+    known = all(x.table.exact for x in problem.operands if x is not None)
+    return known and not (choice.compresses or (choice.result * ~surely).any())
 
 
 def _reached(problem: Problem, products: Mask) -> Mask:

@@ -20,6 +20,7 @@ from dask_gemm_mp.tile.block import Index
 
 #: Compressing the sum of N products may cost this many times √N cutoffs.
 _RECOMPRESSION = 1.25
+#: The terms of dense tiles are made ahead, and held, up to this many for each tile of a block.
 _FEW_PARTNERS = 4
 
 
@@ -54,7 +55,6 @@ class Factors(Method):
         ]
 
         partners = _partners_of_dense_tiles(sides)
-        # Their terms are all held at once, so they must be few beside the tiles of the block.
         if sum(map(len, partners.values())) <= _FEW_PARTNERS * counts.size:
             parallel.each(lambda side: fold_together(side, partners[side], log_cutoff), partners)
 
