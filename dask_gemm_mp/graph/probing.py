@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -149,17 +150,36 @@ def _probe_blocks(
     right: Mapping[int, TaskRef] | None,
     remake: bool,
 ) -> dict[BlockId, TaskRef]:
-    """The task that probes each block. Zero blocks have none, but for one in a row of them."""
+    """The task that probes each block. Zero blocks have none, but for one in a row of them.
+
+    Held blocks whose norms are known are so little work that an owner's row of them shares a task.
+    """
+    layout = matrix.layout
+
+    def vectors_for(*blocks: BlockId) -> Any:
+        tiles = (t for block in blocks for t in layout.cols.groups[block[1]])
+        return right and listed({right[t].key: right[t] for t in tiles}.values())
 
     def call(block: BlockId) -> tuple[Any, ...]:
-        tiles = matrix.layout.cols.groups[block[1]]
-        rows = right and listed({right[t].key: right[t] for t in tiles}.values())
-        return probes.probe_with_norms, with_norms, scale, rows
+        return probes.probe_with_norms, with_norms, scale, vectors_for(block)
 
-    filled = matrix.layout.per_block(matrix.table.widest != ZERO.code) > 0
+    filled = layout.per_block(matrix.table.widest != ZERO.code) > 0
     filled[:, 0] |= ~filled.any(1)
-    found = visit(matrix, layer, f"probe_{name}", call, remake=remake)
-    return {block: ref for block, ref in found.items() if filled[block]}
+    if with_norms or remake or not matrix.is_held:
+        found = visit(matrix, layer, f"probe_{name}", call, remake=remake)
+        return {block: ref for block, ref in found.items() if filled[block]}
+    rows, found = defaultdict(list), {}
+    for block in (block for block in layout.blocks() if filled[block]):
+        rows[block[0], int(layout.owners[block])].append(block)
+    for (_, owner), own in rows.items():
+        key, blocks = layer.key(f"probe_{name}", *own[0]), (matrix.ref(b, layer) for b in own)
+        task = _probe_row, listed(blocks), scale, vectors_for(*own)
+        found[own[0]] = layer.add(key, owner, *task, round=URGENT, workers=matrix.workers)
+    return found
+
+
+def _probe_row(blocks: list[Block], scale: int, x: Any) -> tuple[probes.Rows, None]:
+    return probes.add_rows([probes.probe(block, scale, x) for block in blocks]), None
 
 
 def _sum(parts: list[Any], scramble: bool) -> probes.Rows:

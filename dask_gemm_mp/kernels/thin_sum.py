@@ -187,7 +187,7 @@ class _Product:
     def times(self, rows: Array) -> Array:
         total = None
         for x, y in self._terms:
-            name = (FLOAT64 if x.dtype == np.float64 else FLOAT32).name
+            name = (FLOAT64 if x.itemsize == 8 else FLOAT32).name
             meter.count("flops", name, 2 * len(rows) * len(x) * sum(self.shape))
             with meter.timed("kernel", name):
                 part = rows.astype(x.dtype, copy=False) @ x.T @ y
