@@ -93,7 +93,7 @@ def warn_of_other_points(kernel: Kernel, device: str, x: Any, y: Any) -> None:
         )
 
 
-def warn_of_lost_noise(kernel: Kernel, device: str, x: Any, nugget: float) -> None:
+def warn_of_lost_noise(kernel: Kernel, device: str, x: Any, nugget: Floats) -> None:
     """Warn if ``kernel(x)`` has noise on its diagonal that ``kernel(x, x)`` and `nugget` lack."""
     few = x[:_FEW]
     if (noisy := _tried(kernel, device, few)) is None:
@@ -102,8 +102,9 @@ def warn_of_lost_noise(kernel: Kernel, device: str, x: Any, nugget: float) -> No
     if (plain := _tried(lambda p: kernel(p, p), device, few)) is None:
         return
     with np.errstate(invalid="ignore"):
-        noise = (noisy - plain).diagonal().max()
-    if noise > nugget * (1 + MOST_ROUNDING) + 2 * np.spacing(np.abs(noisy).max()):
+        noises = (noisy - plain).diagonal()
+    noise, given = noises.max(), nugget.reshape(-1)[:_FEW]
+    if (noises > given * (1 + MOST_ROUNDING) + 2 * np.spacing(np.abs(noisy).max())).any():
         warnings.warn(
             f"kernel(x) has noise of {noise:.6g} on its diagonal, as from a WhiteKernel, but tiles "
             f"come from kernel(x, x), which has none. Give nugget={noise:.6g} to add it",

@@ -20,6 +20,7 @@ from dask_gemm_mp.array.algebra import check_tol, from_source
 from dask_gemm_mp.array.labels import labels_of, matched
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.array.tiling import resolve_chunks
+from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.formats import Codes, Format, exact_format
 from dask_gemm_mp.graph.fitting import fitted, mirrored
 from dask_gemm_mp.graph.matrix import LazyMatrix
@@ -74,7 +75,7 @@ def from_kernel(
     chunks: Any = None,
     precision: Any = None,
     *,
-    nugget: float = 0.0,
+    nugget: ArrayLike = 0.0,
     tol: float | None = None,
     dtype: Any = np.float64,
 ) -> MixedArray:
@@ -92,8 +93,9 @@ def from_kernel(
     chunks, precision, tol
         As in `asarray`. Without `y`, a mix is placed on the upper triangle and mirrored.
     nugget
-        Without `y`, this is added to the diagonal. `tol` is then tightened until the error is at
-        most half of it, so the matrix of a positive semidefinite kernel stays positive definite.
+        Without `y`, this is added to the diagonal: a number, or one variance for each point.
+        `tol` is then tightened until the error is at most half of it, so the matrix of a positive
+        semidefinite kernel stays positive definite.
     dtype
         A dtype that holds the kernel's values, as in `from_function`.
 
@@ -110,19 +112,19 @@ def from_kernel(
         raise TypeError(
             f"kernel must be a function of two arrays of points, not {type(kernel).__name__}"
         )
-    nugget = devices.scalar(nugget)
-    if not isinstance(nugget, numbers.Real) or not 0 <= float(nugget) < math.inf:
-        raise ValueError(f"nugget must be a finite number of at least 0, not {nugget!r}")
-    if nugget and y is not None:
-        raise ValueError("nugget goes on the diagonal of a symmetric matrix; leave out y or nugget")
-    tol, nugget = check_tol(tol, precision=precision), float(nugget)
+    tol = check_tol(tol, precision=precision)
     fmt = exact_format(np.dtype(dtype), narrow=precision is not None)
     left, right = _both_points(x, y)
+    noise = _variances(nugget, left.shape[0])
+    if noise.any() and y is not None:
+        raise ValueError("nugget goes on the diagonal of a symmetric matrix; leave out y or nugget")
+    if noise.ndim:
+        matched(labels_of(x)[0], labels_of(nugget)[0], "the points and their nuggets")
     tiles = resolve_chunks(chunks, (left.shape[0], right.shape[0]), tol is not None)
     if y is None and tiles[0] != tiles[1]:
         raise ValueError("without y the matrix is symmetric, so chunks must cut both axes alike")
     from_gpu = "gpu" in map(devices.device_of, (x, y))
-    source = _source(kernel, left, right, tiles, nugget if y is None else None, fmt, from_gpu)
+    source = _source(kernel, left, right, tiles, noise if y is None else None, fmt, from_gpu)
     if y is not None:
         return MixedArray(from_source(source, tiles, precision, tol))
 
@@ -131,22 +133,43 @@ def from_kernel(
 
     codes = _symmetric_map(fmt.name if precision is None else precision, len(tiles[0]))
     exact = mirrored(only(codes), TileTable(tiles, codes, structure="symmetric"))
-    return MixedArray(exact if tol is None else fitted(exact, tol, only, nugget / 2 or math.inf))
+    least = noise[noise > 0].min(initial=math.inf)
+    return MixedArray(exact if tol is None else fitted(exact, tol, only, least / 2))
+
+
+def _variances(nugget: Any, count: int) -> Floats:
+    """A copy of `nugget` in float64, with no axis or with an entry for each of `count` points."""
+    check_unmasked(nugget)
+    number = devices.scalar(nugget)
+    given = float(number) if isinstance(number, numbers.Real) else devices.move(nugget, "cpu")
+    values = np.asarray(given)
+    if values.dtype.kind not in "biuf":
+        raise ValueError(f"nugget must be a real number, or one for each point, not {nugget!r:.60}")
+    if values.shape not in ((), (count,)):
+        raise ValueError(
+            f"nugget must be a number, or one variance for each of the {count} points, but it has "
+            f"shape {values.shape}"
+        )
+    if (bad := np.flatnonzero(~(np.isfinite(values) & (values >= 0)))).size:
+        where = f" at point {bad[0]}" if values.ndim else ""
+        raise ValueError(f"nugget must be finite and at least 0, not {values.flat[bad[0]]}{where}")
+    return values.astype(np.float64)
 
 
 def _source(
-    kernel: Any, x: Any, y: Any, tiles: maps.Chunks, nugget: float | None, fmt: Format, gpu: bool
+    kernel: Any, x: Any, y: Any, tiles: maps.Chunks, nugget: Floats | None, fmt: Format, gpu: bool
 ) -> Source:
     """The source of the kernel as it is now. `gpu` says that the points came from one."""
     kernel, token = kernel_functions.snapshot(kernel)
     device = kernel_functions.device_for(kernel, x, y) if gpu else "cpu"
     if x.shape[0] and y.shape[0] and len(tiles[0]) * len(tiles[1]) > 1:
         kernel_functions.warn_of_other_points(kernel, device, x, y)
+    rows, noise = _by_tile(x, tiles[0]), None
     if nugget is not None:
         kernel_functions.warn_of_lost_noise(kernel, device, x, nugget)
-    rows = _by_tile(x, tiles[0])
+        noise = _by_tile(nugget, tiles[0]) if nugget.ndim else dict.fromkeys(rows, float(nugget))
     cols = _by_tile(y, tiles[1]) if nugget is None else rows
-    function = KernelTiles(kernel, rows, cols, nugget, fmt, device)
+    function = KernelTiles(kernel, rows, cols, noise, fmt, device)
     token = tokenize(token, x, y, nugget, fmt.name, device)
     return Source("from_kernel", token, fmt, function, device)
 

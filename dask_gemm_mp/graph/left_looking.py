@@ -10,7 +10,6 @@ and a column task for every band. Three invariants hold:
 
 from __future__ import annotations
 
-import math
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -23,6 +22,7 @@ from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 from distributed import Future, wait
 
+from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.display.text import size
 from dask_gemm_mp.formats import FLOAT64
 from dask_gemm_mp.graph import blockwise, vectors
@@ -98,8 +98,8 @@ def lower_half(matrix: LazyMatrix, table: TileTable, bands: Axis, workers: Worke
 
 def factor(
     half: LazyMatrix, accuracy: Accuracy, tol: float | None
-) -> tuple[LazyMatrix, float] | Breakdown:
-    """L, held by the workers, and the sum of the logarithms of its diagonal. This blocks."""
+) -> tuple[LazyMatrix, Floats] | Breakdown:
+    """L, held by the workers, and its diagonal. This blocks."""
     tiles, bands, workers = half.chunks[0], half.layout.rows, half.workers
     count, owners = len(tiles), [bands.lines[band] for band in bands.group_of]
     layer = Layer(uuid.uuid4().hex, workers, product=True)
@@ -126,24 +126,44 @@ def factor(
                 columns.append(layer.add(key, owner, factor_column, *arguments, round=k))
 
     # L has keys of its own, so that Dask drops the copies of each row once they have been used.
-    blocks, logs = {}, {}
+    blocks, diagonals = {}, {}
     for k, (row, owner) in enumerate(zip(rows, owners, strict=True)):
         add = partial(layer.add, round=URGENT)
         blocks[k, 0] = add(layer.key("cholesky_result", k), owner, handed_on, row)
-        logs[k] = add(layer.key("cholesky_log", k), owner, triangular.log_diagonal, row)
-    found, futures = blockwise.run_and_hold(layer, logs, blocks, _unless_stuck)
+        diagonals[k] = add(layer.key("cholesky_pivots", k), owner, triangular.diagonal_of, row)
+    found, futures = blockwise.run_and_hold(layer, diagonals, blocks, _unless_stuck)
     if broken := [x for x in found.values() if isinstance(x, Breakdown)]:
         return min(broken)
 
     codes = np.tri(count, dtype=np.uint8) * np.uint8(accuracy.format.code)
-    by_rows = Axis(tiles, tuple(span.tiles for span in singles), tuple(owners))
-    layout = Layout(by_rows, Axis(tiles, (whole.tiles,), (0,)), half.layout.grid)
+    layout = _by_rows(tiles, owners)
     keys = {block: ref.key for block, ref in blocks.items()}
     table = TileTable(half.chunks, codes, tol=tol, structure="lower", exact=not accuracy.per_entry)
     blueprint = Blueprint(table, dtype_for(codes), layout, workers)
     lazy = blueprint.holding(f"cholesky-{layer.token}", layer, keys)
     lower = lazy.persisted({keys[block]: x for block, x in futures.items()})
-    return lower.known, math.fsum(found.values())
+    return lower.known, np.concatenate(list(found.values()))
+
+
+def given_factor(lower: LazyMatrix, workers: Workers) -> tuple[LazyMatrix, Floats]:
+    """What `factor` gives, from a triangular matrix whose diagonal tiles are square."""
+    tiles, dtype = lower.chunks[0], lower.dtype
+    layout = _by_rows(tiles, [k % workers.machine.workers for k in range(len(tiles))])
+    codes = np.tri(len(tiles), dtype=np.uint8) * np.uint8(FLOAT64.code)
+    table = TileTable(lower.chunks, codes, tol=lower.table.tol, structure="lower", exact=False)
+    lazy = Blueprint(table, dtype, layout, workers).derive(
+        "from_lower", lower.token, [lower], lambda region: (triangular.given_row, region, dtype)
+    )
+    rows = persisted(lazy)
+    found = blockwise.map_blocks(rows, "cholesky_pivots", triangular.diagonal_of)
+    return rows.known, np.concatenate([found[k, 0] for k in range(len(tiles))])
+
+
+def _by_rows(tiles: tuple[int, ...], owners: Sequence[int]) -> Layout:
+    """The layout of L, which has a block for each tile row."""
+    numbers = tuple(range(len(tiles)))
+    rows = Axis(tiles, tuple((k,) for k in numbers), tuple(owners))
+    return Layout(rows, Axis(tiles, (numbers,), (0,)), (max(owners) + 1, 1))
 
 
 def log2_norm(half: LazyMatrix) -> float:

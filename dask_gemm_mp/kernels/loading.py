@@ -51,7 +51,8 @@ class KernelTiles:
     #: For the (start, stop) of each tile row, and of each tile column, its points.
     rows: dict[tuple[int, int], Any]
     cols: dict[tuple[int, int], Any]
-    nugget: float | None  #: What to add to the diagonal; None unless the matrix is symmetric.
+    #: For each tile row, what to add to its diagonal; None unless the matrix is symmetric.
+    nugget: dict[tuple[int, int], Any] | None
     format: Format  #: The format that was promised to hold the kernel's values.
     #: Where the kernel gets its points. They wait on the host, as a scheduler need not have CuPy.
     device: str
@@ -66,7 +67,9 @@ class KernelTiles:
         if self.nugget is None or rows != cols:
             return raw
         result = _symmetric(_to_tile(raw, shape, self.format).values())
-        library_of(result).fill_diagonal(result, result.diagonal() + self.nugget)
+        noise = self.nugget[rows.start, rows.stop]
+        noise = move(noise, device_of(result)) if np.ndim(noise) else noise
+        library_of(result).fill_diagonal(result, result.diagonal() + noise)
         if self.format.itemsize < 4:  # CuPy lacks most of these dtypes.
             result = move(result, "cpu")
         return result.astype(self.format.dtype, copy=False)
@@ -77,7 +80,8 @@ class KernelTiles:
             {(a, a + n): points[a, a + n] for a, n in zip(span.starts, span.sizes, strict=True)}
             for points, span in ((self.rows, region.rows), (self.cols, region.cols))
         )
-        return replace(self, rows=rows, cols=cols)
+        nugget = self.nugget and {key: self.nugget[key] for key in rows if key in cols}
+        return replace(self, rows=rows, cols=cols, nugget=nugget)
 
 
 def is_symmetric(values: Array) -> bool:

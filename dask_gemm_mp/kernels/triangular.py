@@ -85,6 +85,25 @@ def lower_half(region: Region, covering: Region, blocks: Sequence[Block], copies
     return sent(Block.collect(region, tiles), copies)
 
 
+def given_row(region: Region, dtype: np.dtype[Any], blocks: Sequence[Block]) -> Block:
+    """A tile row of a factor that the user gave, held as `factor_row` holds it, or an error."""
+    row, k = Block.gather(region, blocks), region.rows.tiles[0]
+    values, first = row.dense_tile((0, k)).values(dtype), region.rows.starts[0]
+    norms, lower = tile_norms(row)[0], _lower_triangle(values)
+    if np.isnan(norms[: k + 1]).any():
+        raise ValueError(f"L holds NaN or inf in rows {first}:{first + len(values)}")
+    if (norms[k + 1 :] != -np.inf).any() or bool((lower != values).any()):
+        raise ValueError(
+            f"L must be lower triangular, but rows {first}:{first + len(values)} have entries "
+            "above the diagonal; pass the transpose of an upper factor, or else np.tril(L)"
+        )
+    if (zeros := np.flatnonzero(move(lower.diagonal(), "cpu") == 0)).size:
+        raise np.linalg.LinAlgError(f"L is singular: its diagonal is 0 in row {first + zeros[0]}")
+    tiles = {(k, j): row.tiles[k, j] for j in range(k) if norms[j] > -np.inf}
+    # Views of a larger block would keep its upper triangle alive.
+    return Block(region, {**Block.collect(region, tiles).tiles, (k, k): Tile.of(lower)})
+
+
 def _lower_triangle(values: Array) -> Array:
     """A contiguous copy with zeros above the diagonal, whatever was there."""
     return library().ascontiguousarray(library().tril(values))
@@ -200,12 +219,12 @@ def factor_row(
     return sent(Block(region, tiles), copies)
 
 
-def log_diagonal(row: Block | Breakdown) -> float | Breakdown:
-    """The sum of the logarithms of the diagonal entries in a tile row of L."""
+def diagonal_of(row: Block | Breakdown) -> Floats | Breakdown:
+    """The diagonal entries in a tile row of L."""
     if isinstance(row, Breakdown):
         return row
     k = row.region.rows.tiles[0]
-    return float(np.log(move(row.tiles[k, k].values().diagonal(), "cpu")).sum())
+    return np.array(move(row.tiles[k, k].values().diagonal(), "cpu"))
 
 
 def _first_breakdown(*inputs: object) -> Breakdown | None:

@@ -6,27 +6,22 @@ import math
 import warnings
 from typing import Any
 
-import dask.array as da
 import numpy as np
 
 from dask_gemm_mp.array.algebra import check_tol
-from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.array.labels import labels_of, matched
-from dask_gemm_mp.array.tiling import common_cuts, resolve_chunks
 from dask_gemm_mp.formats import FLOAT32, FLOAT64
 from dask_gemm_mp.graph import left_looking
 from dask_gemm_mp.graph.matrix import LazyMatrix
-from dask_gemm_mp.graph.steady import measured
 from dask_gemm_mp.kernels.triangular import Accuracy, Breakdown
 from dask_gemm_mp.linalg.factor import CholeskyFactor
 from dask_gemm_mp.linalg.operands import workers_for
+from dask_gemm_mp.linalg.square_tiles import in_square_tiles
 from dask_gemm_mp.placement import check_grid
 from dask_gemm_mp.planning.bands import plan_bands
 from dask_gemm_mp.runtime.events import AccuracyWarning
 from dask_gemm_mp.tolerance.budget import ERROR_MARGIN, LARGEST_TOL
 
-#: More dense tile rows than this are merged, as each must wait for the one before.
-_MOST_TILES = 256
 #: The first attempt lets each tile be off by this share of what the audit accepts. A tile has three
 #: such errors, of its updates, its compression and its rounding, and few tiles use up all three.
 _FIRST_SHARE = 0.8
@@ -80,7 +75,7 @@ def cholesky(
     (array([1., 1.]), 1.386294)
     """
     tol, grid = check_tol(tol), None if grid is None else check_grid(grid)
-    (matrix, tiles), (rows, columns) = _in_square_tiles(K), labels_of(K)
+    (matrix, tiles), (rows, columns) = in_square_tiles(K), labels_of(K)
     labels = matched(rows, columns, "K's rows and columns")
     tol, workers = tol or matrix.table.tol, workers_for([matrix], device, grid)
     owners = math.prod(grid) if grid else workers.machine.workers
@@ -110,25 +105,6 @@ def cholesky(
             return CholeskyFactor(half, *found, labels, error)
         del found  # The next attempt needs its memory.
     raise AssertionError("the last attempt returns or raises")
-
-
-def _in_square_tiles(x: Any) -> tuple[LazyMatrix, tuple[int, ...]]:
-    """K, and cuts of its tiles that are square on the diagonal, neither too few nor too many."""
-    x = array_like(x)
-    if len(x.shape) != 2 or x.shape[0] != x.shape[1]:
-        raise ValueError(f"a Cholesky factorization needs a square matrix, not shape {x.shape}")
-    default = resolve_chunks(None, x.shape, for_tol=True)[0]
-    if not isinstance(x, LazyMatrix | da.Array):
-        return to_matrix(x, (default, default)), default
-    tiles = tuple(size for size in common_cuts(*x.chunks) if size) or (0,)
-    if isinstance(x, LazyMatrix) and (x := measured(x)).table.may_have_factors:
-        return x, tiles  # Merging would raise its ranks, or make its factors dense.
-    if len(tiles) > min(_MOST_TILES, max(map(len, x.chunks))):
-        return to_matrix(x, (default, default)), default
-    # With few tile rows, workers would wait for each other.
-    cuts = (np.array_split(range(size), max(size // max(default), 1)) for size in tiles if size)
-    tiles = tuple(len(part) for parts in cuts for part in parts) or (0,)
-    return x if isinstance(x, LazyMatrix) else to_matrix(x, (tiles, tiles)), tiles
 
 
 def _attempts(half: LazyMatrix, log_norm: float, tol: float | None, dense: bool) -> list[Accuracy]:

@@ -2,41 +2,74 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import dask.array as da
+import numpy as np
 
 from dask_gemm_mp.array.algebra import check_tol
 from dask_gemm_mp.array.creation import asarray
 from dask_gemm_mp.array.inputs import array_like
 from dask_gemm_mp.array.labels import labels_of, matched
 from dask_gemm_mp.array.mixed import MixedArray
+from dask_gemm_mp.array.tiling import rechunked
 from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.display import text
 from dask_gemm_mp.formats import exact_format
 from dask_gemm_mp.graph import left_looking, substitution, vectors
 from dask_gemm_mp.graph.matrix import LazyMatrix, dtype_for
 from dask_gemm_mp.kernels.loading import real_values
+from dask_gemm_mp.linalg.operands import workers_for
 from dask_gemm_mp.linalg.refinement import refine
+from dask_gemm_mp.linalg.square_tiles import in_square_tiles
 from dask_gemm_mp.runtime.events import AccuracyWarning
 
 
 class CholeskyFactor:
-    """K = LLᵀ, held by the workers. Make one with `cholesky`.
+    """K = LLᵀ, held by the workers. Make one with `cholesky` or `from_lower`.
 
     Right-hand sides may be 1-D or 2-D. A NumPy array gives a NumPy array at once, and a dask array
     or a `MixedArray` gives a lazy one of its own kind. L stays where it is.
     """
 
     def __init__(
-        self, half: LazyMatrix, factor: LazyMatrix, log_sum: float, labels: Any, error: float | None
+        self,
+        half: LazyMatrix | None,
+        factor: LazyMatrix,
+        diagonal: Floats,
+        labels: Any,
+        error: float | None,
     ) -> None:
-        """`half` is H in K = H + Hᵀ, and `log_sum` adds up the logarithms of L's diagonal."""
-        self._half, self._factor, self._log_sum = half, factor, log_sum
+        """`half` is H in K = H + Hᵀ, if K is known, and `diagonal` is that of L."""
+        self._half, self._factor, self._diagonal = half, factor, diagonal
         self._rows, self._error = labels, error
+
+    @classmethod
+    def from_lower(cls, L: Any, *, device: str = "auto") -> CholeskyFactor:
+        """The factor whose lower triangular matrix is `L`, such as a saved ``F.L``.
+
+        `L` is anything that `asarray` takes. It is read at the call, and its tiles keep their
+        formats and ranks. K is not known, so `error` is NaN, and `solve` refuses `rtol`.
+
+        Raises
+        ------
+        ValueError
+            If `L` is not square or not lower triangular, or holds NaN or inf.
+        numpy.linalg.LinAlgError
+            If its diagonal holds a zero.
+
+        Examples
+        --------
+        >>> mp.linalg.CholeskyFactor.from_lower([[2.0, 0.0], [1.0, 1.0]]).solve([6.0, 4.0])
+        array([1., 1.])
+        """
+        matrix, tiles = in_square_tiles(L)
+        matrix, workers = rechunked(matrix, (tiles, tiles)), workers_for([matrix], device, None)
+        return cls(None, *left_looking.given_factor(matrix, workers), labels_of(L)[0], None)
 
     @property
     def L(self) -> MixedArray:
@@ -45,7 +78,9 @@ class CholeskyFactor:
 
     @property
     def error(self) -> float:
-        """‖LLᵀ − K‖ / ‖K‖ in the Frobenius norm, as probes measure it."""
+        """‖LLᵀ − K‖ / ‖K‖ in the Frobenius norm, as probes measure it; NaN without K."""
+        if self._half is None:
+            return math.nan
         if self._error is None:
             log_norm = left_looking.log2_norm(self._half)
             self._error = left_looking.probed_error(self._half, self._factor, log_norm, -1)
@@ -53,7 +88,7 @@ class CholeskyFactor:
 
     def logdet(self) -> float:
         """The natural logarithm of the determinant of LLᵀ."""
-        return 2 * self._log_sum
+        return 2 * math.fsum(np.log(np.abs(self._diagonal)))
 
     def solve(self, b: Any, *, rtol: float | None = None) -> Any:
         """x with LLᵀx = b.
@@ -79,6 +114,8 @@ class CholeskyFactor:
         >>> bool(np.linalg.norm(K.matvec(x) - 1) < 1e-12 * 20)
         True
         """
+        if rtol is not None and self._half is None:
+            raise ValueError("rtol refines against K, which from_lower does not know; leave it out")
         return self._solve(b, (False, True), check_tol(rtol, "rtol"))
 
     def solve_triangular(self, b: Any, trans: bool = False) -> Any:
@@ -118,7 +155,7 @@ class CholeskyFactor:
         solved = partial(substitution.solve, self._factor, transposes=transposes)
         if not b.size:
             return b.copy()
-        if rtol is None:
+        if rtol is None or self._half is None:
             return solved(b)
         x, reached = refine(partial(vectors.apply_sum, [self._half, self._half.T]), solved, b, rtol)
         if not reached <= rtol:

@@ -116,6 +116,15 @@ def test_two_sets_of_points_keep_their_order_and_their_values_at_the_call(tol):
     assert outer.compute().tolist() == [[2, 2], [2, 5]]
 
 
+@pytest.mark.parametrize("tol", [None, 1e-8])
+def test_a_nugget_for_each_point_is_copied_at_the_call(tol):
+    x, noise = points(300), np.linspace(0, 1, 300)
+    exact = exponential(x, x) + np.diag(noise)
+    k = mp.from_kernel(exponential, x, chunks=70, nugget=noise, tol=tol)
+    noise[:] = 7
+    assert error(k, exact) <= (tol or 0)
+
+
 def test_a_graph_holds_each_point_once_and_a_task_only_its_own():
     x = points(4096, 50)
     with dask.config.set({"gemm-mp.block-side": 256}):
@@ -147,6 +156,11 @@ def test_a_cluster_never_holds_the_dense_matrix(client):
         ({"y": np.ones((4, 2)), "nugget": 1}, ValueError, "leave out y or nugget"),
         ({"nugget": -1}, ValueError, "nugget must be"),
         ({"nugget": np.nan}, ValueError, "nugget must be"),
+        ({"nugget": "1"}, ValueError, "nugget must be a real number"),
+        ({"nugget": [1, 2, 3]}, ValueError, r"each of the 4 points, but it has shape \(3,\)"),
+        ({"nugget": np.eye(4)}, ValueError, "each of the 4 points"),
+        ({"nugget": [1, 2, -3, 4]}, ValueError, "not -3 at point 2"),
+        ({"nugget": [1, np.nan, 3, 4]}, ValueError, "not nan at point 1"),
         ({"chunks": (2, 3)}, ValueError, "both axes alike"),
         ({"chunks": 2, "precision": [["D", "S"], ["D", "D"]]}, ValueError, "map must be too"),
         ({"precision": "S", "tol": 0.1}, ValueError, "give only one"),

@@ -1,7 +1,6 @@
 """The Cholesky factorization and its solves, against SciPy."""
 
 import importlib
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -9,6 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse
 from distributed import get_task_stream, wait
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -122,7 +122,7 @@ def test_a_pivot_that_two_attempts_share_may_still_be_ours(attempts):
 
 
 def test_a_low_rank_matrix_keeps_its_factors_in_many_tile_rows(monkeypatch):
-    monkeypatch.setattr(sys.modules[cholesky.__module__], "_MOST_TILES", 4)
+    monkeypatch.setattr("dask_gemm_mp.linalg.square_tiles._MOST_TILES", 4)
     k = covariance(500, dimensions=1)
     factor = cholesky(mp.asarray(k, 100, tol=1e-9), tol=1e-8)
     assert factor.L.numblocks == (5, 5)
@@ -230,6 +230,56 @@ def test_the_factor_is_a_matrix_like_any_other(tmp_path):
         error(lower[300:, :500].matvec(K[0, :500]), lower.compute()[300:, :500] @ K[0, :500])
         < 1e-14
     )
+
+
+def test_a_saved_factor_solves(client, tmp_path):
+    factor = cholesky(mp.asarray(K, 200), tol=1e-8)
+    mp.save(tmp_path / "L", factor.L)
+    loaded = mp.linalg.CholeskyFactor.from_lower(mp.load(tmp_path / "L"))
+    assert (loaded.logdet(), loaded.L.nbytes) == (factor.logdet(), factor.L.nbytes)
+    assert error(loaded.solve(K[:, :3]), factor.solve(K[:, :3])) < 1e-13
+    assert np.isnan(loaded.error)
+    with pytest.raises(ValueError, match="from_lower does not know"):
+        loaded.solve(K[0], rtol=1e-8)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        np.asarray,
+        scipy.sparse.csr_array,
+        lambda x: da.from_array(x, (30, 45)),
+        lambda x: mp.asarray(x.T, (25, 40)).T,
+        lambda x: mp.asarray(x / 2, 40) * np.full(100, 2, x.dtype),
+    ],
+)
+def test_any_lower_triangular_matrix_is_a_factor(kind, dtype):
+    lower = (np.linalg.cholesky(covariance(100)) * (-1) ** np.arange(100)).astype(dtype)
+    factor, b = mp.linalg.CholeskyFactor.from_lower(kind(lower)), normal(100)
+    lower = lower.astype(float)
+    assert factor.logdet() == pytest.approx(np.linalg.slogdet(lower @ lower.T)[1], abs=1e-9)
+    assert error(factor.solve(b), np.linalg.solve(lower @ lower.T, b)) < 1e-12
+    assert error(factor.solve_triangular(b), np.linalg.solve(lower, b)) < 1e-12
+    assert factor.L.dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("at", "value", "message"),
+    [
+        ((0, 1), 1e-300, "lower triangular"),
+        ((3, 5), np.nan, "lower triangular"),
+        ((5, 0), np.inf, "NaN or inf in rows 4:6"),
+        ((3, 3), 0, "singular: its diagonal is 0 in row 3"),
+    ],
+)
+def test_other_matrices_are_no_factor(at, value, message):
+    lower = np.tri(6)
+    lower[at] = value
+    with pytest.raises(ValueError, match=message):
+        mp.linalg.CholeskyFactor.from_lower(mp.asarray(lower, 2))
+    with pytest.raises(ValueError, match="square"):
+        mp.linalg.CholeskyFactor.from_lower(lower[1:])
 
 
 def flops_of_a_factor(coupling, tol, device):
