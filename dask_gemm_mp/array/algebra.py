@@ -15,6 +15,7 @@ from dask_gemm_mp.formats import E5M2, FLOAT32, WIDER, ZERO
 from dask_gemm_mp.graph import low_rank_sums
 from dask_gemm_mp.graph.fitting import fitted, in_formats
 from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, dtype_for
+from dask_gemm_mp.graph.meant import of_sum
 from dask_gemm_mp.graph.recipes import Call, Source
 from dask_gemm_mp.graph.steady import held
 from dask_gemm_mp.kernels import arithmetic
@@ -89,6 +90,20 @@ def without_empty_tiles(matrix: LazyMatrix, given: Any) -> LazyMatrix:
 
 def elementwise(name: str, left: LazyMatrix | float, right: LazyMatrix | float) -> LazyMatrix:
     """The operator `name` on two matrices with the same tiles, or on one and a scalar."""
+    result, meant = _elementwise(name, left, right), None
+    tol = result.table.tol or 0.0
+    if isinstance(left, float) or isinstance(right, float):
+        number, matrix = sorted((left, right), key=lambda x: isinstance(x, LazyMatrix))
+        assert isinstance(number, float)
+        assert isinstance(matrix, LazyMatrix)
+        if matrix.meant and 0 < abs(number) < math.inf:
+            meant = matrix.meant.times(number if name == "mul" else 1 / number, tol)
+    elif name != "mul":
+        meant = of_sum(left, 1.0 if name == "add" else -1.0, right, tol)
+    return result.meaning(meant)
+
+
+def _elementwise(name: str, left: LazyMatrix | float, right: LazyMatrix | float) -> LazyMatrix:
     matrices = [x for x in (left, right) if isinstance(x, LazyMatrix)]
     codes = WIDER[matrices[0].table.codes, matrices[-1].table.codes]
     tol = smallest_tol(*(x.table for x in matrices))

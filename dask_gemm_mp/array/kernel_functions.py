@@ -23,6 +23,8 @@ Kernel = Callable[..., Any]
 _FEW = 2
 #: In however many dimensions, it takes at most this many.
 _MOST = 128
+#: The runs of that many points on which a kernel is tried for its eigenvalues.
+_RUNS = 5
 
 
 class _Copier(pickle.Unpickler):
@@ -91,6 +93,20 @@ def warn_of_other_points(kernel: Kernel, device: str, x: Any, y: Any) -> None:
             "Fix its scales beforehand, as with V= for seuclidean or VI= for mahalanobis",
             stacklevel=caller_level(),
         )
+
+
+def roughness(kernel: Kernel, device: str, x: Any, nugget: Floats) -> float:
+    """The typical small eigenvalue of a few runs of points, over their nugget; 1 if unknown."""
+    count, found = min(x.shape[0], _MOST), []
+    for start in np.linspace(0, x.shape[0] - count, _RUNS).astype(int):
+        own = slice(start, start + count)
+        values = _tried(lambda p: kernel(p, p), device, x[own])
+        noise = np.broadcast_to(nugget, x.shape[0])[own]
+        if values is None or not (np.isfinite(values).all() and noise.all()):
+            return 1.0
+        relative = np.linalg.eigvalsh(values / np.outer(np.sqrt(noise), np.sqrt(noise))).clip(0)
+        found.append(np.mean((1 + relative) ** -2.0))
+    return float(max(found) ** -0.5)
 
 
 def warn_of_lost_noise(kernel: Kernel, device: str, x: Any, nugget: Floats) -> None:

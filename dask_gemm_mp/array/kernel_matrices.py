@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import math
 import numbers
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import scipy.sparse
@@ -27,6 +27,7 @@ from dask_gemm_mp.graph.matrix import LazyMatrix
 from dask_gemm_mp.graph.recipes import Source
 from dask_gemm_mp.kernels.loading import KernelTiles, check_integers, check_unmasked
 from dask_gemm_mp.tile.table import TileTable
+from dask_gemm_mp.tolerance.nugget import Nugget
 
 #: Groups of at most this many points are sorted along one axis, and not split further.
 _LEAF = 16
@@ -94,8 +95,8 @@ def from_kernel(
         As in `asarray`. Without `y`, a mix is placed on the upper triangle and mirrored.
     nugget
         Without `y`, this is added to the diagonal: a number, or one variance for each point.
-        `tol` is then tightened until the error is at most half of it, so the matrix of a positive
-        semidefinite kernel stays positive definite.
+        `tol` is then tightened until a log-likelihood is good to 0.01, as far as float64 allows.
+        So the matrix of a positive semidefinite kernel also stays positive definite.
     dtype
         A dtype that holds the kernel's values, as in `from_function`.
 
@@ -133,8 +134,11 @@ def from_kernel(
 
     codes = _symmetric_map(fmt.name if precision is None else precision, len(tiles[0]))
     exact = mirrored(only(codes), TileTable(tiles, codes, structure="symmetric"))
-    least = noise[noise > 0].min(initial=math.inf)
-    return MixedArray(exact if tol is None else fitted(exact, tol, only, least / 2))
+    if tol is None:
+        return MixedArray(exact)
+    copied = cast("KernelTiles", source.data)
+    roughness = partial(kernel_functions.roughness, copied.kernel, source.device, left, noise)
+    return MixedArray(fitted(exact, tol, only, Nugget(noise, roughness) if noise.any() else None))
 
 
 def _variances(nugget: Any, count: int) -> Floats:

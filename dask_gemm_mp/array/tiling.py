@@ -118,7 +118,7 @@ def rechunked(matrix: LazyMatrix, chunks: Chunks) -> LazyMatrix:
     if chunks == matrix.chunks:
         return matrix
     parts = [_overlaps(old, new) for old, new in zip(matrix.chunks, chunks, strict=True)]
-    return _retiled(matrix, "rechunk", chunks, parts[0], parts[1])
+    return _retiled(matrix, "rechunk", chunks, parts[0], parts[1]).meaning(matrix.meant)
 
 
 def sliced(matrix: LazyMatrix, index: tuple[slice, slice]) -> LazyMatrix:
@@ -127,7 +127,8 @@ def sliced(matrix: LazyMatrix, index: tuple[slice, slice]) -> LazyMatrix:
         return matrix
     rows, cols = (_selection(old, r) for old, r in zip(matrix.chunks, ranges, strict=True))
     sizes = [tuple(part[0][2].stop for part in parts) for parts in (rows, cols)]
-    return _retiled(matrix, "getitem", (sizes[0], sizes[1]), rows, cols)
+    part = _retiled(matrix, "getitem", (sizes[0], sizes[1]), rows, cols)
+    return part.meaning(matrix.meant and matrix.meant.bound)
 
 
 def _overlaps(old: Sequence[int], new: Sequence[int]) -> Parts:

@@ -1,55 +1,56 @@
 """Holding a matrix in as few bytes as ``tol`` allows: as zeros, in formats, or as factors.
 
 One pass measures every option of every tile, and leaves the factors that it found on the workers.
-The client then chooses out of one budget. No tile is compressed a second time.
+The client then chooses out of one budget. No tile is compressed a second time, unless that pass
+finds a symmetric matrix whose variables have very different units.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from operator import getitem
 from typing import Any
 
 import numpy as np
-from dask.task_spec import TaskRef
 
 from dask_gemm_mp.devices import Floats, Mask
 from dask_gemm_mp.formats import ZERO, Codes
 from dask_gemm_mp.graph import blockwise
 from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, dtype_for
+from dask_gemm_mp.graph.meant import Meant, meant_by
 from dask_gemm_mp.graph.steady import held, may_change, unchanged
+from dask_gemm_mp.graph.surveying import surveyed
 from dask_gemm_mp.kernels import blocks, survey
 from dask_gemm_mp.kernels.compress import LEAST_SIDE
-from dask_gemm_mp.kernels.survey import Findings, Request
+from dask_gemm_mp.kernels.survey import Request
 from dask_gemm_mp.runtime.task import URGENT, listed
 from dask_gemm_mp.tile import Block, Region, Span
 from dask_gemm_mp.tile.table import TileTable, log2_total
-from dask_gemm_mp.tolerance.storage import Fit, smallest_table
+from dask_gemm_mp.tolerance.nugget import AIM, FINEST_TOL, Nugget
 
 #: This many tiles are sampled to guess whether a matrix compresses.
 _SAMPLES = 12
 #: A block's norm is taken to be no less than the matrix's over this, when its tiles are compressed.
 _MOST_SPREAD = 4.0
-#: The names of the tasks that take the two parts of a survey's result.
-_PARTS = "factors", "findings"
+#: The survey is made again if the diagonal's units leave some tile less than 2 to this power of its
+#: share of the error. Up to there, the factors that were found are fine enough.
+_LEAST_SHARE = -4
 
 
 def fitted(
     matrix: LazyMatrix,
     tol: float,
     only: Callable[[Codes], LazyMatrix] | None = None,
-    most_error: float = math.inf,
+    nugget: Nugget | None = None,
 ) -> LazyMatrix:
-    """`matrix` within tol·‖matrix‖, and within `most_error`. This blocks.
+    """`matrix` within `tol`, also in the units of its diagonal, or as `nugget` needs. This blocks.
 
     ``only(codes)`` is the same matrix without the tiles that are ZERO in `codes`, if it can spare
     making them. Of a symmetric matrix, only the upper triangle of tiles is compressed.
     """
-    whole = matrix.table
+    whole, before, asked = matrix.table, meant_by(matrix), tol
     symmetric = whole.structure == "symmetric"
     below = np.tril(np.full(whole.codes.shape, symmetric), -1)
     if symmetric and only is not None:
@@ -59,17 +60,28 @@ def fitted(
         *(math.log2(tol), max(math.prod(matrix.shape), 1), matrix.dtype),
         log_norm=None if matrix.table.norms is None else log2_total(matrix.table.norms),
         spread=max(spread, 1.0),
-        log_most=math.log2(most_error),
+        log_most=math.log2(AIM) + math.log2(nugget.least) if nugget else math.inf,
         transposed=matrix.transposed,
         hashed=matrix.chunks[0] == matrix.chunks[1] and not symmetric,
+        sketched=matrix.shape[0] == matrix.shape[1],
+        symmetric=symmetric,
     )
-    [(masters, fit, marks)] = _surveyed([(matrix, request, below)], tol)
-    table, copied = fit.table, fit.mirrored & (symmetric | (fit.table.ranks >= 0))
+    [found] = surveyed([(matrix, request, below)])
+    units = found.units()
+    if nugget:
+        tol = nugget.tightened(tol, found.log_norm, units)
+    if units and units.least_share < _LEAST_SHARE:
+        request = request._replace(log_tol=math.log2(tol), log_norm=found.log_norm)
+        del found  # Its factors are too coarse, and the new ones need their memory.
+        [found] = surveyed([(matrix, request._replace(log_most=math.inf), below)], units)
+    fit, marks = found.fit(tol, units), found.marks
+    masters, table = found.masters(fit), replace(fit.table, tol=max(tol, min(asked, FINEST_TOL)))
+    copied = fit.mirrored & (symmetric | (table.ranks >= 0))
     dense = np.where((table.ranks >= 0) | copied, np.uint8(ZERO.code), table.codes)
     plain = table if np.array_equal(dense, table.codes) else TileTable(table.chunks, dense)
     if only is not None or may_change(matrix):
         source = matrix if only is None else only(np.where(dense, matrix.table.codes, dense))
-        result = unchanged(source, marks, tol, plain)
+        result = unchanged(source, marks, asked, plain)
     else:
         result = in_formats(matrix, plain)
     result = _with_factors(result, masters, table, copied)
@@ -77,7 +89,11 @@ def fitted(
     if np.array_equal(copied, below) if symmetric else table.factors is None:
         result = replace(result, table=result.table.following(whole))
     # Factors are held, so holding the few dense tiles too frees the float64 factors.
-    return held(result) if table.factors is not None and result.fits else result
+    result = held(result) if table.factors is not None and result.fits else result
+    meant = before or Meant(0.0, probes=found.probes(tol))
+    noise = nugget and (asked, float(nugget.variances.min()))
+    lost = 2.0 ** min(fit.log_error, 1023)
+    return result.meaning(replace(meant, error=meant.error + lost, nugget=noise))
 
 
 def in_formats(matrix: LazyMatrix, table: TileTable) -> LazyMatrix:
@@ -90,7 +106,7 @@ def in_formats(matrix: LazyMatrix, table: TileTable) -> LazyMatrix:
     return blueprint.derive(
         "with_precision", matrix.token, [matrix],
         lambda region: (blocks.convert, region, region.select(codes)),
-    )  # fmt: skip
+    ).meaning(matrix.meant)  # fmt: skip
 
 
 def compressed(operands: Sequence[tuple[LazyMatrix, Floats]], tol: float) -> list[LazyMatrix]:
@@ -100,7 +116,8 @@ def compressed(operands: Sequence[tuple[LazyMatrix, Floats]], tol: float) -> lis
         entries, dtype = math.prod(matrix.shape), np.dtype(np.float64)
         request = Request(math.log2(tol), entries, dtype, log2_total(norms), narrow=False)
         jobs.append((matrix, request, _copies(matrix, norms)))
-    for (matrix, _), (masters, fit, _) in zip(operands, _surveyed(jobs, tol), strict=True):
+    for (matrix, _), found in zip(operands, surveyed(jobs), strict=True):
+        masters = found.masters(fit := found.fit(tol))
         stays_dense, old = fit.table.ranks < 0, matrix.table
         if fit.table.factors is not None:
             # Factors that were not found again become dense.
@@ -158,52 +175,6 @@ def seeming_to_compress(matrices: Sequence[LazyMatrix], tol: float) -> list[Lazy
         for (number, _, _), is_low in zip(samples[owner], found, strict=True):
             votes[number].append(is_low)
     return [matrices[n] for n, own in sorted(votes.items()) if 2 * sum(own) >= len(own)]
-
-
-def _surveyed(
-    jobs: Sequence[tuple[LazyMatrix, Request, Mask]], tol: float
-) -> Iterator[tuple[LazyMatrix, Fit, Floats]]:
-    """For each matrix, its float64 factors, the choice of how to hold each tile, and their marks.
-
-    The mask marks the tiles that are already known to be the transposes of their mirror images.
-    All matrices share one graph, so that no worker waits for another between them.
-    """
-    layer = blockwise.new_layer(jobs[0][0])
-    refs: tuple[dict[Any, TaskRef], ...] = {}, {}
-    for n, (matrix, request, known) in enumerate(jobs):
-        calls = {
-            block: (survey.survey, request, matrix.region(block).select(known))
-            for block in matrix.layout.blocks()
-        }
-        tasks = blockwise.visit(
-            matrix, layer, f"survey-{n}", calls.__getitem__, remake=matrix.has_recipe, by_tile=True
-        )
-        for (block, ref), part in itertools.product(tasks.items(), range(2)):
-            key, owner = layer.key(_PARTS[part], n, *block), matrix.layout.owners[block]
-            refs[part][n, block] = layer.add(key, owner, getitem, ref, part, round=URGENT)
-    findings, factors = blockwise.run_and_hold(layer, refs[1], refs[0])
-    for n, (matrix, request, known) in enumerate(jobs):
-        found = {block: findings[n, block] for block in matrix.layout.blocks()}
-        fit = _choice(matrix, found, known, tol, request.log_most)
-        marks = blockwise.per_tile(matrix, {block: x.marks for block, x in found.items()})
-        keys = {block: refs[0][n, block].key for block in found}
-        blueprint = Blueprint(fit.table, matrix.dtype, matrix.layout, matrix.workers)
-        masters = blueprint.holding(f"factors-{n}-{layer.token}", layer, keys)
-        yield masters.persisted({key: factors[n, block] for block, key in keys.items()}), fit, marks
-
-
-def _choice(
-    matrix: LazyMatrix, found: Mapping[Any, Findings], known: Mask, tol: float, log_most: float
-) -> Fit:
-    """How to hold each tile, from the findings for each block."""
-    dense = blockwise.per_tile(matrix, {block: x.dense for block, x in found.items()})
-    dense[np.nonzero(known)] = dense[np.nonzero(known)[::-1]]
-    menus = {k: menu for x in found.values() for k, menu in x.menus.items()}
-    hashes = {k: digest for x in found.values() for k, digest in x.hashes.items()}
-    copies = known.copy()
-    for (i, j), digest in hashes.items():
-        copies[i, j] = i > j and hashes.get((j, i)) == digest
-    return smallest_table(matrix.chunks, dense, menus, copies, tol, log_most)
 
 
 def _with_factors(

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask.task_spec import Task, TaskRef
@@ -35,7 +35,9 @@ from dask_gemm_mp.placement import Axis, Ints, Layout
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.runtime.workers import Workers
 from dask_gemm_mp.tile import Block, Region, Span
+from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.table import TileTable, log2_total
+from dask_gemm_mp.tolerance.units import Units, units_of
 
 #: K's lower triangle is dealt out in about this many groups of tile columns for each worker.
 _COLUMN_GROUPS = 8
@@ -166,27 +168,50 @@ def _by_rows(tiles: tuple[int, ...], owners: Sequence[int]) -> Layout:
     return Layout(rows, Axis(tiles, (numbers,), (0,)), (max(owners) + 1, 1))
 
 
-def log2_norm(half: LazyMatrix) -> float:
-    """log2 of the norm of the finite tiles of K = H + Hᵀ."""
+def sizes_of(half: LazyMatrix) -> tuple[float, Units | None]:
+    """log2 of the norm of the finite tiles of K = H + Hᵀ, and its units."""
     parts = blockwise.map_blocks(
         half, "cholesky_norms", triangular.whole_norms, watch=_unless_stuck
     )
-    return log2_total(blockwise.per_tile(half, parts))
+    norms = blockwise.per_tile(half, {block: found[0] for block, found in parts.items()})
+    pieces = {k: piece for _, own in parts.values() for k, piece in own.items()}
+    diagonal = np.concatenate([pieces[k] for k in sorted(pieces)])
+    return log2_total(norms), units_of(diagonal, half.chunks, norms)
 
 
-def probed_error(half: LazyMatrix, lower: LazyMatrix, log_norm: float, accepted: float) -> float:
-    """‖(LLᵀ − K)·Ω‖ / ‖K‖, given log2 of ‖K‖. The vectors Ω are made on the workers."""
+class Audit(NamedTuple):
+    """What probes Ω, which were divided by `units`, found in a factor."""
+
+    error: float  #: Relative to K, or to K scaled by those units.
+    units: Floats  #: One for all rows, or one for each.
+    residual: Floats  #: LLᵀ − K times the probes.
+
+
+def probed_error(half: LazyMatrix, lower: LazyMatrix, log_norm: float, accepted: float) -> Audit:
+    """‖(LLᵀ − K)·Ω‖ / ‖K‖, given log2 of ‖K‖. Profiles get an error that is `accepted`."""
     if log_norm == -np.inf:
-        return 0.0
-    shift = -round(log_norm / 2)  # This keeps both products in range.
+        return Audit(0.0, np.ones(1), np.empty((0, 0)))
+    shift = round(log_norm / 2)  # This keeps both products in range.
+    return _audit(half, lower, np.array([2.0**shift]), log_norm - shift, accepted)
+
+
+def probed_in_units(half: LazyMatrix, lower: LazyMatrix, units: Units) -> Audit:
+    """`probed_error` for K scaled to a unit diagonal."""
+    found = _audit(half, lower, np.sqrt(units.diagonal), 0, -1)
+    log_error = log2_norm(found.residual / found.units[:, None]) - units.log_norm
+    return found._replace(error=2.0**log_error)
+
+
+def _audit(half: LazyMatrix, lower: LazyMatrix, units: Floats, *scale_and_limit: float) -> Audit:
     layer, tiles = blockwise.new_layer(lower), lower.chunks[0]
     [whole] = Span.of(tiles, [range(len(tiles))])
-    omega = layer.add(layer.key("cholesky_probes"), None, triangular.scaled_probes, whole, shift)
+    omega = layer.add(layer.key("cholesky_probes"), None, triangular.scaled_probes, whole, units)
     found = vectors.add_sum([lower], vectors.add_sum([lower.T], omega, layer), layer)
     exact = vectors.add_sum([half, half.T], omega, layer)
-    call = triangular.audit, found, exact, shift + log_norm, accepted
+    call: Call = triangular.audit, found, exact, *scale_and_limit
     audit = layer.add(layer.key("cholesky_audit"), None, *call)
-    return float(blockwise.run(layer, {0: audit}, _unless_stuck)[0])
+    error, residual = blockwise.run(layer, {0: audit}, _unless_stuck)[0]
+    return Audit(error, units, residual)
 
 
 def _unless_stuck(futures: list[Future[Any]]) -> None:

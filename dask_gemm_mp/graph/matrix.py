@@ -17,6 +17,7 @@ from distributed import Future
 
 from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.formats import FLOAT64, ZERO, Codes, exact_format
+from dask_gemm_mp.graph.meant import Meant
 from dask_gemm_mp.graph.recipes import Call, Recipe
 from dask_gemm_mp.kernels import blocks
 from dask_gemm_mp.kernels.reductions import formats_and_ranks
@@ -54,6 +55,8 @@ class LazyMatrix(Matrix):
     scales: tuple[Floats, Floats] | None = field(default=None, compare=False)
     #: `formats_and_ranks` of each held block by its key, once `known` has asked. Views share it.
     facts: dict[Key, Any] = field(default_factory=dict, compare=False, repr=False)
+    #: What it remembers of its values before ``tol`` stored them. Read it through `meant_by`.
+    meant: Meant | None = field(default=None, compare=False, repr=False)
 
     @property
     def has_recipe(self) -> bool:
@@ -71,19 +74,25 @@ class LazyMatrix(Matrix):
 
     def _remade(self, place: Blueprint) -> LazyMatrix:
         assert self.recipe is not None
-        return replace(place.from_recipe(self.prefix, self.name, self.recipe), scales=self.scales)
+        remade = place.from_recipe(self.prefix, self.name, self.recipe)
+        return replace(remade, scales=self.scales, meant=self.meant)
+
+    def meaning(self, meant: Meant | None) -> LazyMatrix:
+        return replace(self, meant=meant)
 
     def scaled(self, rows: Floats, cols: Floats, dtype: np.dtype[Any], token: str) -> LazyMatrix:
         """diag(rows)·self·diag(cols), in tiles so wide that only `dtype` rounds them."""
         table, name = _scaled_table(self.table, dtype), f"mul-{tokenize(token)}"
-        return replace(self, name=name, table=table, dtype=dtype, scales=(rows, cols))
+        meant = self.meant and self.meant.scaled(rows, cols)
+        return replace(self, name=name, table=table, dtype=dtype, scales=(rows, cols), meant=meant)
 
     def with_scales_applied(self) -> LazyMatrix:
         """The same matrix, with blocks that hold its values."""
         if self.scales is None:
             return self
         place = Blueprint(self.table, self.dtype, self.layout, self.workers)
-        return place.derive("mul", self.token, [self], lambda r: (blocks.cut, r), fuse=True)
+        applied = place.derive("mul", self.token, [self], lambda r: (blocks.cut, r), fuse=True)
+        return applied.meaning(self.meant)
 
     @property
     def is_held(self) -> bool:
@@ -166,7 +175,7 @@ class LazyMatrix(Matrix):
         scales = self.scales and self.scales[::-1]
         return replace(
             self, table=table, layout=layout, keys=keys, transposed=flipped, scales=scales
-        )
+        ).meaning(self.meant and self.meant.T)
 
     @cached_property
     def spans(self) -> tuple[list[Span], list[Span]]:
@@ -187,8 +196,8 @@ class LazyMatrix(Matrix):
             return block
         sides = self.scales[0][region.rows.entries()], self.scales[1][region.cols.entries()]
         codes, factors = region.select(self.table.codes), self.table.may_have_factors
-        factors = factors and self.dtype == np.float64
-        return Task(None, blocks.scale_sides, codes, factors, *sides, block)
+        room = region.select(self.table.bytes) * (factors and self.dtype == np.float64)
+        return Task(None, blocks.scale_sides, codes, room, *sides, block)
 
     def make(self, region: Region, standalone: bool = False) -> Task:
         """An argument that makes the tiles of `region` by the recipe, inside the task itself."""
@@ -234,12 +243,14 @@ class LazyMatrix(Matrix):
         place = Blueprint(self.table, self.dtype, layout, workers)
         if self.recipe is not None:
             return self._remade(place)
-        return place.derive("place", self.name, [self], lambda region: (blocks.cut, region))
+        placed = place.derive("place", self.name, [self], lambda region: (blocks.cut, region))
+        return placed.meaning(self.meant)
 
     def persisted(self, graph: Mapping[Key, Any]) -> LazyMatrix:
         """This matrix on a graph that Dask has persisted or optimized."""
         graph = HighLevelGraph.from_collections(self.name, graph)
-        return replace(self, graph=graph, recipe=None, facts={})
+        meant = self.meant and self.meant.detached
+        return replace(self, graph=graph, recipe=None, facts={}, meant=meant)
 
 
 @dataclass(frozen=True, eq=False)
@@ -329,10 +340,13 @@ class Blueprint:
 
 
 def _scaled_table(old: TileTable, dtype: np.dtype[Any]) -> TileTable:
-    """The table after scaling rows and columns. Factors survive only in float64."""
+    """The table after scaling rows and columns. Factors survive only in float64.
+
+    Those of unknown rank may outgrow any bound but that of a dense tile, which they then become.
+    """
     codes = np.where(old.codes == ZERO.code, old.codes, np.uint8(exact_format(dtype).code))
     factors = None
-    if old.factors is not None and dtype == np.float64:
+    if old.factors is not None and old.exact and dtype == np.float64:
         factors = np.zeros_like(old.factors)
         factors[..., 0] = old.factors.sum(-1)
     return TileTable(old.chunks, codes, tol=old.tol, factors=factors, exact=old.exact)

@@ -21,7 +21,8 @@ from dask_gemm_mp import parallel
 from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.formats import FLOAT64
 from dask_gemm_mp.graph.matrix import LazyMatrix
-from dask_gemm_mp.kernels import meter
+from dask_gemm_mp.graph.meant import Probes
+from dask_gemm_mp.kernels import meter, sketch
 from dask_gemm_mp.kernels.loading import check_unmasked
 from dask_gemm_mp.kernels.probes import Rows, join_rows
 from dask_gemm_mp.placement import BlockId
@@ -48,6 +49,15 @@ def apply_sum(matrices: Sequence[LazyMatrix], x: Floats) -> Floats:
     fuse = not all(matrix.is_held for matrix in matrices)
     parts = fetch(layer.graph(f"matvec-{layer.token}"), keys, fuse=fuse)
     return _join(parts, matrices[0].shape[0], np.float64)
+
+
+def with_terms(probes: Probes) -> Probes:
+    """`probes` with their exact terms multiplied out. This blocks if there are any."""
+    product, omega = probes.product, sketch.vectors(0, len(probes.product))
+    with np.errstate(all="ignore"):
+        for matrix, weight, (rows, cols) in probes.terms:
+            product = product + weight * apply(matrix, omega / cols[:, None]) / rows[:, None]
+    return Probes(probes.units, product)
 
 
 def add_sum(matrices: Sequence[LazyMatrix], x: TaskRef, layer: Layer) -> TaskRef:

@@ -11,6 +11,7 @@ import numpy as np
 from dask_gemm_mp.devices import Floats, Mask, is_column_major, move
 from dask_gemm_mp.formats import ZERO, Codes
 from dask_gemm_mp.kernels import meter
+from dask_gemm_mp.placement import Ints
 from dask_gemm_mp.tile import Block, LowRankTile, Region, Tile
 from dask_gemm_mp.tile.block import Index
 
@@ -64,8 +65,8 @@ def convert(region: Region, codes: Codes, blocks: Sequence[Block]) -> Block:
     return Block.build(region, codes, lambda at, _: block.dense_tile(at), timed).with_extents()
 
 
-def scale_sides(codes: Codes, factors: bool, rows: Floats, cols: Floats, source: Block) -> Block:
-    """diag(rows)·source·diag(cols) in `codes`. With `factors`, those stay factors, in float64."""
+def scale_sides(codes: Codes, room: Ints, rows: Floats, cols: Floats, source: Block) -> Block:
+    """diag(rows)·source·diag(cols) in `codes`. Factors stay so, in float64, if they have `room`."""
     region, dense, kept = source.region, codes.copy(), {}
 
     def sides(at: Index) -> tuple[Floats, Floats]:
@@ -78,7 +79,7 @@ def scale_sides(codes: Codes, factors: bool, rows: Floats, cols: Floats, source:
     for at, index in region:
         if (tile := source.tiles.get(index)) is None:
             dense[at] = ZERO.code
-        elif factors and isinstance(tile, LowRankTile):
+        elif isinstance(tile, LowRankTile) and 8 * tile.rank * (sum(tile.shape) + 1) <= room[at]:
             dense[at], kept[index] = ZERO.code, tile.scaled(*sides(at))
     return Block.build(region, dense, make).including(kept)
 
@@ -97,6 +98,7 @@ def assemble(blocks: Sequence[Block], shape: tuple[int, int], dtype: np.dtype[An
 def diagonal(block: Block, at: Index, offset: int, length: int, dtype: np.dtype[Any]) -> Any:
     """`length` entries of a diagonal of the tile at a position, as a NumPy array."""
     if isinstance(tile := block.tile(at), Tile):  # Only the diagonal is converted.
-        tile = tile.holding(tile.data.diagonal(offset)[None, :length].copy())
+        square = tile.data[max(-offset, 0) :, max(offset, 0) :]
+        tile = tile.holding(square.diagonal()[None, :length].copy())
         return move(tile.values(dtype)[0], "cpu")
     return block.values(at, dtype).diagonal(offset)[:length].copy()

@@ -30,6 +30,8 @@ _SAMPLED_ROWS = 16
 #: Seeds of the vectors that probe and audit a product, that check updates, of signs, of marks
 #: and of the samples that compress a tile.
 RESULT_SEED, CHECK_SEED, SIGN_SEED, MARK_SEED, RANGE_SEED = range(0x6D70_0001, 0x6D70_0006)
+#: The seed of a sketch. Stores hold sketches, so it must never change.
+SKETCH_SEED = 0x6D70_0100
 
 
 def vectors(span: Span, seed: int) -> Floats:

@@ -12,11 +12,12 @@ import numpy as np
 from dask_gemm_mp import parallel
 from dask_gemm_mp.devices import Floats, Mask, is_column_major, library_of, move
 from dask_gemm_mp.formats import FLOAT64, FORMATS, STORED, ZERO, Codes
-from dask_gemm_mp.kernels import meter
+from dask_gemm_mp.kernels import meter, sketch
 from dask_gemm_mp.kernels.compress import Menu, compress, looks_low_rank, most_rank, narrowed
 from dask_gemm_mp.kernels.loading import LazyBlock, is_symmetric
 from dask_gemm_mp.kernels.marks import tile_marks
 from dask_gemm_mp.kernels.probes import least_error, storage_errors, tile_norms
+from dask_gemm_mp.kernels.sketch import Sketch
 from dask_gemm_mp.placement import Ints
 from dask_gemm_mp.tile import AnyTile, Block, Region, Tile
 from dask_gemm_mp.tile.bits import strips
@@ -44,6 +45,16 @@ class Request(NamedTuple):
     narrow: bool = True  #: Whether tiles that stay dense may change their format.
     transposed: bool = False  #: Whether the blocks are transposed views.
     hashed: bool = False  #: Whether to find out which tiles equal their mirror images.
+    sketched: bool = False  #: Whether to take the sketch of the matrix, which is square.
+    symmetric: bool = False  #: Whether the tiles below the diagonal are known to be copies.
+
+
+class InUnits(NamedTuple):
+    """How a block is surveyed if the diagonal is known to be uneven."""
+
+    shares: Floats  #: For each tile, log2 of the share that it may have of its usual error.
+    rows: Floats  #: The unit of each of its rows, and of each of its columns.
+    cols: Floats
 
 
 class Findings(NamedTuple):
@@ -56,8 +67,10 @@ class Findings(NamedTuple):
     hashes: dict[Index, int]
 
 
-def survey(block: Block | LazyBlock, request: Request, copies: Mask) -> tuple[Block, Findings]:
-    """The float64 factors of the tiles that compress, and all findings. Each tile is made once.
+def survey(
+    block: Block | LazyBlock, request: Request, copies: Mask, units: InUnits | None
+) -> tuple[Block, Findings, Sketch]:
+    """The float64 factors of the tiles that compress, and all else. Each tile is made once.
 
     The tiles `copies` are passed over, as they will take the findings of their mirror images.
     """
@@ -68,12 +81,21 @@ def survey(block: Block | LazyBlock, request: Request, copies: Mask) -> tuple[Bl
         if (block.codes[at] if isinstance(block, LazyBlock) else index in block.tiles)
         and not copies[at]
     ]
+
+    def sketch_of(at: Index, tile: AnyTile) -> Sketch:
+        if not request.sketched:
+            return Sketch({}, {})
+        (rows, cols), alone = region.packed(at), _only(region, at)
+        own = (units.rows[rows], units.cols[cols]) if units else (1.0, 1.0)
+        return sketch.of_tile(tile, alone, request.symmetric, own)
+
     if not any(most_rank(*region.tile_shape(at)) for at, _ in present):
         if isinstance(block, LazyBlock):
             whole = block.whole()
         else:
             whole = Block(region, {index: block.tiles[index] for _, index in present})
-        return Block(region, {}), Findings(*_dense_findings(whole, request), {}, {})
+        taken = sketch.added(sketch_of(at, whole.tile(at)) for at, _ in present)
+        return Block(region, {}), Findings(*_dense_findings(whole, request), {}, {}), taken
     present.sort(
         key=lambda pair: abs(region.rows.starts[pair[0][0]] - region.cols.starts[pair[0][1]])
     )
@@ -85,15 +107,19 @@ def survey(block: Block | LazyBlock, request: Request, copies: Mask) -> tuple[Bl
         made = {}
         own_norm = log2_total(tile_norms(block)) if request.log_norm is None else 0.0
 
+    sketches: dict[Index, Sketch] = {}
+
     def compress_one(pair: tuple[Index, Index]) -> Any:
         (at, index), found = pair, None
         tile = made.pop(at, None) or block.dense_tile(at)
+        sketches[at] = sketch_of(at, tile)
         with meter.timed("convert", "compression"):
             norm = tile.log2_norm()
             guess = np.fmax(own_norm, norm) + math.log2(request.spread)
             log_norm = guess if request.log_norm is None else request.log_norm
             share = _FINER * math.sqrt(max(math.prod(tile.shape), 1) / request.entries)
             threshold = min(request.log_tol + log_norm, request.log_most) + math.log2(share)
+            threshold += units.shares[at] if units else 0
             # An operand's tile that is within the threshold as a whole will be dropped.
             needless = _is_own_mirror(tile, index) if request.narrow else norm <= threshold
             if abs(norm) < _LARGEST_LOG_NORM[request.dtype.name] and not needless:
@@ -102,7 +128,7 @@ def survey(block: Block | LazyBlock, request: Request, copies: Mask) -> tuple[Bl
             digest = _digest(tile, index) if found and request.hashed else None
             settled = found and request.narrow and _beats_narrower_formats(found[1], tile)
         if settled or not request.narrow:
-            alone = Block(Region(region.rows.only(at[0]), region.cols.only(at[1])), {index: tile})
+            alone = Block(_only(region, at), {index: tile})
             return found, digest, (norm, tile.format.code, _marks(alone, request)[0, 0])
         return found, digest, tile
 
@@ -122,7 +148,11 @@ def survey(block: Block | LazyBlock, request: Request, copies: Mask) -> tuple[Bl
         if not isinstance(other, Tile):
             norm, code, findings.marks[at] = other
             findings.dense[at] = _only_exact(norm, code)
-    return Block(region, masters), findings
+    return Block(region, masters), findings, sketch.added(sketches[at] for at, _ in present)
+
+
+def _only(region: Region, at: Index) -> Region:
+    return Region(region.rows.only(at[0]), region.cols.only(at[1]))
 
 
 def _beats_narrower_formats(menu: Menu, tile: Tile) -> bool:

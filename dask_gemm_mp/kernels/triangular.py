@@ -49,6 +49,12 @@ class Accuracy(NamedTuple):
     #: The device's rates, by which that error is spent.
     rates: tuple[tuple[str, float], ...] = ()
     room: float = math.inf  #: The bytes of L that the memory plan lets one task read.
+    #: If the diagonal is uneven, the share of `per_entry` for each tile row, and each tile column.
+    shares: tuple[float, ...] = ()
+
+    def at(self, i: int, k: int) -> float:
+        """`per_entry` for the tile (i, k)."""
+        return self.per_entry * (self.shares[i] * self.shares[k] if self.shares else 1)
 
 
 class Breakdown(NamedTuple):
@@ -109,26 +115,30 @@ def _lower_triangle(values: Array) -> Array:
     return library().ascontiguousarray(library().tril(values))
 
 
-def whole_norms(half: Block) -> Floats:
-    """For each tile of H, log2 of the norm of that part of K and of its mirror image together."""
-    norms = tile_norms(half) + 0.5
+def whole_norms(half: Block) -> tuple[Floats, dict[int, Floats]]:
+    """For each tile of H, log2 of the norm of that part of K and of its mirror image together.
+
+    It also gives K's diagonal, by tile row.
+    """
+    norms, diagonals = tile_norms(half) + 0.5, {}
     for at, (i, j) in half.region:
         if i == j:
+            own = np.array(move(half.dense_tile(at).values().diagonal(), "cpu"))
             # ‖H + Hᵀ‖² = 2‖H‖² + 2‖diag H‖², as H is triangular.
-            diagonal = log2_norm(half.dense_tile(at).values().diagonal()[None].copy()) + 0.5
-            norms[at] = np.logaddexp2(2 * norms[at], 2 * diagonal) / 2
-    return norms
+            norms[at] = np.logaddexp2(2 * norms[at], 2 * log2_norm(own[None]) + 1) / 2
+            diagonals[i] = 2 * own
+    return norms, diagonals
 
 
-def scaled_probes(span: Span, shift: int) -> Floats:
-    return vectors(span, RESULT_SEED) * 2.0**shift
+def scaled_probes(span: Span, units: Floats) -> Floats:
+    return vectors(span, RESULT_SEED) / units[:, None]
 
 
-def audit(found: Floats, exact: Floats, log_scale: float, accepted: float) -> float:
-    """The relative error of a factor. Profiles get it if it is `accepted`, and so is kept."""
-    error = float(np.exp2(log2_norm(found - exact) - log_scale))
+def audit(found: Floats, exact: Floats, log_scale: float, accepted: float) -> tuple[float, Floats]:
+    """A factor's relative error, and its residual. Profiles get an error that is `accepted`."""
+    error = float(np.exp2(log2_norm(residual := found - exact) - log_scale))
     meter.reading().error = error if error <= accepted else None
-    return error
+    return error, residual
 
 
 def sent(block: Block, copies: int) -> Block:
@@ -164,7 +174,8 @@ def factor_column(
 
     def solved(r: int) -> AnyTile | Breakdown | None:
         values = products.taken_from(source, r)
-        return _compressed_solution(values, rows.starts[r], diagonal, gain, accuracy.per_entry)
+        per_entry = accuracy.at(rows.tiles[r], span.tiles[0])
+        return _compressed_solution(values, rows.starts[r], diagonal, gain, per_entry)
 
     found: list[Any] = parallel.each(solved, range(len(rows.tiles)), math.prod(region.shape))
     tiles = {index: tile for (_, index), tile in zip(region, found, strict=True) if tile}
@@ -244,8 +255,9 @@ class _Products:
         self._right = {j: row.tiles[k, j] for j in range(len(columns)) if (k, j) in row.tiles}
         self._norm = cache(_log2_size)
         # The errors of a tile's k + 1 terms add in squares, so each may have 1/√(k + 1) of it.
-        each = accuracy.per_entry * math.sqrt(min(region.rows.sizes) * region.shape[1] / (k + 1))
-        self._cutoff = math.log2(each) if each else -math.inf
+        each = math.sqrt(min(region.rows.sizes) * region.shape[1] / (k + 1))
+        self._per_entry = np.array([accuracy.at(i, k) for i in region.rows.tiles])
+        self._cutoffs = [math.log2(x) if x else -math.inf for x in each * self._per_entry]
         self._methods = self._choose(accuracy, row.region.cols)
         self._side = cache(lambda j: Side(self._right[j], self._norm(self._right[j])))
         self._dense = self._dense_products(row)
@@ -264,9 +276,10 @@ class _Products:
 
         codes, (left, right) = table(lambda t: t.format.code, 0), table(self._norm, -math.inf)
         ranks = table(lambda t: t.rank if isinstance(t, LowRankTile) else -1, -1)
-        budget = _METHODS_SHARE * accuracy.per_entry * math.sqrt(math.prod(self._region.shape))
+        budget = _METHODS_SHARE * self._per_entry * math.sqrt(math.prod(self._region.shape))
+        left = left - np.log2(budget)[:, None]
         present = (codes[0] > 0)[:, :, None] & (codes[1] > 0)
-        bounds = present * np.exp2(np.fmin(left[:, :, None] + right - math.log2(budget), _HUGE))
+        bounds = present * np.exp2(np.fmin(left[:, :, None] + right, _HUGE))
         sizes = np.array(rows.sizes), np.array(inner.sizes[:count]), np.array(cols.sizes)
         # Products of L are far from random, so each is expected to be as large as its bound.
         facts = Facts(sizes, codes, ranks, bounds, typical=bounds)
@@ -293,7 +306,7 @@ class _Products:
         for j in np.flatnonzero(self._methods[r, :, 0] == FACTORS.code).tolist():
             left = self._columns[j].tiles[index[0], j]
             pairs.append((Side(left, self._norm(left)), self._side(j)))
-        terms = [(x, -y) for x, y in thin_terms(pairs, self._cutoff)] if pairs else []
+        terms = [(x, -y) for x, y in thin_terms(pairs, self._cutoffs[r])] if pairs else []
         total = ThinSum(self._region.tile_shape((r, 0)), terms)
         for weight, block in (1.0, source), (-1.0, self._dense):
             if index in block.tiles:

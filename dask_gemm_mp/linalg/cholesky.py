@@ -13,14 +13,18 @@ from dask_gemm_mp.array.labels import labels_of, matched
 from dask_gemm_mp.formats import FLOAT32, FLOAT64
 from dask_gemm_mp.graph import left_looking
 from dask_gemm_mp.graph.matrix import LazyMatrix
+from dask_gemm_mp.graph.meant import meant_by
 from dask_gemm_mp.kernels.triangular import Accuracy, Breakdown
 from dask_gemm_mp.linalg.factor import CholeskyFactor
+from dask_gemm_mp.linalg.likelihood import Errors
 from dask_gemm_mp.linalg.operands import workers_for
 from dask_gemm_mp.linalg.square_tiles import in_square_tiles
 from dask_gemm_mp.placement import check_grid
 from dask_gemm_mp.planning.bands import plan_bands
 from dask_gemm_mp.runtime.events import AccuracyWarning
 from dask_gemm_mp.tolerance.budget import ERROR_MARGIN, LARGEST_TOL
+from dask_gemm_mp.tolerance.nugget import LIKELIHOOD_LIMIT
+from dask_gemm_mp.tolerance.units import Units
 
 #: The first attempt lets each tile be off by this share of what the audit accepts. A tile has three
 #: such errors, of its updates, its compression and its rounding, and few tiles use up all three.
@@ -44,8 +48,9 @@ def cholesky(
         A `MixedArray`, or anything that `asarray` takes. Only its lower triangle is read.
     tol
         Hold and multiply tiles as narrowly, and at as low a rank, as ‖LLᵀ − K‖ ≤ tol·‖K‖ allows in
-        the Frobenius norm. Probes check that. By default it is ``K.tol``; with none, the factor is
-        as accurate as LAPACK's in K's dtype.
+        the Frobenius norm, also when K is scaled to a unit diagonal. Probes check that. By default
+        it is ``K.tol``; with none, the factor is as accurate as LAPACK's in K's dtype. A `nugget`
+        of `from_kernel` tightens it, unless it is looser than the ``tol`` that was given there.
     device
         "cpu", "gpu", or "auto" for the GPU workers if there are any.
     grid
@@ -77,14 +82,17 @@ def cholesky(
     tol, grid = check_tol(tol), None if grid is None else check_grid(grid)
     (matrix, tiles), (rows, columns) = in_square_tiles(K), labels_of(K)
     labels = matched(rows, columns, "K's rows and columns")
+    meant, stored_with = meant_by(matrix), matrix.table.tol
+    tightens = bool(meant and meant.nugget and (tol or 0) <= meant.nugget[0])
+    tol = min(tol, stored_with) if tightens and tol and stored_with else tol
     tol, workers = tol or matrix.table.tol, workers_for([matrix], device, grid)
     owners = math.prod(grid) if grid else workers.machine.workers
     table = left_looking.half_table(matrix.table, tiles)
     itemsize = None if tol else matrix.dtype.itemsize
     bands = plan_bands(table, itemsize, owners, workers.machine, spills=bool(workers.names))
     half = left_looking.lower_half(matrix, table, bands.rows, workers)
-    log_norm = left_looking.log2_norm(half) if tol else math.nan
-    attempts = _attempts(half, log_norm, tol, bands.holds_dense)
+    sizes = left_looking.sizes_of(half) if tol else None
+    attempts = _attempts(half, *(sizes or (math.nan, None)), tol, bands.holds_dense)
     if itemsize == FLOAT32.itemsize:
         attempts.insert(0, Accuracy(FLOAT32))
     for accuracy in attempts:
@@ -96,35 +104,54 @@ def cholesky(
                 raise _not_positive_definite(found, matrix)
             continue
         # Probes may read low, so only the last attempt is taken at its word.
-        accepted = math.inf if is_last or tol is None else tol / ERROR_MARGIN
-        error = tol and left_looking.probed_error(half, found[0], log_norm, accepted)
-        if error is None or error <= accepted or is_last:
-            if tol and error and not error <= tol / 2:
-                message = f"the factor may miss tol={tol:g}: its error measures {error:.1e}"
-                warnings.warn(f"{message}, and float64 can do no better", AccuracyWarning, 2)
-            return CholeskyFactor(half, *found, labels, error)
-        del found  # The next attempt needs its memory.
+        accepted = -1 if tol is None else math.inf if is_last else tol / ERROR_MARGIN
+        errors = Errors(half, *found, meant, stored_with, sizes, accepted)
+        if tol is None or _is_kept(errors, tol, tightens and not is_last):
+            return CholeskyFactor(*found, labels, errors)
+        del found, errors  # The next attempt needs their memory.
     raise AssertionError("the last attempt returns or raises")
 
 
-def _attempts(half: LazyMatrix, log_norm: float, tol: float | None, dense: bool) -> list[Accuracy]:
+def _is_kept(errors: Errors, tol: float, tightens: bool) -> bool:
+    """Whether an attempt is accurate enough, or the last. If it `tightens`, so for a likelihood."""
+    if not (error := errors.in_units.error) > errors.accepted:
+        error = max(error, errors.plain.error)
+    if errors.accepted < math.inf:
+        # A better factor cannot make up for what storing K has lost.
+        helps = error <= errors.accepted and tightens and errors.spoils_likelihood
+        return error <= errors.accepted and not (helps and errors.parts[0] < LIKELIHOOD_LIMIT)
+    if not error <= tol / 2:
+        message = f"the factor may miss tol={tol:g}: its error measures {error:.1e}"
+        warnings.warn(f"{message}, and float64 can do no better", AccuracyWarning, 3)
+    return True
+
+
+def _attempts(
+    half: LazyMatrix, log_norm: float, units: Units | None, tol: float | None, dense: bool
+) -> list[Accuracy]:
     """Ever more accurate ways to factor in float64. `dense` says whether a dense factor fits."""
-    if tol is None or not abs(log_norm) < _LOG_NORM_LIMIT:
+    least = units.least_share if units else 0
+    if tol is None or not -_LOG_NORM_LIMIT - least < log_norm < _LOG_NORM_LIMIT:
         return [Accuracy(FLOAT64)]
     rms, rates = 2.0**log_norm / half.shape[0], half.workers.machine.device.rates
+    shares = tuple(np.exp2(units.shares[0]).tolist()) if units and least else ()
     share, found = _FIRST_SHARE * min(tol, LARGEST_TOL) / ERROR_MARGIN, []
     while share > _FINEST:
-        found.append(Accuracy(FLOAT64, share * rms, rates))
+        found.append(share * rms)
         share *= _TIGHTER
-    return [*found, Accuracy(FLOAT64, 0 if dense else _FINEST * rms, rates)]
+    found.append(0 if dense else _FINEST * rms)
+    return [Accuracy(FLOAT64, per_entry, rates, shares=shares) for per_entry in found]
 
 
 def _not_positive_definite(found: Breakdown, matrix: LazyMatrix) -> np.linalg.LinAlgError:
     if not math.isfinite(found.pivot):
         cause = f"the matrix holds NaN or inf in row {found.row}, or overflows there"
         return np.linalg.LinAlgError(f"{cause}; remove or fill such entries")
-    remedy = "add a nugget to its diagonal, as in K + 1e-6 * mp.eye(n), or remove repeated points"
-    if matrix.table.tol is not None:
-        remedy += f". Storing it with tol={matrix.table.tol:g} may be the cause; if so, lower that"
+    remedy = "give its diagonal a nugget, or a larger one, or remove repeated points"
+    if (tol := matrix.table.tol) is not None:
+        remedy += (
+            f". Storing it with tol={tol:.2g} may be the cause; if so, lower that, or pass the "
+            "noise to from_kernel as nugget=, which lowers it as needed"
+        )
     cause = f"the pivot of row {found.row} is {found.pivot:.2g}"
     return np.linalg.LinAlgError(f"the matrix is not positive definite: {cause}; {remedy}")

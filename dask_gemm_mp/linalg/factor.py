@@ -23,6 +23,7 @@ from dask_gemm_mp.formats import exact_format
 from dask_gemm_mp.graph import left_looking, substitution, vectors
 from dask_gemm_mp.graph.matrix import LazyMatrix, dtype_for
 from dask_gemm_mp.kernels.loading import real_values
+from dask_gemm_mp.linalg.likelihood import Errors
 from dask_gemm_mp.linalg.operands import workers_for
 from dask_gemm_mp.linalg.refinement import refine
 from dask_gemm_mp.linalg.square_tiles import in_square_tiles
@@ -37,23 +38,18 @@ class CholeskyFactor:
     """
 
     def __init__(
-        self,
-        half: LazyMatrix | None,
-        factor: LazyMatrix,
-        diagonal: Floats,
-        labels: Any,
-        error: float | None,
+        self, factor: LazyMatrix, diagonal: Floats, labels: Any, errors: Errors | None = None
     ) -> None:
-        """`half` is H in K = H + Hᵀ, if K is known, and `diagonal` is that of L."""
-        self._half, self._factor, self._diagonal = half, factor, diagonal
-        self._rows, self._error = labels, error
+        """`diagonal` is that of L. Without `errors`, K is not known."""
+        self._factor, self._diagonal, self._rows, self._errors = factor, diagonal, labels, errors
 
     @classmethod
     def from_lower(cls, L: Any, *, device: str = "auto") -> CholeskyFactor:
         """The factor whose lower triangular matrix is `L`, such as a saved ``F.L``.
 
         `L` is anything that `asarray` takes. It is read at the call, and its tiles keep their
-        formats and ranks. K is not known, so `error` is NaN, and `solve` refuses `rtol`.
+        formats and ranks. K is not known, so `error` and `likelihood_error` are NaN, `logdet`
+        never warns, and `solve` refuses `rtol`.
 
         Raises
         ------
@@ -69,7 +65,7 @@ class CholeskyFactor:
         """
         matrix, tiles = in_square_tiles(L)
         matrix, workers = rechunked(matrix, (tiles, tiles)), workers_for([matrix], device, None)
-        return cls(None, *left_looking.given_factor(matrix, workers), labels_of(L)[0], None)
+        return cls(*left_looking.given_factor(matrix, workers), labels_of(L)[0])
 
     @property
     def L(self) -> MixedArray:
@@ -79,15 +75,34 @@ class CholeskyFactor:
     @property
     def error(self) -> float:
         """‖LLᵀ − K‖ / ‖K‖ in the Frobenius norm, as probes measure it; NaN without K."""
-        if self._half is None:
-            return math.nan
-        if self._error is None:
-            log_norm = left_looking.log2_norm(self._half)
-            self._error = left_looking.probed_error(self._half, self._factor, log_norm, -1)
-        return self._error
+        return self._errors.plain.error if self._errors else math.nan
+
+    @property
+    def likelihood_error(self) -> float:
+        """The error that ``tol`` causes in a Gaussian log-likelihood whose data fit the model.
+
+        Probes estimate it, as about three standard deviations, against K as it was before any
+        ``tol`` stored it. It is 0 if there was no ``tol``, and NaN without K.
+
+        Examples
+        --------
+        >>> K = mp.testing.covariance(400, chunks=100, tol=1e-8) + 0.1 * mp.eye(400, chunks=100)
+        >>> 0 < mp.linalg.cholesky(K).likelihood_error < 1e-4
+        True
+        """
+        return self._errors.likelihood if self._errors else math.nan
 
     def logdet(self) -> float:
-        """The natural logarithm of the determinant of LLᵀ."""
+        """The natural logarithm of the determinant of LLᵀ.
+
+        Warns
+        -----
+        AccuracyWarning
+            If `likelihood_error` is past 0.01. It names a ``tol`` that would do.
+        """
+        if self._errors and self._errors.spoils_likelihood:
+            message = f"tol may move a log-likelihood by {self.likelihood_error:.2g}"
+            warnings.warn(f"{message}. {self._errors.advice}", AccuracyWarning, stacklevel=2)
         return 2 * math.fsum(np.log(np.abs(self._diagonal)))
 
     def solve(self, b: Any, *, rtol: float | None = None) -> Any:
@@ -114,7 +129,7 @@ class CholeskyFactor:
         >>> bool(np.linalg.norm(K.matvec(x) - 1) < 1e-12 * 20)
         True
         """
-        if rtol is not None and self._half is None:
+        if rtol is not None and self._errors is None:
             raise ValueError("rtol refines against K, which from_lower does not know; leave it out")
         return self._solve(b, (False, True), check_tol(rtol, "rtol"))
 
@@ -155,9 +170,10 @@ class CholeskyFactor:
         solved = partial(substitution.solve, self._factor, transposes=transposes)
         if not b.size:
             return b.copy()
-        if rtol is None or self._half is None:
+        if rtol is None or self._errors is None:
             return solved(b)
-        x, reached = refine(partial(vectors.apply_sum, [self._half, self._half.T]), solved, b, rtol)
+        half = self._errors.half
+        x, reached = refine(partial(vectors.apply_sum, [half, half.T]), solved, b, rtol)
         if not reached <= rtol:
             message = f"the solution misses rtol={rtol:g}: its relative residual is {reached:.1e}"
             remedy = "Raise rtol, or factor with a smaller tol"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import json
 import math
@@ -18,6 +19,8 @@ from numpy.typing import NDArray
 from dask_gemm_mp import maps
 from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.formats import FORMATS, NAMES, WIDER, Codes, Format
+from dask_gemm_mp.graph.meant import Meant, Probes
+from dask_gemm_mp.kernels import sketch
 from dask_gemm_mp.storage import fs
 from dask_gemm_mp.storage.errors import Refusal, naming
 from dask_gemm_mp.storage.fs import Location
@@ -167,6 +170,7 @@ class Manifest:
     records: Records
     norms: Floats
     tol: float | None = None
+    meant: Meant | None = None
 
     @classmethod
     def read(cls, store: Location, head: Head) -> Manifest:
@@ -191,7 +195,8 @@ class Manifest:
             norms = np.array([list(map(float, row)) for row in document["log2_norms"]])
             codes = maps.resolve(document["map"], shape)
             tol = float(document["tol"]) if "tol" in document else None
-            return cls((rows, cols), np.dtype(document["dtype"]), codes, records, norms, tol)
+            meant = _read_meant(document["meant"]) if "meant" in document else None
+            return cls((rows, cols), np.dtype(document["dtype"]), codes, records, norms, tol, meant)
 
     @property
     def table(self) -> TileTable:
@@ -220,6 +225,7 @@ class Manifest:
             # Norms are text: JSON has no infinity, and the digest must not depend on rounding.
             "log2_norms": [list(map(repr, row)) for row in norms],
             **({} if self.tol is None else {"tol": repr(self.tol)}),
+            **({} if self.meant is None else {"meant": _meant_document(self.meant)}),
             **{key: self.records[field].tolist() for key, field in added.items()},
         }
 
@@ -233,3 +239,24 @@ class Manifest:
     def arrays(self) -> dict[str, Kind]:
         """The name of each Zarr array, with the kind of one of its tiles."""
         return {kind.name: kind for _, kind in self.files()}
+
+
+def _meant_document(meant: Meant) -> dict[str, Any]:
+    """Its probes must have no terms left."""
+    document: dict[str, Any] = {"error": repr(meant.error), "relative": repr(meant.relative)}
+    if meant.nugget:
+        document["nugget"] = list(map(repr, meant.nugget))
+    if meant.probes:
+        columns = np.column_stack([*meant.probes.units, meant.probes.product]).astype("<f8")
+        document["probes"] = base64.b64encode(columns.tobytes()).decode()
+    return document
+
+
+def _read_meant(document: dict[str, Any]) -> Meant:
+    probes, nugget = None, document.get("nugget")
+    if "probes" in document:
+        values = np.frombuffer(base64.b64decode(document["probes"]), "<f8")
+        columns = values.reshape(-1, 2 + sketch.COUNT).astype(np.float64)
+        probes = Probes((columns[:, 0], columns[:, 1]), columns[:, 2:])
+    bound = float(document["error"]), float(document["relative"])
+    return Meant(*bound, probes, nugget and (float(nugget[0]), float(nugget[1])))

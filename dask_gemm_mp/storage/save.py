@@ -12,14 +12,14 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.graph import blockwise
+from dask_gemm_mp.graph import blockwise, vectors
 from dask_gemm_mp.graph.matrix import LazyMatrix
 from dask_gemm_mp.storage import fs
 from dask_gemm_mp.storage.atomic import is_draft
@@ -179,7 +179,9 @@ def _write_tiles(
     # Norms that are known are kept to the last bit, so that a loaded matrix gets the same plans.
     known = norms if table.norms is None else table.norms
     codes = table.codes if table.exact else records["code"]
-    return Manifest(matrix.chunks, matrix.dtype, codes, records, known, table.tol)
+    if (meant := matrix.meant) and meant.probes:
+        meant = replace(meant, probes=vectors.with_terms(meant.probes))
+    return Manifest(matrix.chunks, matrix.dtype, codes, records, known, table.tol, meant)
 
 
 def _finish(generation: Generation, manifest: Manifest) -> Head:

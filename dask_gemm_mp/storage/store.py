@@ -161,7 +161,7 @@ class Store:
         recipe = Recipe(lambda region, _: (read, region, region.select(manifest.records)))
         table, workers = manifest.table, find_workers()
         blueprint = Blueprint(table, manifest.dtype, workers.layout(table.chunks), workers)
-        return blueprint.from_recipe("load", self.token, recipe)
+        return blueprint.from_recipe("load", self.token, recipe).meaning(manifest.meant)
 
 
 def _encoded(tile: AnyTile, kind: Kind) -> bytes | memoryview:

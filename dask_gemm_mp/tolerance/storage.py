@@ -26,6 +26,7 @@ class Fit(NamedTuple):
 
     table: TileTable
     mirrored: Mask  #: The tiles that are held as the transposes of their mirror images.
+    log_error: float  #: log2 of a bound on the error of the whole.
 
 
 def smallest_table(
@@ -34,9 +35,11 @@ def smallest_table(
     menus: Mapping[tuple[int, int], Menu],
     mirrored: Mask,
     tol: float,
-    log_most: float = math.inf,
+    shares: Floats | float = 0.0,
 ) -> Fit:
-    """The cheapest option for each tile with a total error within tol·‖x‖ and 2**log_most.
+    """The cheapest option for each tile with a total error within tol·‖x‖.
+
+    The error of a tile counts as that over 2**shares.
 
     `dense` holds log2 of the error and of the norm by tile and format code, and `menus` the options
     of the tiles that compress. Tiles that are not finite have a NaN norm; they are kept exactly and
@@ -54,8 +57,8 @@ def smallest_table(
 
     logs, norms = options[..., 0], options[..., ZERO.code, 0]
     total = total if (total := log2_total(norms)) > -np.inf else 0.0
-    tol = min(tol, 2.0 ** min(log_most - total, 1000))
     relative = np.where(np.isnan(logs), np.inf, logs) - total - math.log2(tol)
+    relative -= np.expand_dims(shares, -1)
     # Only an exact tile is free, however small the error of another is against the budget.
     errors = np.where(relative == -np.inf, 0, np.exp2(np.clip(2 * relative, -900, 9)))
     alike = chunks[0] == chunks[1] and np.allclose(norms, norms.T, 0, 1e-6, equal_nan=True)
@@ -69,7 +72,7 @@ def smallest_table(
         )
         choice, mirrored = flat.reshape(norms.shape), np.zeros_like(mirrored)
         if len(copies[0]):
-            return smallest_table(chunks, dense, menus, mirrored, tol, log_most)
+            return smallest_table(chunks, dense, menus, mirrored, tol, shares)
 
     codes = choice.astype(np.uint8)
     factors = np.zeros((*choice.shape, len(FACTOR_FORMATS)), np.int32)
@@ -78,7 +81,7 @@ def smallest_table(
         codes[i, j] = FACTOR_FORMATS[np.flatnonzero(factors[i, j])[0]].code
     held = np.take_along_axis(options[..., 1], choice[..., None], 2)[..., 0]
     table = TileTable(chunks, codes, held, tol, factors if factors.any() else None)
-    return Fit(table, mirrored)
+    return Fit(table, mirrored, log2_total(np.take_along_axis(logs, choice[..., None], 2)))
 
 
 def _cheapest_in_pairs(costs: Floats, errors: Floats) -> Ints:

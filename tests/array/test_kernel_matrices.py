@@ -99,9 +99,11 @@ def test_a_nugget_tightens_tol_and_keeps_the_matrix_positive_definite(nugget):
     x = points(200).repeat(2, 0)
     k = mp.from_kernel(gaussian, x, chunks=100, nugget=nugget, tol=1e-2)
     values, exact = k.compute(), gaussian(x, x) + nugget * np.eye(400)
-    assert np.linalg.norm(values - exact) <= nugget / 2
-    assert np.linalg.eigvalsh(values)[0] > 0.4 * nugget
-    assert k.tol == pytest.approx(nugget / 2 / np.linalg.norm(exact))
+    assert np.linalg.norm(values - exact) <= 0.002 * nugget
+    assert np.linalg.eigvalsh(values)[0] > 0.99 * nugget
+    assert k.tol == pytest.approx(
+        max(0.002 * nugget / np.linalg.norm(exact), 1e-14), abs=0, rel=1e-6
+    )
 
 
 @pytest.mark.parametrize("tol", [None, 1e-8])

@@ -4,6 +4,7 @@ Each contract compares a step's result with long double arithmetic on the comput
 operands, so no error is carried from step to step. None of it uses the package's own bounds.
 """
 
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -353,6 +354,8 @@ def factored(result, k, tol=None):
     """`cholesky` meets its `tol`, and is else as accurate as LAPACK in K's dtype."""
     exact, low, n = from_lower(k), result.x, len(k.x)
     result.tol = tol or k.tol
+    if tol and k.tol and result.array.tol == k.tol < tol:  # A nugget has tightened both.
+        result.tol = k.tol
     assert np.isfinite(exact).all(), "NaN or inf was factored"
     assert not np.triu(low, 1).any(), "L is not triangular"
     assert (low.diagonal() > 0).all(), "L's diagonal is not positive"
@@ -364,7 +367,9 @@ def factored(result, k, tol=None):
     assert missed <= allowed, f"the error is {missed / allowed:.3g} times that allowed"
     logs = 2 * np.log(low.diagonal())
     slack = 4 * (U32 if result.computed.dtype == np.float32 else U64) * (n + 2) * (1 + size(logs))
-    assert abs(result.factor.logdet() - logs.sum()) <= slack.sum(), "logdet() is not L's"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "tol may move a log-likelihood")
+        assert abs(result.factor.logdet() - logs.sum()) <= slack.sum(), "logdet() is not L's"
 
 
 def solved(result, factor, k, b, rtol=None, trans=None):

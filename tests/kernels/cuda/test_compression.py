@@ -15,7 +15,7 @@ from scipy.spatial.distance import cdist
 import dask_gemm_mp as mp
 from dask_gemm_mp import devices
 from dask_gemm_mp.formats import FLOAT64
-from dask_gemm_mp.kernels import survey
+from dask_gemm_mp.kernels import sketch, survey
 from dask_gemm_mp.kernels.loading import KernelTiles
 from dask_gemm_mp.kernels.thin_sum import ThinSum
 from dask_gemm_mp.tile import LowRankTile, Tile
@@ -51,7 +51,9 @@ def assert_no_tile_crosses(gpu, run):
     gpu.downloads.clear()
     result = run()
     assert max(gpu.uploads, default=0) <= VECTOR
-    assert sum(gpu.downloads) < 8 * TILE**2 / 4
+    # Each of the three tile rows may also send its product with the vectors of the sketch.
+    sketched = min(gpu.downloads.count(size := 8 * TILE * sketch.COUNT), 3) * size
+    assert sum(gpu.downloads) - sketched < 8 * TILE**2 / 4
     return result
 
 
