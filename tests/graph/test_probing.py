@@ -13,8 +13,8 @@ from support import error, normal
 @pytest.mark.parametrize("hold", [False, True])
 @pytest.mark.parametrize("flip", [False, True])
 def test_a_band_is_probed_along_its_blocks(monkeypatch, hold, flip):
-    read, probe = [], probes.probe_with_norms
-    monkeypatch.setattr(probes, "probe_with_norms", lambda *a: (read.append(a[0]), probe(*a))[1])
+    read, probe = [], probes.probe
+    monkeypatch.setattr(probes, "probe", lambda *a: (read.append(a[0]), probe(*a))[1])
     x = np.triu(np.tril(normal(240, 240), 3), -3)
     x[160:] = 0
     with dask.config.set({"gemm-mp.block-side": 60}):

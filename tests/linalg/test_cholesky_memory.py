@@ -33,7 +33,7 @@ def test_a_factor_larger_than_memory_spills(monkeypatch):
     """K's half and L take 2 × 157 MB, and two workers of 400 MB can spare 120 MB each."""
     with stock_cluster(2, memory_limit="400MB", silence_logs=50) as client:
         pids, n = client.run(os.getpid), 6144
-        with pytest.raises(MemoryError, match=r"624\.00 MiB.*114\.44 MiB.*381\.47 MiB.*chunks=128"):
+        with pytest.raises(MemoryError, match=r"300\.00 MiB.*114\.44 MiB.*381\.47 MiB.*chunks=128"):
             cholesky(covariance(18432))
         with pytest.raises(MemoryError, match=r"order 24,576 .*80\.00 MiB.*38\.15 MiB.*chunks=256"):
             cholesky(covariance(24576), tol=1e-8)
