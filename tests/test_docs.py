@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 import dask_gemm_mp as mp
-from dask_gemm_mp import devices
+from dask_gemm_mp import devices, gaussian_process
 from support.mpi import run_mpi
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"(?:<!-- needs: (\w+) -->\s*)?^```python\n(.*?)^```", re.M | re.S)
 REFERENCE = (ROOT / "docs" / "api.md").read_text()
-MODULES = mp, mp.linalg, mp.testing
+MODULES = mp, mp.linalg, mp.testing, gaussian_process
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 
 
@@ -83,7 +83,9 @@ def documented_parameters(name):
     ]
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLIC if inspect.isfunction(PUBLIC[name])])
+@pytest.mark.parametrize(
+    "name", [*(n for n in PUBLIC if inspect.isfunction(PUBLIC[n])), *gaussian_process.__all__]
+)
 def test_the_reference_has_each_functions_signature(name):
     actual = [(p.name, p.kind) for p in inspect.signature(PUBLIC[name]).parameters.values()]
     # The reference says that plan takes the arguments of gemm.

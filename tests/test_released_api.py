@@ -14,7 +14,7 @@ import dask.array as da
 import pytest
 
 import dask_gemm_mp as mp
-from dask_gemm_mp import dashboard
+from dask_gemm_mp import dashboard, gaussian_process
 from dask_gemm_mp.cli import main
 
 RECORD = Path(__file__).parent / "data" / "released_api.json"
@@ -34,7 +34,8 @@ def parameters(value):
 
 def python_names():
     found = {"dashboard.install": dashboard.install, "Array.mp_matmul": da.Array.mp_matmul}
-    for prefix, module in (("", mp), ("linalg.", mp.linalg), ("testing.", mp.testing)):
+    for module in (mp, mp.linalg, mp.testing, gaussian_process):
+        prefix = f"{module.__name__}.".partition(".")[2]
         for name in module.__all__:
             found[prefix + name] = value = getattr(module, name)
             if inspect.isclass(value) and not issubclass(value, Warning):

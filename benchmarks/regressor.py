@@ -1,0 +1,65 @@
+"""Whole fits of a Matérn kernel's variance, length and noise on uniform random 2-D points.
+
+The data are a draw from such a model. Both regressors start from the kernels' defaults, on both
+cores, and each runs once. The error is by how much a fit's log-likelihood is below the better one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import sklearn.gaussian_process
+from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
+from threadpoolctl import threadpool_limits
+
+from benchmarks.factors import once, resident_bytes
+from benchmarks.harness import WORKERS, Figure, speed, venue
+from dask_gemm_mp.gaussian_process import GaussianProcessRegressor
+
+LENGTH, NOISE, WAVES = 0.1, 0.01, 4000
+START = ConstantKernel() * Matern(nu=1.5) + WhiteKernel()
+
+
+def measurements(n: int) -> tuple[Any, Any, Any]:
+    """Points, a sum of random waves from the kernel's spectrum there, and that with noise."""
+    rng = np.random.default_rng(0)
+    frequencies = rng.standard_normal((WAVES, 2)) / np.sqrt(rng.chisquare(3, (WAVES, 1)) / 3)
+    phases, x = rng.uniform(0, 2 * np.pi, WAVES), rng.random((n, 2))
+    waves = (np.cos(x @ f / LENGTH + phase) for f, phase in zip(frequencies, phases, strict=True))
+    field = np.sqrt(2 / WAVES) * sum(waves)
+    return x, field, field + np.sqrt(NOISE) * rng.standard_normal(n)
+
+
+def fit(n: int, target: float, repeat: int) -> Iterator[Figure]:
+    x, _, y = measurements(n)
+    with venue("mp.cluster"):
+        model, ours = once(lambda: GaussianProcessRegressor(START).fit(x, y))
+    with threadpool_limits(WORKERS):
+        original = sklearn.gaussian_process.GaussianProcessRegressor(START)
+        _, peer = once(lambda: original.fit(x, y))
+    values = model.log_marginal_likelihood_value_, original.log_marginal_likelihood_value_
+    ours.error, peer.error = (max(values) - value for value in values)
+    name = f"Fit, n={n}, to {values[0]:.3f}, against scikit-learn's to {values[1]:.3f}"
+    figure = speed("regressor", name, ours, peer, target)
+    figure.detail = {"log-likelihood": values[0], "peer's log-likelihood": values[1]}
+    yield figure
+
+
+def memory(repeat: int, n: int = 32768, new: int = 10_000) -> Iterator[Figure]:
+    """The peak resident memory of all processes. Its error is the means' against the field."""
+    x, field, y = measurements(n + new)
+    with venue("mp.cluster"), resident_bytes() as sizes:
+        model, timing = once(
+            lambda: GaussianProcessRegressor(START, verbose=True).fit(x[:n], y[:n])
+        )
+        (mean, deviation), later = once(lambda: model.predict(x[n:], return_std=True))
+    timing.error = float(np.sqrt(np.mean((mean - field[n:]) ** 2)))
+    detail = {
+        "log-likelihood": model.log_marginal_likelihood_value_,
+        "predicting, s": later.seconds,
+        "share within 1.96 deviations": float(np.mean(abs(mean - y[n:]) < 1.96 * deviation)),
+    }
+    name = f"GB for a fit, n={n}, and {new} deviations in {later.seconds:.0f} s"
+    yield Figure("regressor", name, max(sizes) / 1e9, at_most=4.0, ours=timing, detail=detail)

@@ -1,0 +1,172 @@
+"""The search for the theta of the largest log-likelihood, and how far below it the search ends.
+
+L-BFGS-B chooses among local optima as it does for scikit-learn. But its line search cannot finish
+with a gradient from probes, so scoring takes over: Newton's method in a trust region, with the
+average information for the Hessian. That also takes far fewer steps.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.optimize
+
+from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.gaussian_process.gradient import COLOURS
+
+#: A fit warns if more log-likelihood than this may be left to gain.
+_MOST_GAP = 0.05
+#: Scoring takes over from L-BFGS-B at this gap, and ends at the next. On a plateau, where a small
+#: slope may lead to much, it goes on to the third.
+_NEAR, _ENOUGH, _FLAT = 0.5, 2e-3, 1e-5
+#: The colours grow fourfold, up to a limit, while the probes' error costs more than this.
+_MOST_LOSS, _MOST_COLOURS = 0.005, 512
+#: The trust region's first and largest half side, in theta, and the most steps in it.
+_RADIUS, _MOST_RADIUS, _MOST_STEPS = 1.0, 3.0, 100
+
+
+class Point(NamedTuple):
+    """A log-likelihood, with the fields of its `Slope` as far as they are known."""
+
+    theta: Floats
+    value: float
+    gradient: Floats
+    scatter: Any = None
+    information: Any = None
+
+
+class Optimum(NamedTuple):
+    theta: Floats
+    value: float
+    doubt: str | None = None  #: Why it may not be one.
+
+
+#: The `Point` at a theta, from probes of so many colours. With none, only its value counts.
+Evaluate = Callable[[Floats, int], Point]
+
+
+def by_lbfgs(evaluate: Evaluate, start: Floats, bounds: Floats) -> Optimum:
+    """L-BFGS-B alone, which needs exact gradients."""
+    objective = partial(_objective, evaluate, [])
+    found = scipy.optimize.minimize(objective, start, jac=True, bounds=bounds, method="L-BFGS-B")
+    doubt = (
+        None if found.success else f"L-BFGS-B did not converge ({found.message}); scale the data"
+    )
+    return Optimum(found.x, -found.fun, doubt)
+
+
+def by_function(optimizer: Any, evaluate: Evaluate, start: Floats, bounds: Floats) -> Optimum:
+    """The user's optimizer, whose result is judged if it used gradients from probes."""
+    seen: list[Point] = []
+    theta, least = optimizer(partial(_objective, evaluate, seen), start, bounds=bounds)
+    if all(point.information is None for point in seen):
+        return Optimum(theta, -least)
+    same = [p for p in seen if p.information is not None and np.array_equal(p.theta, theta)]
+    return _judged(same[0] if same else evaluate(theta, COLOURS), bounds)
+
+
+def by_scoring(
+    evaluate: Evaluate, start: Floats, bounds: Floats, on_sample: Evaluate | None
+) -> Optimum:
+    """L-BFGS-B, and then scoring.
+
+    With very many points, the extreme thetas that L-BFGS-B tries cost too much time and memory. It
+    then runs `on_sample`, and its result counts if it beats that of scoring from the start.
+    """
+    start = np.clip(start, *bounds.T)
+    point = _approached(on_sample or evaluate, start, bounds)
+    if on_sample:
+        other, point = point.theta, _climbed(evaluate, evaluate(start, COLOURS), bounds, COLOURS)
+        if evaluate(other, 0).value > point.value:
+            point = evaluate(other, COLOURS)
+    colours = COLOURS
+    point = _climbed(evaluate, point, bounds, colours)
+    while _loss(point, bounds) > _MOST_LOSS and colours < _MOST_COLOURS:
+        colours *= 4
+        point = _climbed(evaluate, evaluate(point.theta, colours), bounds, colours)
+    return _judged(point, bounds)
+
+
+def _objective(
+    evaluate: Evaluate, seen: list[Point], theta: Floats, eval_gradient: bool = True
+) -> Any:
+    """The function that scikit-learn gives to an optimizer."""
+    seen.append(point := evaluate(theta, COLOURS if eval_gradient else 0))
+    return (-point.value, -point.gradient) if eval_gradient else -point.value
+
+
+def _approached(evaluate: Evaluate, start: Floats, bounds: Floats) -> Point:
+    """The best point that L-BFGS-B finds until it is near an optimum."""
+    seen: list[Point] = []
+
+    def objective(theta: Floats) -> Any:
+        result = _objective(evaluate, seen, theta)
+        best = max(seen, key=lambda point: point.value)
+        _, gain, is_cut = _step(best, bounds, _RADIUS)
+        if gain < (_FLAT if is_cut else _NEAR):
+            raise StopIteration
+        return result
+
+    with suppress(StopIteration):
+        scipy.optimize.minimize(objective, start, jac=True, bounds=bounds, method="L-BFGS-B")
+    return max(seen, key=lambda point: point.value)
+
+
+def _climbed(evaluate: Evaluate, point: Point, bounds: Floats, colours: int) -> Point:
+    """Where scoring leads from `point`."""
+    radius = _RADIUS
+    for _ in range(_MOST_STEPS):
+        step, gain, is_cut = _step(point, bounds, radius)
+        if gain < (_FLAT if is_cut else _ENOUGH):
+            break
+        trial = evaluate(np.clip(point.theta + step, *bounds.T), colours)
+        share = (trial.value - point.value) / gain
+        if share > 0:
+            point = trial
+        elif gain < _ENOUGH:
+            break
+        if not share > 0.25:
+            radius = abs(step).max() / 3
+        elif share > 0.5 and is_cut:
+            radius = min(2 * radius, _MOST_RADIUS)
+    return point
+
+
+def _step(point: Point, bounds: Floats, radius: float) -> tuple[Floats, float, bool]:
+    """The best step of the quadratic model, its gain, and whether `radius` cut it short."""
+    step = np.zeros_like(point.theta)
+    low, high = np.clip(bounds.T - point.theta, -radius, radius)
+    if point.information is None or not (free := low < high).any():
+        return step, 0.0, False
+    gradient, information = point.gradient[free], point.information[np.ix_(free, free)]
+    values, axes = np.linalg.eigh(information)
+    roots = np.sqrt(abs(values) + 1e-9 + 1e-13 * values.max())  # Redundant parameters give zeros.
+    problem = roots[:, None] * axes.T, gradient @ axes / roots, (low[free], high[free])
+    step[free] = own = scipy.optimize.lsq_linear(*problem, method="bvls", tol=1e-14).x
+    return step, float(gradient @ own - own @ information @ own / 2), abs(own).max() > 0.99 * radius
+
+
+def _loss(point: Point, bounds: Floats) -> float:
+    """The log-likelihood that the error of the probes is expected to cost."""
+    if point.information is None:
+        return 0.0
+    inside = np.ix_(*[~np.isclose(bounds, point.theta[:, None]).any(1)] * 2)
+    # However flat a direction is, theta does not move far along it.
+    curvature = (point.information + 0.01 * np.eye(len(bounds)))[inside]
+    return float(np.linalg.solve(curvature, point.scatter[inside]).trace()) / 2
+
+
+def _judged(point: Point, bounds: Floats) -> Optimum:
+    gap = (
+        math.sqrt(abs(_step(point, bounds, _RADIUS)[1])) + math.sqrt(3 * _loss(point, bounds))
+    ) ** 2
+    doubt = (
+        f"the log-likelihood may be {gap:.2g} below its optimum; "
+        "start from the fitted kernel, lower tol or raise alpha"
+    )
+    return Optimum(point.theta, point.value, None if gap <= _MOST_GAP else doubt)
