@@ -13,6 +13,7 @@ import math
 import subprocess
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -133,6 +134,12 @@ def _from_points(points: Any) -> Any:
     return mp.linalg.cholesky(_covariance(points[mp.spatial_order(points)]), tol=TOL)
 
 
+def _loosely(points: Any, tol: float) -> Any:
+    """`_from_points` with the noise added afterwards, as a nugget would tighten a loose `tol`."""
+    k = mp.from_kernel(KERNEL, points[mp.spatial_order(points)], tol=tol)
+    return mp.linalg.cholesky(k + NUGGET * mp.eye(len(points), chunks=k.chunks))
+
+
 def under_tol(repeat: int, n: int = 16384) -> Iterator[Figure]:
     problem = _Problem(n)
 
@@ -144,7 +151,7 @@ def under_tol(repeat: int, n: int = 16384) -> Iterator[Figure]:
 
     with venue("mp.cluster"):
         factor, assembly_too, whole, stored = _in_turns(each_once, repeat)
-    yield problem.figure("From points to log-determinant", whole, assembly_too, 4.0)
+    yield problem.figure("From points to log-determinant", whole, assembly_too, 5.0)
     yield problem.figure("The factor of a stored K", stored, factor, 7.0)
 
 
@@ -172,24 +179,34 @@ def _against_hmatrix(problem: _Problem, logdet: float, repeat: int) -> Iterator[
     def residual(x: Any) -> float:
         return float(np.linalg.norm(problem.times_k(np.c_[x]) - b) / np.linalg.norm(b))
 
-    def each_once() -> list[_Run]:
+    def theirs() -> _Run:
         output = subprocess.check_output(
             [SYSTEM_PYTHON, "-I", script, str(RANGE), str(NUGGET)],
             input=json.dumps([problem.points.tolist(), b[:, 0].tolist()]).encode(),
         )
         seconds, found, x = json.loads(output)
-        ours = problem.ours(lambda: _from_points(problem.points), lambda f: residual(f.solve(b)))
-        return [ours, _Run(Timing(seconds, residual(x), 0, [], {}), found)]
+        return _Run(Timing(seconds, residual(x), 0, [], {}), found)
+
+    def ours(factor: Callable[..., Any], *tol: float) -> _Run:
+        with warnings.catch_warnings(action="ignore", category=mp.AccuracyWarning):
+            return problem.ours(
+                lambda: factor(problem.points, *tol), lambda f: residual(f.solve(b))
+            )
 
     try:
-        ours, peer = _in_turns(each_once, repeat)
+        reached = theirs().timing.error
     except (FileNotFoundError, subprocess.CalledProcessError):
         click.echo(f"OpenTURNS is skipped, as {SYSTEM_PYTHON} has no working HMatrix")
         return
-    figure = problem.figure("From points, against OpenTURNS' HMatrix", ours, peer, None)
-    figure.detail["logdet error"] = abs(ours.logdet / logdet - 1)
-    figure.detail["peer's logdet error"] = abs(peer.logdet / logdet - 1)
-    yield figure
+    tols = [10.0**-digits for digits in range(4, 13)]
+    tol = next(tol for tol in tols if ours(_loosely, tol).timing.error <= reached)
+    *runs, peer = _in_turns(lambda: [ours(_from_points), ours(_loosely, tol), theirs()], repeat)
+    targets = {"": None, f" at its accuracy, with tol={tol:g}": 1.0}
+    for run, (case, target) in zip(runs, targets.items(), strict=True):
+        figure = problem.figure(f"From points, against OpenTURNS' HMatrix{case}", run, peer, target)
+        figure.detail["logdet error"] = abs(run.logdet / logdet - 1)
+        figure.detail["peer's logdet error"] = abs(peer.logdet / logdet - 1)
+        yield figure
 
 
 def likelihood(repeat: int, n: int = 65536) -> Iterator[Figure]:

@@ -283,7 +283,8 @@ def product(result, a, b, c=None, *, alpha=1, beta=1, **options):
     play = 0 if c is None else abs(beta) * c.play
     if a.factored.any() or b.factored.any():
         play = play + abs(alpha) * carried("@", (a, b), (a.play, b.play))
-    in_float64 = (inner + 3) * U64 * terms
+    # Each term may also underflow, by half of the smallest subnormal.
+    in_float64 = (inner + 3) * U64 * terms + inner * abs(alpha) * np.longdouble(2.0**-1074) / 2
     common = {"terms": terms, "keeps_inf": False}
 
     if tol or atol:
