@@ -19,7 +19,7 @@ from dask_gemm_mp.array import kernel_functions
 from dask_gemm_mp.array.algebra import check_tol, from_source
 from dask_gemm_mp.array.labels import labels_of, matched
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.array.tiling import resolve_chunks
+from dask_gemm_mp.array.tiling import chunks_to_factor, resolve_chunks
 from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.formats import Codes, Format, exact_format
 from dask_gemm_mp.graph.fitting import fitted, mirrored
@@ -55,7 +55,8 @@ def spatial_order(points: ArrayLike) -> NDArray[np.intp]:
         raise ValueError("points must be finite, but they hold NaN or inf")
     # Halving keeps the extents of any float64 points finite.
     axes, count = np.atleast_2d(values.T).astype(np.float64, order="C") / 2, len(values)
-    edges = [0, *itertools.accumulate(resolve_chunks(None, (count, count), True)[0])]
+    tilings = chunks_to_factor(count), resolve_chunks(None, (count, count), True)
+    coarse, fine = ([0, *itertools.accumulate(chunks[0])] for chunks in tilings)
     order, groups = np.arange(count), [(0, count)] if axes.size else []
     while groups:
         start, stop = groups.pop()
@@ -63,10 +64,14 @@ def spatial_order(points: ArrayLike) -> NDArray[np.intp]:
         longest = own[np.ptp(own, axis=1).argmax()]
         order[start:stop] = order[start:stop][np.argsort(longest, kind="stable")]
         if stop - start > _LEAF:
-            inner = edges[bisect.bisect_right(edges, start) : bisect.bisect_left(edges, stop)]
+            inner = _between(coarse, start, stop) or _between(fine, start, stop)
             split = inner[len(inner) // 2] if inner else (start + stop) // 2
             groups += (start, split), (split, stop)
     return order
+
+
+def _between(edges: list[int], start: int, stop: int) -> list[int]:
+    return edges[bisect.bisect_right(edges, start) : bisect.bisect_left(edges, stop)]
 
 
 def from_kernel(
@@ -121,6 +126,8 @@ def from_kernel(
         raise ValueError("nugget goes on the diagonal of a symmetric matrix; leave out y or nugget")
     if noise.ndim:
         matched(labels_of(x)[0], labels_of(nugget)[0], "the points and their nuggets")
+    if chunks is None and tol is not None and noise.any():
+        chunks = chunks_to_factor(left.shape[0])
     tiles = resolve_chunks(chunks, (left.shape[0], right.shape[0]), tol is not None)
     if y is None and tiles[0] != tiles[1]:
         raise ValueError("without y the matrix is symmetric, so chunks must cut both axes alike")

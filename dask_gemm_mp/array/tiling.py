@@ -31,6 +31,8 @@ _SIDE, _SIDE_FOR_TOL = 1024, 256
 #: From each of these sides of a matrix up, ``tol`` doubles its tiles. Dense tiles on the diagonal
 #: cost more as tiles grow, and factors less, which balances at a side that grows as √n.
 _LARGE = (4096, 24576)
+#: From this side up to the last of those, a matrix is factored faster with its tiles in pairs.
+_PAIRED = 12288
 #: Default tiles grow rather than outnumber this along an axis, which keeps plans small.
 _MOST_TILES = 128
 #: The client keeps tables with an entry for each tile, and counts bytes in 64 bits.
@@ -95,6 +97,14 @@ def resolve_chunks(
         )
     check_count(len(rows), len(cols))
     return tuple(map(int, rows)), tuple(map(int, cols))
+
+
+def chunks_to_factor(length: int) -> Chunks:
+    """The default tiles under ``tol`` of a square matrix that is made for its Cholesky factor."""
+    axis = resolve_chunks(None, (length, length), True)[0]
+    if _PAIRED <= length < _LARGE[-1]:
+        axis = tuple(sum(axis[n : n + 2]) for n in range(0, len(axis), 2))
+    return axis, axis
 
 
 def _default_axis(length: int, side: int) -> tuple[int, ...]:

@@ -98,7 +98,6 @@ def assemble(blocks: Sequence[Block], shape: tuple[int, int], dtype: np.dtype[An
 def diagonal(block: Block, at: Index, offset: int, length: int, dtype: np.dtype[Any]) -> Any:
     """`length` entries of a diagonal of the tile at a position, as a NumPy array."""
     if isinstance(tile := block.tile(at), Tile):  # Only the diagonal is converted.
-        square = tile.data[max(-offset, 0) :, max(offset, 0) :]
-        tile = tile.holding(square.diagonal()[None, :length].copy())
+        tile = tile.holding(tile.data.diagonal(offset)[None, :length].copy())
         return move(tile.values(dtype)[0], "cpu")
     return block.values(at, dtype).diagonal(offset)[:length].copy()

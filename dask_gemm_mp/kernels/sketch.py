@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, Floats, move
-from dask_gemm_mp.kernels import blocks, meter
+from dask_gemm_mp.devices import Array, Floats, library_of, move
+from dask_gemm_mp.kernels import meter
 from dask_gemm_mp.kernels.probes import SKETCH_SEED
-from dask_gemm_mp.tile import AnyTile, Block, Region
+from dask_gemm_mp.tile import AnyTile, Region
 
 #: The number of vectors. Twice as many would cost a twentieth of compressing a kernel.
 COUNT = 8
@@ -22,8 +22,8 @@ _PIECE = 1024
 class Sketch(NamedTuple):
     """Some tiles' parts of the diagonal and of the product, each by the row at which it begins."""
 
-    diagonal: dict[int, Floats]
-    product: dict[int, Array]  #: Those of single tiles are still on their device.
+    diagonal: dict[int, Array]  #: For a single tile, both are still on its device.
+    product: dict[int, Array]
 
     def whole(self, length: int) -> tuple[Floats, Floats]:
         found = np.zeros(length), np.zeros((length, COUNT))
@@ -61,8 +61,11 @@ def of_tile(tile: AnyTile, region: Region, mirrored: bool, units: tuple[Any, Any
             x = move(vectors(by.start, by.stop) / np.reshape(unit, (-1, 1)), tile.device)
             found.product[to.start] = own.apply(x)
         if (length := min(rows.stop, cols.stop) - (start := max(rows.start, cols.start))) > 0:
-            block, offset = Block(region, {region.index((0, 0)): tile}), rows.start - cols.start
-            found.diagonal[start] = blocks.diagonal(block, (0, 0), offset, length, np.dtype(float))
+            dense = tile.dense()
+            square = dense.data[start - rows.start :, start - cols.start :]
+            found.diagonal[start] = dense.holding(square.diagonal()[None, :length].copy()).values()[
+                0
+            ]
     return found
 
 
@@ -74,4 +77,11 @@ def added(sketches: Iterable[Sketch]) -> Sketch:
             total.diagonal.update(sketch.diagonal)
             for start, values in sketch.product.items():
                 total.product[start] = total.product.get(start, 0) + values
-    return total._replace(product={start: move(x, "cpu") for start, x in total.product.items()})
+    places = [(parts, start) for parts in total for start in parts]
+    if places:  # One copy to the host takes them all.
+        flat = [parts[start].reshape(-1) for parts, start in places]
+        joined = move(library_of(flat[0]).concatenate(flat), "cpu")
+        pieces = np.split(joined, np.cumsum([x.size for x in flat])[:-1])
+        for (parts, start), piece in zip(places, pieces, strict=True):
+            parts[start] = piece.reshape(parts[start].shape)
+    return total

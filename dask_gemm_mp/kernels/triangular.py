@@ -38,6 +38,8 @@ from dask_gemm_mp.tile.memory import transposed
 _METHODS_SHARE = 0.5
 #: log2 of a bound, in budgets, that no method but float64 meets. Its square is still in range.
 _HUGE = 200
+#: A triangle is copied this many rows at a time.
+_STRIP = 64
 
 
 class Accuracy(NamedTuple):
@@ -112,7 +114,14 @@ def given_row(region: Region, dtype: np.dtype[Any], blocks: Sequence[Block]) -> 
 
 def _lower_triangle(values: Array) -> Array:
     """A contiguous copy with zeros above the diagonal, whatever was there."""
-    return library().ascontiguousarray(library().tril(values))
+    if type(values) is not np.ndarray:
+        return library().ascontiguousarray(library().tril(values))
+    # NumPy's tril would read every entry, and a mask as large.
+    out = np.zeros(values.shape, values.dtype)
+    for start in range(0, len(out), _STRIP):
+        own = slice(start, start + _STRIP)
+        out[own, :start], out[own, own] = values[own, :start], np.tril(values[own, own])
+    return out
 
 
 def whole_norms(half: Block) -> tuple[Floats, dict[int, Floats]]:
@@ -221,12 +230,14 @@ def factor_row(
         return broken
     tiles = {(k, j): block.tiles[k, j] for j, block in enumerate(columns) if (k, j) in block.tiles}
     square, half = Region(span, span), halves[-1].tiles[k, k].values()
-    values = (half + transposed(half)).astype(accuracy.format.dtype, order="C", copy=False)
+    values = transposed(half).astype(np.float64, order="C")  # Only its upper triangle counts.
+    values.reshape(-1)[:: len(values) + 1] *= 2
+    values = values.astype(accuracy.format.dtype, copy=False)
     products = _Products(accuracy, square, columns, Block(region, tiles))
     products.taken_from(Block(square, {}), 0).add_to(values)
     if broken := _factor(values, span.starts[0], accuracy.format):
         return broken
-    tiles[k, k] = Tile(_lower_triangle(transposed(values)), accuracy.format)
+    tiles[k, k] = Tile(_lower_triangle(values.T), accuracy.format)
     return sent(Block(region, tiles), copies)
 
 

@@ -1,6 +1,7 @@
 """Scaling by vectors and lazy scalars keeps the formats, and gives a true dask array."""
 
 import pickle
+from dataclasses import replace
 
 import dask.array as da
 import numpy as np
@@ -98,3 +99,17 @@ def test_a_scaled_matrix_that_is_lazy_can_be_made_on_any_grid():
         error(mp.gemm(a.T * W * V[:, None], a * V, grid=(1, 3)), exact.T @ (a.compute() * V)) < 1e-6
     )
     assert error(mp.asarray(a * W[:, None] * V).T[:200], exact.T[:200]) < 1e-14
+
+
+def test_scaled_factors_of_unknown_rank_stay_within_the_stated_bytes():
+    k = mp.testing.covariance(400, "exponential", 0.3, chunks=100, tol=1e-5)
+    # The bound names the fewest float64 directions that take as many bytes as the narrow ones.
+    bound = ((k._matrix.table.bytes // (8 * 201) + 1) * (k.ranks > 0))[..., None]
+    table = replace(k._matrix.table, factors=bound * [1, 0, 0, 0], exact=False)
+    inexact = replace(k._matrix, table=table)
+    found = mp.MixedArray(inexact.scaled(*np.full((2, 400), 3.0), k.dtype, "by three"))
+    room = found._matrix.table.bytes
+    for block in dict(found.persist().expr.hlg).values():
+        assert all(tile.nbytes <= room[index] for index, tile in block.tiles.items())
+    assert (k.ranks > table.ranks).any()
+    np.testing.assert_allclose(found.compute(), 9 * k.compute(), rtol=0, atol=1e-13)

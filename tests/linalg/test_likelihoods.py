@@ -8,6 +8,7 @@ import scipy.linalg
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.array.kernel_functions import roughness
+from dask_gemm_mp.array.tiling import chunks_to_factor
 from dask_gemm_mp.graph import substitution
 from dask_gemm_mp.tolerance.nugget import Nugget
 from support import error, likelihoods
@@ -186,6 +187,12 @@ def test_only_a_rough_kernel_keeps_a_tol_that_the_bound_doubts(f, kept):
     x, noise = points(65536), np.array(0.01)
     nugget = Nugget(noise, lambda: roughness(f, "cpu", x, noise))
     assert (nugget.tightened(1e-8, np.log2(7700), None) == 1e-8) == kept  # The norm for ROUGH.
+
+
+@pytest.mark.parametrize("n", [14000, 16384, 30000])
+def test_the_tiles_of_a_matrix_to_factor_hold_compact_groups_of_points(n):
+    groups = np.split(points(n), np.cumsum(chunks_to_factor(n)[0][:-1]))
+    assert sum(np.ptp(group, axis=0).prod() for group in groups) <= 1  # No two boxes overlap.
 
 
 def test_without_tol_there_is_no_error_and_without_k_no_estimate():

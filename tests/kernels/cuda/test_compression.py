@@ -25,6 +25,8 @@ TILE = 128
 SMOOTH = mp.testing.covariance(3 * TILE, "exponential", 0.1).compute()
 #: The bytes of one number for each row of each tile, as marks take. A tile has 14 times as many.
 VECTOR = 8 * 9 * TILE
+#: The bytes of the diagonal and of its products with a few vectors, which a compression sends once.
+SKETCH = 8 * 3 * TILE * (1 + sketch.COUNT)
 
 
 @pytest.fixture(autouse=True)
@@ -45,15 +47,20 @@ def on_gpu(x):
 
 def assert_no_tile_crosses(gpu, run):
     """The first run may upload the random samples and the tables of formats, which are kept."""
-    run()
+
+    def without_sketch():
+        result = run()
+        if SKETCH in gpu.downloads:
+            gpu.downloads.remove(SKETCH)
+        return result
+
+    without_sketch()
     assert max(gpu.downloads, default=0) <= VECTOR
     gpu.uploads.clear()
     gpu.downloads.clear()
-    result = run()
+    result = without_sketch()
     assert max(gpu.uploads, default=0) <= VECTOR
-    # Each of the three tile rows may also send its product with the vectors of the sketch.
-    sketched = min(gpu.downloads.count(size := 8 * TILE * sketch.COUNT), 3) * size
-    assert sum(gpu.downloads) - sketched < 8 * TILE**2 / 4
+    assert sum(gpu.downloads) < 8 * TILE**2 / 4
     return result
 
 
