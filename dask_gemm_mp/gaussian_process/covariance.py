@@ -20,6 +20,8 @@ from dask_gemm_mp.runtime.workers import live_client
 MOST_UNTILED = 1024
 #: Likewise for this many covariances between the training points and new ones.
 _MOST_UNTILED_ENTRIES = 2**20
+#: With fewer points, dense tiles are faster than compressing them.
+_LEAST_COMPRESSED = 4096
 #: Variances at new points take this many of those covariances at a time, or else two panels.
 _BATCH_ENTRIES, _PANEL = 2**24, 512
 #: The side of the block that shows whether there is any low rank.
@@ -102,7 +104,7 @@ class Covariance:
         # A WhiteKernel shows in kernel.diag(x), but not in kernel(x, x), wherever it stands.
         nugget = self.alpha + np.maximum(kernel.diag(x) - signal, 0)
         tol = self.tol if self._may_compress(signal + nugget) else None
-        chunks = None if tol else 256 if len(x) < 4096 else 512
+        chunks = None if tol else 256 if len(x) < _LEAST_COMPRESSED else 512
         # A function of two arguments is spared the check for noise that `nugget` lacks.
         return cholesky(
             from_kernel(lambda a, b: kernel(a, b), x, None, chunks, nugget=nugget, tol=tol)
@@ -110,8 +112,8 @@ class Covariance:
 
     def _may_compress(self, diagonal: Floats) -> bool:
         """The two ends of the order lie far apart. If their block has no low rank, none has."""
-        if self.tol is None or len(diagonal) < 2 * _SAMPLE:
-            return self.tol is not None
+        if self.tol is None or len(diagonal) < _LEAST_COMPRESSED:
+            return False
         block = self.kernel(self.points[:_SAMPLE], self.points[-_SAMPLE:])
         if not np.isfinite(block).all():
             raise np.linalg.LinAlgError("the matrix holds NaN or inf")

@@ -42,6 +42,8 @@ class Slope(NamedTuple):
     scatter: Floats
     #: The average information (Dᵢw)ᵀK⁻¹(Dⱼw) / 2, which is near minus the Hessian at an optimum.
     information: Floats
+    #: How alike neighbours in L⁻¹y are, in standard deviations of what the model expects.
+    structure: float
 
 
 def slope(covariance: Covariance, white: Floats, colours: int) -> Slope:
@@ -62,7 +64,8 @@ def slope(covariance: Covariance, white: Floats, colours: int) -> Slope:
         raise ValueError(f"the derivatives of {covariance.kernel} hold NaN or inf")
     products = factor.solve_triangular(products.reshape(n, -1)).reshape(n * kept, -1)
     gradient = fit.sum(1) / 2 - targets * (first + second).sum(1) / 4
-    return Slope(gradient, errors @ errors.T, products.T @ products / 2)
+    alike = np.vdot(white[1:], white[:-1]) * math.sqrt(white.size) / (np.vdot(white, white) or 1)
+    return Slope(gradient, errors @ errors.T, products.T @ products / 2, float(alike))
 
 
 def _with_probes(seeds: Floats, colours: int) -> Floats:

@@ -30,7 +30,7 @@ _SAMPLE = 2048
 class GaussianProcessRegressor(_Original):  # type: ignore[misc]
     """scikit-learn's regressor, on compressed tiles, and on the cluster if there is one.
 
-    Up to 1024 training points, it uses dense arrays in this process.
+    Up to 1024 training points, it uses dense arrays in this process, and below 4096 dense tiles.
 
     Parameters
     ----------
@@ -161,10 +161,12 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
             return search.by_function(self.optimizer, evaluate, start, bounds)
         if not is_tiled(len(order)):
             return search.by_lbfgs(evaluate, start, bounds)
-        if len(order) <= 2 * _SAMPLE:
-            return search.by_scoring(evaluate, start, bounds, None)
-        sample = order[np.sort(np.random.default_rng(0).choice(len(order), _SAMPLE, replace=False))]
-        return search.by_scoring(evaluate, start, bounds, partial(self._try, sample))
+        free = [h for h in kernel.hyperparameters if not h.fixed for _ in range(h.n_elements)]
+        is_length, on_sample = np.array([h.name.endswith("length_scale") for h in free]), None
+        if len(order) > 2 * _SAMPLE:
+            drawn = np.random.default_rng(0).choice(len(order), _SAMPLE, replace=False)
+            on_sample = partial(self._try, order[np.sort(drawn)])
+        return search.by_scoring(evaluate, start, bounds, is_length, on_sample)
 
     def _try(self, order: Any, theta: Floats, colours: int) -> search.Point:
         # What is wrong with a trial does not matter. The fitted model warns for itself.

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.optimize
 
-from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.devices import Floats, Mask
 from dask_gemm_mp.gaussian_process.gradient import COLOURS
 
 #: A fit warns if more log-likelihood than this may be left to gain.
@@ -28,6 +28,8 @@ _NEAR, _ENOUGH, _FLAT = 0.5, 2e-3, 1e-5
 _MOST_LOSS, _MOST_COLOURS = 0.005, 512
 #: The trust region's first and largest half side, in theta, and the most steps in it.
 _RADIUS, _MOST_RADIUS, _MOST_STEPS = 1.0, 3.0, 100
+#: With more structure than this left in the residuals, the first lengths times these are tried.
+_MOST_STRUCTURE, _OTHER_LENGTHS = 4.0, 4.0 ** np.arange(-3, 3)
 
 
 class Point(NamedTuple):
@@ -38,6 +40,7 @@ class Point(NamedTuple):
     gradient: Floats
     scatter: Any = None
     information: Any = None
+    structure: float = 0.0
 
 
 class Optimum(NamedTuple):
@@ -71,21 +74,24 @@ def by_function(optimizer: Any, evaluate: Evaluate, start: Floats, bounds: Float
 
 
 def by_scoring(
-    evaluate: Evaluate, start: Floats, bounds: Floats, on_sample: Evaluate | None
+    evaluate: Evaluate, start: Floats, bounds: Floats, is_length: Mask, on_sample: Evaluate | None
 ) -> Optimum:
     """L-BFGS-B, and then scoring.
 
     With very many points, the extreme thetas that L-BFGS-B tries cost too much time and memory. It
     then runs `on_sample`, and its result counts if it beats that of scoring from the start.
     """
-    start = np.clip(start, *bounds.T)
-    point = _approached(on_sample or evaluate, start, bounds)
+    start, colours = np.clip(start, *bounds.T), COLOURS
+    near = _approached(on_sample or evaluate, start, bounds)
+    point = _climbed(evaluate, evaluate(start, colours) if on_sample else near, bounds, colours)
     if on_sample:
-        other, point = point.theta, _climbed(evaluate, evaluate(start, COLOURS), bounds, COLOURS)
-        if evaluate(other, 0).value > point.value:
-            point = evaluate(other, COLOURS)
-    colours = COLOURS
-    point = _climbed(evaluate, point, bounds, colours)
+        point = _or_better(evaluate, point, bounds, [near.theta])
+    if point.structure > _MOST_STRUCTURE and is_length.any():
+        # Wrong lengths give a local optimum that takes the signal for noise.
+        others = [
+            np.where(is_length, start + shift, point.theta) for shift in np.log(_OTHER_LENGTHS)
+        ]
+        point = _or_better(evaluate, point, bounds, others)
     while _loss(point, bounds) > _MOST_LOSS and colours < _MOST_COLOURS:
         colours *= 4
         point = _climbed(evaluate, evaluate(point.theta, colours), bounds, colours)
@@ -135,6 +141,14 @@ def _climbed(evaluate: Evaluate, point: Point, bounds: Floats, colours: int) -> 
         elif share > 0.5 and is_cut:
             radius = min(2 * radius, _MOST_RADIUS)
     return point
+
+
+def _or_better(evaluate: Evaluate, point: Point, bounds: Floats, others: list[Floats]) -> Point:
+    """`point`, or where scoring leads from the best of `others` if that beats it."""
+    best = max((evaluate(np.clip(x, *bounds.T), 0) for x in others), key=lambda x: x.value)
+    if not best.value > point.value:
+        return point
+    return _climbed(evaluate, evaluate(best.theta, COLOURS), bounds, COLOURS)
 
 
 def _step(point: Point, bounds: Floats, radius: float) -> tuple[Floats, float, bool]:

@@ -20,8 +20,15 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
+from threadpoolctl import threadpool_limits
 
-from dask_gemm_mp.gaussian_process import GaussianProcessRegressor, covariance, gradient, regressor
+from dask_gemm_mp.gaussian_process import (
+    GaussianProcessRegressor,
+    covariance,
+    gradient,
+    regressor,
+    search,
+)
 from dask_gemm_mp.gaussian_process.derivatives import derived
 from support import stock_cluster
 
@@ -29,10 +36,18 @@ START = Constant() * Matern() + WhiteKernel()
 FITTED = Constant() * Matern(0.3) + WhiteKernel(0.01)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _one_blas_thread():
+    """On matrices this small, more threads only wait for each other."""
+    with threadpool_limits(1):
+        yield
+
+
 @pytest.fixture
 def tiled(monkeypatch):
     """Few points take the path of many."""
     monkeypatch.setattr(covariance, "MOST_UNTILED", 0)
+    monkeypatch.setattr(covariance, "_LEAST_COMPRESSED", 512)
     monkeypatch.setattr(covariance, "_MOST_UNTILED_ENTRIES", 10_000)
 
 
@@ -109,7 +124,7 @@ def test_derivatives_are_scikit_learns(kernel):
         assert_allclose(np.dstack(np.broadcast_arrays(value, *by_theta)), block, atol=1e-13)
 
 
-@pytest.mark.parametrize(("targets", "normalize"), [(None, False), (1, True), (3, True)])
+@pytest.mark.parametrize(("targets", "normalize"), [(None, False), (3, True)])
 def test_attributes_and_predictions_are_in_the_users_order(either, targets, normalize):
     x, y = data(600, targets=targets)
     kernel = 2 * (Matern([0.3, 0.6]) + WhiteKernel(0.01)) * kernels.DotProduct()
@@ -127,14 +142,16 @@ def test_attributes_and_predictions_are_in_the_users_order(either, targets, norm
 
 def test_deviations_at_many_points_come_in_batches(either, monkeypatch):
     monkeypatch.setattr(covariance, "_BATCH_ENTRIES", 1)
-    ours, theirs = both(*data(600), FITTED, optimizer=None)
+    ours, theirs = both(*data(600, targets=1), FITTED, optimizer=None, normalize_y=True)
     new = data(2100)[0]
-    assert_allclose(*(m.predict(new, return_std=True) for m in (ours, theirs)), atol=1e-5)
+    assert_allclose(
+        *(m.predict(new, return_std=True) for m in (ours, theirs)), atol=1e-5, strict=True
+    )
 
 
 @pytest.mark.parametrize("targets", [None, 6])
 def test_the_gradient_is_within_its_stated_error(tiled, targets):
-    ours, theirs = both(*data(800, targets=targets), FITTED + Constant(0.1), optimizer=None)
+    ours, theirs = both(*data(600, targets=targets), FITTED + Constant(0.1), optimizer=None)
     theta = ours.kernel_.theta + 0.3
     value, exact = theirs.log_marginal_likelihood(theta, True)
     point = ours._evaluate(theta, gradient.COLOURS)
@@ -142,7 +159,7 @@ def test_the_gradient_is_within_its_stated_error(tiled, targets):
     errors = np.sqrt(point.scatter.diagonal())
     assert (abs(point.gradient - exact) < 4 * errors).all()
     assert (errors**2 < (targets or 1) * point.information.diagonal() / 16)[:3].all()
-    assert_allclose(ours._evaluate(theta, 800).gradient, exact, rtol=1e-4)
+    assert_allclose(ours._evaluate(theta, 600).gradient, exact, rtol=1e-4)
     assert_allclose(ours.log_marginal_likelihood(theta, True)[1], point.gradient)
 
 
@@ -173,15 +190,27 @@ def test_a_fit_reaches_scikit_learns_optimum(tiled, kernel, options):
     assert ours.log_marginal_likelihood() == pytest.approx(reached, abs=0.01)
 
 
-def test_a_sample_finds_the_optimum_that_scoring_misses(tiled, monkeypatch, capsys):
+@pytest.mark.parametrize("rescue", ["none", "sample", "lengths"])
+def test_a_fit_escapes_from_taking_the_signal_for_noise(tiled, monkeypatch, capsys, rescue):
     monkeypatch.setattr(regressor, "_SAMPLE", 100)
+    if rescue != "sample":
+        monkeypatch.setattr(search, "_approached", lambda evaluate, start, _: evaluate(start, 0))
+    if rescue != "lengths":
+        monkeypatch.setattr(search, "_MOST_STRUCTURE", np.inf)
     x, y = data(220, 1, frequency=40)
-    x, y, kernel = 5 * x, 3 * y, Constant() * RBF() + WhiteKernel()
-    ours = GaussianProcessRegressor(kernel, verbose=True).fit(x, y)
-    assert (
-        ours.log_marginal_likelihood() > Original(kernel).fit(x, y).log_marginal_likelihood() - 0.05
-    )
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        model = GaussianProcessRegressor(Constant() * RBF() + WhiteKernel(), verbose=True)
+        assert (model.fit(5 * x, 3 * y).score(5 * x, 3 * y) > 0.9) == (rescue != "none")
     assert {line.split()[0] for line in capsys.readouterr().out.splitlines()} == {"100", "220"}
+
+
+def test_a_fit_takes_more_probes_or_warns(tiled, monkeypatch):
+    monkeypatch.setattr(search, "COLOURS", 2)
+    ours, theirs = both(*data(200), FITTED)
+    assert ours.log_marginal_likelihood() > theirs.log_marginal_likelihood() - 0.05
+    monkeypatch.setattr(search, "_MOST_COLOURS", 2)
+    with pytest.warns(ConvergenceWarning, match="below its optimum"):
+        ours.fit(*data(200))
 
 
 def test_few_points_give_scikit_learns_fit_and_restarts():
@@ -243,8 +272,8 @@ def test_data_frames_of_float32(either):
 
 
 @pytest.mark.parametrize(("dimension", "tol"), [(2, 1e-8), (50, None)])
-def test_only_points_with_low_rank_are_compressed(dimension, tol):
-    x, y = data(1100, dimension)
+def test_only_points_with_low_rank_are_compressed(tiled, dimension, tol):
+    x, y = data(800, dimension)
     ours, theirs = both(x, y, Matern(dimension / 4), alpha=0.1, optimizer=None)
     lower = ours._covariance.factor.L
     assert (lower.ranks >= 0).any() == (lower.tol is not None) == (tol is not None)
@@ -260,12 +289,12 @@ def test_before_a_fit_it_is_the_prior():
 
 
 def test_a_grid_search_over_a_pipeline(tiled):
-    def search(cls):
+    def scores(cls):
         pipeline = make_pipeline(StandardScaler(), cls(Matern(), optimizer=None))
         grid = {"gaussianprocessregressor__alpha": [0.01, 10]}
         return GridSearchCV(pipeline, grid, cv=2).fit(*data(100)).cv_results_["mean_test_score"]
 
-    assert_allclose(search(GaussianProcessRegressor), search(Original), atol=1e-5)
+    assert_allclose(scores(GaussianProcessRegressor), scores(Original), atol=1e-5)
 
 
 def test_a_model_outlives_its_cluster(tiled):
