@@ -16,6 +16,7 @@ from dask_gemm_mp.planning.balance import balanced
 from dask_gemm_mp.planning.cubes import volumes, without_repeats
 from dask_gemm_mp.planning.machine import CPU, Machine
 from dask_gemm_mp.planning.problem import A, B, Choice, Matrix, Problem
+from dask_gemm_mp.tile.table import TileTable
 
 #: Panels may take this fraction of what A, B and the sums take, or this many bytes.
 _PANEL_SHARE, _PANEL_FLOOR = 0.3, 32 * 2**20
@@ -98,6 +99,9 @@ def decide(problem: Problem, choice: Choice, layout: Layout) -> Strategy:
     wide = any(m.format is FLOAT64 for m in methods) or choice.tolerance is not None
     # The bytes of an entry of a sum. Each format of a task has an array for its sums.
     sum_size = 12 if len(methods) > 1 else 8 if wide else 4
+    tables = problem.a.table, problem.b.table
+    if choice.compresses and all(t.factors is not None and _is_small(t) for t in tables):
+        sum_size //= 2  # Most sums will be factors. If not, each is held in float64 alone.
     stationary = _stationary(problem, layout, machine)
     remote = [_is_remote(problem, side, layout, machine, stationary) for side in (A, B)]
     by_lines = remote.index(True) if sum(remote) == 1 and stationary is None else None
@@ -153,6 +157,11 @@ def decide(problem: Problem, choice: Choice, layout: Layout) -> Strategy:
         1, min(math.ceil(len(inner.groups) / rounds), int(len(inner.groups) / max(least, 1)))
     )
     return Strategy(layout, inner, stationary, False, by_lines, step)
+
+
+def _is_small(table: TileTable) -> bool:
+    """Whether it takes under a byte for each entry."""
+    return bool(table.bytes.sum() < math.prod(table.shape))
 
 
 def _suits_rings(problem: Problem, choice: Choice, layout: Layout, rounds: int) -> bool:
