@@ -126,27 +126,29 @@ class Covariance:
         constant = y.shape[1] * factor.logdet() + y.size * math.log(2 * math.pi)
         return white, -float(np.vdot(white, white) + constant) / 2
 
-    def means(self, new: Any, weights: Floats) -> Floats:
+    def means(self, kernel: Kernel, new: Any, weights: Floats) -> Floats:
         """kernel(new, points) @ weights."""
         if self._wants_tiles(new):
-            return from_kernel(self.kernel, new, self.points, _PANEL).matmat(weights)
-        return np.vstack([self.kernel(part, self.points) @ weights for part in self._batches(new)])
+            return from_kernel(kernel, new, self.points, _PANEL).matmat(weights)
+        return np.vstack([kernel(part, self.points) @ weights for part in self._batches(new)])
 
-    def explained_variances(self, new: Any) -> Floats:
+    def explained_variances(self, kernel: Kernel, new: Any) -> Floats:
         """By how much the training points reduce the variance at each new point."""
-        return np.hstack([np.asarray((self._white(x) ** 2).sum(0)) for x in self._batches(new)])
+        return np.hstack(
+            [np.asarray((self._white(kernel, x) ** 2).sum(0)) for x in self._batches(new)]
+        )
 
-    def explained_covariance(self, new: Any) -> Floats:
+    def explained_covariance(self, kernel: Kernel, new: Any) -> Floats:
         """Likewise for each pair of new points."""
-        white = self._white(new)
+        white = self._white(kernel, new)
         return np.asarray(gemm(white.T, white) if self._wants_tiles(new) else white.T @ white)
 
-    def _white(self, new: Any) -> Any:
+    def _white(self, kernel: Kernel, new: Any) -> Any:
         """L⁻¹·kernel(points, new), which is a dask array if it is large."""
         factor = self.factor
         if not self._wants_tiles(new):
-            return factor.solve_triangular(np.asarray(self.kernel(self.points, new), np.float64))
-        cross = from_kernel(self.kernel, self.points, new, (factor.L.chunks[0], _PANEL))
+            return factor.solve_triangular(np.asarray(kernel(self.points, new), np.float64))
+        cross = from_kernel(kernel, self.points, new, (factor.L.chunks[0], _PANEL))
         return factor.solve_triangular(cross.to_dask())
 
     def _wants_tiles(self, new: Any) -> bool:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import dask
@@ -85,12 +86,8 @@ def _forms(covariance: Covariance, vectors: da.Array, kept: int) -> tuple[Floats
     groups = [(_held(covariance.points[s]), part) for s, part in zip(spans, parts, strict=True)]
     kernel, size = _held(covariance.kernel), covariance.kernel.n_dims
     pairs = list(itertools.combinations_with_replacement(range(len(spans)), 2))
-    tasks = [
-        dask.delayed(_pair)(
-            kernel, size, kept, workers.concurrent, *groups[i], *groups[j] * (i < j)
-        )
-        for i, j in pairs
-    ]
+    task = partial(dask.delayed(_pair), kernel, size, kept, workers.concurrent)
+    tasks = [task(*groups[i], *groups[j]) if i < j else task(*groups[i]) for i, j in pairs]
     forms, products = np.zeros((size, vectors.shape[1])), np.zeros((len(vectors), kept, size))
     for (i, j), (own, left, right) in zip(pairs, dask.compute(*tasks), strict=True):
         forms += own
@@ -114,11 +111,8 @@ def _pair(
     with share_cores(sharers), np.errstate(all="ignore"):
         for i in range(0, len(a), _TILE):
             for j in range(0 if other else i, len(b), _TILE):
-                rows, cols, mirrored = (
-                    slice(i, i + _TILE),
-                    slice(j, j + _TILE),
-                    bool(other) or i < j,
-                )
+                rows, cols = slice(i, i + _TILE), slice(j, j + _TILE)
+                mirrored = bool(other) or i < j
                 for k, d in enumerate(derived(kernel, a[rows], b[cols] if mirrored else None)[1]):
                     if np.ndim(d) == 0 and d == 0:
                         continue

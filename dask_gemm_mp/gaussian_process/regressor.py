@@ -96,7 +96,7 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         sklearn.exceptions.ConvergenceWarning
             If the log-likelihood may be more than 0.05 below its optimum, or a bound is reached.
         AccuracyWarning
-            If the fitted model's log-likelihood may be off by more than 0.01.
+            If `tol` may put the fitted model's log-likelihood off by more than 0.01.
         """
         self._validate_params()
         check_tol(self.tol)
@@ -225,17 +225,17 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
             return super().predict(X, return_std, return_cov)
         if not hasattr(self, "_covariance"):
             raise NotFittedError("the last fit failed, so there is no model to predict with")
-        covariance = self._covariance
-        kernel, scale = covariance.kernel, self._y_train_std
+        # Users change kernel_ after a fit, to predict one of its terms or to leave out the noise.
+        covariance, kernel, scale = self._covariance, self.kernel_, self._y_train_std
         new = _widened(kernel, validate_data(self, X, reset=False, **_form(kernel)))
         weights = self.alpha_.reshape(len(self.alpha_), -1)[covariance.order]
-        mean = _by_target(covariance.means(new, weights) * scale + self._y_train_mean)
+        mean = _by_target(covariance.means(kernel, new, weights) * scale + self._y_train_mean)
         if return_cov:
-            joint = kernel(new) - covariance.explained_covariance(new)
+            joint = kernel(new) - covariance.explained_covariance(kernel, new)
             return mean, _by_target(joint[..., None] * scale**2)
         if not return_std:
             return mean
-        variances = kernel.diag(new) - covariance.explained_variances(new)
+        variances = kernel.diag(new) - covariance.explained_variances(kernel, new)
         if (least := variances.min()) < 0:
             message = f"rounding made variances as low as {least:.1e}, which are taken as 0"
             warnings.warn(message, AccuracyWarning, stacklevel=2)

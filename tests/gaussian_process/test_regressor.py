@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.optimize
+from distributed import futures_of
 from numpy.testing import assert_allclose
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.gaussian_process import GaussianProcessRegressor as Original
@@ -22,6 +23,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 from threadpoolctl import threadpool_limits
 
+from dask_gemm_mp import AccuracyWarning
 from dask_gemm_mp.gaussian_process import (
     GaussianProcessRegressor,
     covariance,
@@ -48,6 +50,7 @@ def tiled(monkeypatch):
     """Few points take the path of many."""
     monkeypatch.setattr(covariance, "MOST_UNTILED", 0)
     monkeypatch.setattr(covariance, "_LEAST_COMPRESSED", 512)
+    monkeypatch.setattr(gradient, "_TILE", 100)
     monkeypatch.setattr(covariance, "_MOST_UNTILED_ENTRIES", 10_000)
 
 
@@ -245,6 +248,30 @@ def test_a_bound_warns_once(tiled):
     assert_allclose(np.exp(model.kernel_.theta), 0.5)
 
 
+def test_only_the_fitted_model_warns_of_its_accuracy(tiled):
+    def twice(objective, theta, bounds):
+        return theta, min(objective(theta + step, eval_gradient=False) for step in (0, 0.1))
+
+    model = GaussianProcessRegressor(Matern(0.03, nu=0.5), alpha=0, optimizer=twice, tol=1e-2)
+    with pytest.warns(AccuracyWarning, match="likelihood") as caught:
+        model.fit(*data(600))
+    assert len(caught) == 1
+
+
+def test_one_term_of_the_fitted_kernel_predicts_alone(either):
+    ours, theirs = both(*data(300), FITTED + kernels.DotProduct(), optimizer=None)
+    for model in (ours, theirs):
+        model.kernel_ = model.kernel_.k1.k1
+    assert_same_predictions(ours, theirs, data(40)[0])
+
+
+def test_a_constant_target(either):
+    x, kernel = data(50)[0], Matern(0.3, "fixed") + WhiteKernel(0.1)
+    with pytest.warns(ConvergenceWarning, match="lower bound"):
+        model = GaussianProcessRegressor(kernel, normalize_y=True).fit(x, np.full(50, 0.1))
+    assert_allclose(model.predict(x + 0.1), 0.1)
+
+
 def test_words_as_points(either):
     rng = np.random.default_rng(0)
     words = ["".join(rng.choice(list("abc"), rng.integers(1, 12))) for _ in range(300)]
@@ -299,11 +326,13 @@ def test_a_grid_search_over_a_pipeline(tiled):
 
 def test_a_model_outlives_its_cluster(tiled):
     x, y = data(600)
-    with stock_cluster():
+    with stock_cluster() as client:
         ours, theirs = both(x, y, FITTED, optimizer=None)
         found, exact = (m.log_marginal_likelihood(START.theta, True)[1] for m in (ours, theirs))
         assert_allclose(found, exact, atol=0.5)
         assert_same_predictions(ours, theirs, x[:40])
+        client.cancel(futures_of(ours._covariance.factor.L))
+        assert_same_predictions(ours, theirs, x[:1])
         pickled = pickle.dumps(ours)
     assert len(pickled) < 200 * len(x)
     for model in (ours, pickle.loads(pickled)):
