@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import dask
 import numpy as np
 
 from dask_gemm_mp.devices import Floats
@@ -29,6 +30,8 @@ _NEARLY_EVEN = -0.25
 _STEPS = 4
 #: No pivot of a positive semidefinite kernel is below this share of its nugget, once rounded.
 _LEAST_PIVOT = 0.9
+#: Probes travel in a graph, at 128 bytes a row. Dask's warning of that is of no use to the user.
+_QUIET = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
 
 
 @dataclass(eq=False)
@@ -76,13 +79,15 @@ class Errors:
         """The errors of a log-likelihood from storing K, and from factoring it."""
         if not self.diagonal.size or not (self.meant or self.lower.table.tol):
             return 0.0, 0.0
-        sides = [(self.in_units.units, self.in_units.residual), *self._lost_in_storage()]
-        solved = self._solve(np.hstack([residual for _, residual in sides]))
-        parts = np.hsplit(solved, [sides[0][1].shape[1]])
+        # As many probes as the sketch has are enough, and a solve with them is faster.
+        units, residual = self.in_units.units, self.in_units.residual
+        fewer = residual[:, : sketch.COUNT] * math.sqrt(residual.shape[1] / sketch.COUNT)
+        sides = [(units, fewer), *self._lost_in_storage()]
+        parts = np.hsplit(self._solve(np.hstack([x for _, x in sides])), len(sides))
         with np.errstate(all="ignore"):
             own, *stored = (
                 float(np.exp2(log2_norm(units[:, None] * x)))
-                for (units, _), x in zip(sides, parts, strict=False)
+                for (units, _), x in zip(sides, parts, strict=True)
             )
         return MARGIN * (stored[0] if stored else self._bound_for_storage()), MARGIN * own
 
@@ -90,8 +95,8 @@ class Errors:
         """The units of K's probes, and what K lacks times them; nothing if it has none to use."""
         if not (self.meant and self.meant.probes):
             return []
-        (rows, cols), product, _ = vectors.with_terms(self.meant.probes)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), dask.config.set(_QUIET):
+            (rows, cols), product, _ = vectors.with_terms(self.meant.probes)
             omega = sketch.vectors(0, len(rows)) / cols[:, None]
             lost = rows[:, None] * product - vectors.apply_sum([self.half, self.half.T], omega)
         return [(cols, lost)] if np.isfinite(lost).all() else []
@@ -115,7 +120,8 @@ class Errors:
         return float(np.linalg.norm(x, 2))
 
     def _solve(self, b: Floats) -> Floats:
-        return substitution.solve(self.lower, b, (False, True))
+        with dask.config.set(_QUIET):
+            return substitution.solve(self.lower, b, (False, True))
 
     @cached_property
     def advice(self) -> str:
