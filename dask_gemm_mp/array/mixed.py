@@ -21,6 +21,7 @@ from dask_gemm_mp.array.labels import UNLABELLED, Labels
 from dask_gemm_mp.array.operators import UFUNCS, arithmetic
 from dask_gemm_mp.graph import outputs, vectors
 from dask_gemm_mp.graph.matrix import LazyMatrix
+from dask_gemm_mp.graph.meant import noted
 from dask_gemm_mp.kernels.blocks import assemble
 from dask_gemm_mp.runtime import callers, collection
 from dask_gemm_mp.runtime.plugin import prepare_cluster
@@ -171,7 +172,7 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         prepare_cluster()
         # Dask reads some borrowed attributes once for each chunk, so the graph is built only once.
         if getattr(self, "_chunked", None) is None:
-            self._chunked = outputs.to_dask(self._matrix)
+            self._chunked = noted(outputs.to_dask(self._matrix), self.tol)
         return copy.copy(self._chunked)  # type: ignore[return-value]
 
     def with_precision(

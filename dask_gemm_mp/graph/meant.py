@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle  # type: ignore[import-untyped]
+import dask.array as da
 import numpy as np
 
 from dask_gemm_mp.devices import Floats
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 #: Exact terms keep their graphs alive, so a long chain of sums gives up its product.
 _MOST_TERMS = 4
+#: The name under which a layer of a dask array notes a ``tol``.
+_NOTE = "stored with tol"
 
 
 class Term(NamedTuple):
@@ -89,12 +92,21 @@ class Meant:
 def meant_by(matrix: LazyMatrix) -> Meant | None:
     """None if no ``tol`` has touched `matrix`.
 
-    A product, or an old store, has only its ``tol``. It is taken to have spent that twice: on its
-    operands, and on itself.
+    A product, an old store, or a dask array made from stored tiles has only a ``tol``. It is taken
+    to have spent that twice: on its operands, and on itself.
     """
-    if matrix.meant is None and matrix.table.tol is not None:
-        return Meant(0.0, 2 * matrix.table.tol)
-    return matrix.meant
+    if matrix.meant is not None:
+        return matrix.meant
+    notes = (layer.collection_annotations or {} for layer in matrix.graph.layers.values())
+    tol = max([matrix.table.tol or 0.0, *(note.get(_NOTE, 0.0) for note in notes)])
+    return Meant(0.0, 2 * tol) if tol else None
+
+
+def noted(array: da.Array, tol: float | None) -> da.Array:
+    """`array`, whose graph now tells what is made from it that `tol` has stored its values."""
+    if tol and (layer := getattr(array.dask, "layers", {}).get(array.name)) is not None:
+        layer.collection_annotations = {**(layer.collection_annotations or {}), _NOTE: tol}
+    return array
 
 
 def of_sum(left: LazyMatrix, sign: float, right: LazyMatrix, tol: float) -> Meant | None:

@@ -112,8 +112,10 @@ CARRIERS = {
     "stored again": lambda k, _: k.with_precision(tol=1e-13),
     "slice": lambda k, _: k[20:390, 20:390],
     "elementwise": lambda k, _: k * np.ones((N, N)),
+    "dask": lambda k, _: k + 1e-3,
+    "sides and NumPy": lambda k, _: k * np.ones(N) + np.zeros((N, N)),
 }
-BOUNDED = "slice", "elementwise"
+BOUNDED = "slice", "elementwise", "dask", "sides and NumPy"
 
 
 @pytest.fixture(scope="module")
