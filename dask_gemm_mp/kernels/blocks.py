@@ -97,7 +97,6 @@ def assemble(blocks: Sequence[Block], shape: tuple[int, int], dtype: np.dtype[An
 
 def diagonal(block: Block, at: Index, offset: int, length: int, dtype: np.dtype[Any]) -> Any:
     """`length` entries of a diagonal of the tile at a position, as a NumPy array."""
-    if isinstance(tile := block.tile(at), Tile):  # Only the diagonal is converted.
-        tile = tile.holding(tile.data.diagonal(offset)[None, :length].copy())
-        return move(tile.values(dtype)[0], "cpu")
-    return block.values(at, dtype).diagonal(offset)[:length].copy()
+    rows, cols = (slice(start, start + length) for start in (max(-offset, 0), max(offset, 0)))
+    square = block.dense_tile(at).part(rows, cols)
+    return move(square.holding(square.data.diagonal()[None].copy()).values(dtype)[0], "cpu")
