@@ -57,8 +57,10 @@ class TileTable:
 
     @property
     def is_symmetric(self) -> bool:
-        square = self.chunks[0] == self.chunks[1]
-        return self.structure == "symmetric" or (self.structure == "diagonal" and square)
+        """Whether it equals its transpose, in its formats too."""
+        if self.structure == "diagonal":
+            return self.chunks[0] == self.chunks[1] and np.array_equal(self.codes, self.codes.T)
+        return self.structure == "symmetric"
 
     def following(self, *sources: TileTable) -> TileTable:
         """This table, with the structure that working on `sources` entry by entry keeps.

@@ -88,3 +88,9 @@ def test_adding_a_numpy_array_keeps_the_factors_where_it_is_zero(other):
     np.testing.assert_array_equal(total.ranks[untouched], k.ranks[untouched])
     assert (total.ranks > 0).any()
     assert error(total, k.compute() + other) < 1e-8
+
+
+def test_a_diagonal_matrix_with_a_lopsided_map_follows_the_rules_of_any_other():
+    names = [["float16", "float64"], ["float32", "bfloat16"]]
+    a = mp.eye(9, 5).with_precision(names)
+    assert (a @ a).precision.names.tolist() == [["float64", "float64"], ["float32", "float64"]]
