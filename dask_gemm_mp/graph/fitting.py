@@ -25,6 +25,7 @@ from dask_gemm_mp.graph.surveying import surveyed
 from dask_gemm_mp.kernels import blocks, survey
 from dask_gemm_mp.kernels.compress import LEAST_SIDE
 from dask_gemm_mp.kernels.survey import Request
+from dask_gemm_mp.placement import Layout
 from dask_gemm_mp.runtime.task import URGENT, listed
 from dask_gemm_mp.tile import Block, Region, Span
 from dask_gemm_mp.tile.table import TileTable, log2_total
@@ -53,8 +54,9 @@ def fitted(
     whole, before, asked = matrix.table, meant_by(matrix), tol
     symmetric = whole.structure == "symmetric"
     below = np.tril(np.full(whole.codes.shape, symmetric), -1)
-    if symmetric and only is not None:
-        matrix = only(np.triu(whole.codes))
+    if only is not None:
+        layout = _in_few_blocks(matrix)
+        matrix = only(np.triu(whole.codes) if symmetric else whole.codes).dealt(layout)
     spread = min(math.sqrt(min(matrix.table.codes.shape)) / 2, _MOST_SPREAD)
     request = Request(
         *(math.log2(tol), max(math.prod(matrix.shape), 1), matrix.dtype),
@@ -80,7 +82,8 @@ def fitted(
     dense = np.where((table.ranks >= 0) | copied, np.uint8(ZERO.code), table.codes)
     plain = table if np.array_equal(dense, table.codes) else TileTable(table.chunks, dense)
     if only is not None or may_change(matrix):
-        source = matrix if only is None else only(np.where(dense, matrix.table.codes, dense))
+        wanted = np.where(dense, matrix.table.codes, dense)
+        source = matrix if only is None else only(wanted).dealt(matrix.layout)
         result = unchanged(source, marks, asked, plain)
     else:
         result = in_formats(matrix, plain)
@@ -94,6 +97,13 @@ def fitted(
     noise = nugget and (asked, float(nugget.variances.min()))
     lost = 2.0 ** min(fit.log_error, 1023)
     return result.meaning(replace(meant, error=meant.error + lost, nugget=noise))
+
+
+def _in_few_blocks(matrix: LazyMatrix) -> Layout:
+    """Compressed blocks are so small that their tasks would cost more than their work."""
+    layout, size = matrix.layout, matrix.workers.block_size
+    rows, cols = (axis.joined(2, size.largest or size.limit) for axis in (layout.rows, layout.cols))
+    return replace(layout, rows=rows, cols=cols)
 
 
 def in_formats(matrix: LazyMatrix, table: TileTable) -> LazyMatrix:
