@@ -11,7 +11,6 @@ import functools
 import json
 import math
 import subprocess
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -23,13 +22,12 @@ from typing import Any, NamedTuple
 import click
 import dask.array as da
 import numpy as np
-import psutil
 import scipy.linalg
 from distributed import futures_of
 from threadpoolctl import threadpool_limits
 
 import dask_gemm_mp as mp
-from benchmarks.factors import exponential, once, ordered_points
+from benchmarks.factors import exponential, once, ordered_points, resident_bytes
 from benchmarks.harness import WORKERS, Figure, Timing, forget, held, speed, venue
 
 RANGE, NUGGET, TOL = 0.1, 0.01, 1e-8
@@ -212,22 +210,12 @@ def _against_hmatrix(problem: _Problem, logdet: float, repeat: int) -> Iterator[
 def likelihood(repeat: int, n: int = 65536) -> Iterator[Figure]:
     """The peak of the resident memory of all processes together. Its error is the audit's."""
     points, y = ordered_points(n, 2), np.random.default_rng(1).standard_normal(n)
-    done, me, sizes = threading.Event(), psutil.Process(), []
-
-    def watch(processes: list[psutil.Process]) -> None:
-        while not done.wait(0.05):
-            sizes.append(sum(p.memory_info().rss for p in processes))
-
-    with venue("mp.cluster"), ThreadPoolExecutor(1) as pool:
-        watcher, start = pool.submit(watch, [me, *me.children(recursive=True)]), time.perf_counter()
-        try:
-            factor = mp.linalg.cholesky(_covariance(points), tol=TOL)
-            z = factor.solve_triangular(y)
-            value = -(z @ z + factor.logdet() + n * math.log(2 * math.pi)) / 2
-            timing = Timing(time.perf_counter() - start, factor.error, 0, [], {})
-        finally:
-            done.set()
-        watcher.result()
+    with venue("mp.cluster"), resident_bytes() as sizes:
+        start, factor = time.perf_counter(), mp.linalg.cholesky(_covariance(points), tol=TOL)
+        z = factor.solve_triangular(y)
+        value = -(z @ z + factor.logdet() + n * math.log(2 * math.pi)) / 2
+        timing = Timing(time.perf_counter() - start, factor.error, 0, [], {})
         detail = {"log-likelihood": value, "factor, GB": factor.L.nbytes / 1e9}
+        detail["likelihood error"] = factor.likelihood_error
     name = f"GB for a log-likelihood, n={n}"
     yield Figure("cholesky", name, max(sizes) / 1e9, at_most=4.0, ours=timing, detail=detail)
