@@ -100,8 +100,12 @@ def decide(problem: Problem, choice: Choice, layout: Layout) -> Strategy:
     # The bytes of an entry of a sum. Each format of a task has an array for its sums.
     sum_size = 12 if len(methods) > 1 else 8 if wide else 4
     tables = problem.a.table, problem.b.table
-    if choice.compresses and all(t.factors is not None and _is_small(t) for t in tables):
-        sum_size //= 2  # Most sums will be factors. If not, each is held in float64 alone.
+    thin = choice.compresses and all(t.factors is not None and _is_small(t) for t in tables)
+    share = math.prod(map(sum, layout.chunks)) / layout.size
+    # Sums of factors are small, so a worker's share may be one block where dense sums would need
+    # two. Larger shares gain little by that, and their decoded directions take much memory.
+    if thin and share * (sum_size // 2) <= _BLOCK_SHARE * memory:
+        sum_size //= 2
     stationary = _stationary(problem, layout, machine)
     remote = [_is_remote(problem, side, layout, machine, stationary) for side in (A, B)]
     by_lines = remote.index(True) if sum(remote) == 1 and stationary is None else None
