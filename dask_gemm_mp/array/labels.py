@@ -1,40 +1,105 @@
-"""The labels of DataFrames and DataArrays. We pair entries by position, so they only warn."""
+"""The labels of tables, which decide which rows and columns belong together.
+
+Along the axis that a product sums over, the order does not show in the result, so the second
+operand is reordered to match the first. Any other axes that disagree are refused, as a result has
+no visible labels that could tell which order it has.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import copy
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
 
 from dask.base import is_dask_collection
 
-from dask_gemm_mp.runtime.callers import warn
-
-#: A pandas Index, or None, for each axis.
-Labels = tuple[Any, ...]
+#: The labels along one axis, or None if it has none.
+Axis = Sequence[Hashable] | None
+#: The labels along each axis.
+Labels = tuple[Axis, ...]
 UNLABELLED: Labels = (None, None)
+
+Labelled = TypeVar("Labelled")
 
 
 def labels_of(x: Any) -> Labels:
+    """The labels of a `MixedArray`, or of pandas' or xarray's objects, for each axis."""
     kind = type(x)
     if hasattr(kind, "_labels"):
         return tuple(x._labels)
     if hasattr(kind, "dims") and hasattr(kind, "indexes"):
-        return tuple(x.indexes.get(dim) for dim in x.dims)
+        return tuple(_read_index(x.indexes.get(dim)) for dim in x.dims)
     if hasattr(kind, "loc") and hasattr(kind, "axes"):
-        return tuple(None if is_dask_collection(axis) else axis for axis in x.axes)
-    return UNLABELLED
+        return tuple(map(_read_index, x.axes))
+    return (None,) * max(getattr(x, "ndim", 2), 2)
 
 
-def matched(first: Any, second: Any, what: str) -> Any:
-    """The labels of two axes that are paired. Warn if a label of both is at different positions."""
+def _read_index(index: Any) -> Axis:
+    if index is None or is_dask_collection(index):
+        return None
+    if hasattr(index, "step"):
+        return range(index.start, index.stop, index.step)
+    # NaN is not equal to itself, so a missing label becomes None.
+    return tuple(index.to_flat_index().to_numpy(object, na_value=None))
+
+
+def with_labels(array: Labelled, rows: Axis, columns: Axis) -> Labelled:
+    """A copy of the `MixedArray` `array` that has these labels."""
+    result: Any = copy.copy(array)
+    result._labels = tuple(None if axis is None else tuple(axis) for axis in (rows, columns))
+    return result  # type: ignore[no-any-return]
+
+
+def matched(first: Axis, second: Axis, what: str) -> Axis:
+    """The labels of two axes whose entries are paired by position, or an error if they disagree.
+
+    Axes that have no label in common say nothing about each other, and so may be paired.
+    """
     if first is None or second is None:
         return second if first is None else first
-    if not first.equals(second):
-        ours, theirs = first.to_flat_index().tolist(), second.to_flat_index().tolist()
-        shared = set(ours) & set(theirs)
-        pairs = zip(ours, theirs, strict=False)
-        if pair := next(((p, q) for p, q in pairs if p != q and {p, q} & shared), None):
-            warn(
-                f"the labels of {what} are in different orders, and entries are paired by "
-                f"position: {pair[0]!r} meets {pair[1]!r}. Align them first, as with reindex"
+    if first == second or set(first).isdisjoint(second):
+        return first
+    for ours, theirs in zip(first, second, strict=False):
+        if ours != theirs:
+            raise ValueError(
+                f"the labels of {what} differ, or are in different orders: {ours!r} meets "
+                f"{theirs!r}. Give both the same labels, as with reindex, or pair the entries by "
+                "position with .to_numpy(), or with .to_dask() for a MixedArray"
             )
     return first
+
+
+def matched_axes(operands: Sequence[Any], what: str) -> Labels:
+    """The labels of an elementwise result. Axes are paired from the last, as in broadcasting."""
+    found: dict[int, Axis] = {}
+    for x in operands:
+        own = labels_of(x)[: getattr(x, "ndim", 0)]
+        for axis, labels in enumerate(own, start=-len(own)):
+            found[axis] = matched(found.get(axis), labels, what)
+    return found.get(-2), found.get(-1)
+
+
+def align_for_product(a: Any, b: Any) -> Any:
+    """`b`, with its rows in the order of the columns of `a` if the two have the same labels."""
+    axis = max(getattr(b, "ndim", 2) - 2, 0)
+    wanted = _last_axis(a)
+    present = next(iter(labels_of(b)[axis:]), None)
+    if wanted is None or present is None or wanted == present:
+        return b
+    position = {label: n for n, label in enumerate(present)}
+    is_permutation = len(position) == len(present) == len(wanted) and set(wanted) == set(position)
+    if not is_permutation:
+        matched(wanted, present, "A's columns and B's rows")
+        return b
+    order = [position[label] for label in wanted]
+    if order == list(range(len(order))):
+        return b
+    if hasattr(b, "iloc"):
+        return b.iloc[order]
+    if hasattr(b, "isel"):
+        return b.isel({b.dims[axis]: order})
+    return b._take_rows(order)
+
+
+def _last_axis(x: Any) -> Axis:
+    return next(reversed(labels_of(x)), None)

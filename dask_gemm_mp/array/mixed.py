@@ -17,7 +17,7 @@ from dask_gemm_mp import devices, maps
 from dask_gemm_mp.array import algebra, protocols, tiling
 from dask_gemm_mp.array.delegation import LikeDaskArray
 from dask_gemm_mp.array.inputs import array_like, to_matrix
-from dask_gemm_mp.array.labels import UNLABELLED, Labels
+from dask_gemm_mp.array.labels import UNLABELLED, Labels, align_for_product, matched_axes
 from dask_gemm_mp.array.operators import UFUNCS, arithmetic
 from dask_gemm_mp.graph import outputs, vectors
 from dask_gemm_mp.graph.matrix import LazyMatrix
@@ -216,6 +216,12 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         labels = (x if x is None else x[s] for x, s in zip(self._labels, (rows, cols), strict=True))
         return MixedArray(tiling.sliced(self._matrix, (rows, cols)), tuple(labels))
 
+    def _take_rows(self, order: list[int]) -> MixedArray:
+        """The rows in another order. Tiles then mix their rows, so all get `dtype`'s format."""
+        rows, columns = self._labels
+        values = self.to_dask()[order].rechunk(self.chunks)
+        return MixedArray(to_matrix(values), (rows and tuple(rows[n] for n in order), columns))
+
     def __setitem__(self, index: Any, value: Any) -> None:
         """Assign as to a dask array. Every tile then has the format of `dtype`."""
         array = self.to_dask()
@@ -297,6 +303,7 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         >>> mp.eye(3, chunks=2).matvec([1, 2, 3])
         array([1., 2., 3.])
         """
+        x = align_for_product(self, x)
         values = np.asarray(x if isinstance(x, MixedArray) else devices.move(array_like(x), "cpu"))
         if values.ndim not in (1, 2) or len(values) != self.shape[1]:
             raise ValueError(f"cannot multiply shapes {self.shape} and {values.shape}")
@@ -330,6 +337,8 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
             for name, known in UFUNCS.items():
                 if ufunc is known and not isinstance(inputs[0], MixedArray):
                     return arithmetic(name, *inputs)
+        if method == "__call__" and ufunc.signature is None:
+            matched_axes(inputs, "the operands")
         return getattr(ufunc, method)(*protocols.as_dask(inputs), **protocols.as_dask(kwargs))
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:

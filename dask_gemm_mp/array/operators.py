@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_gemm_mp.array import algebra, protocols, tiling
 from dask_gemm_mp.array.inputs import array_like, is_complex, to_matrix
-from dask_gemm_mp.array.labels import labels_of, matched
+from dask_gemm_mp.array.labels import labels_of, matched_axes
 from dask_gemm_mp.array.scaled import Scale, is_scale, scaled
 from dask_gemm_mp.devices import scalar
 from dask_gemm_mp.graph.matrix import LazyMatrix
@@ -45,9 +45,7 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
         return scaled(matrix, Scale(UFUNCS[name], other))
     sides = array_like(left), array_like(right)
     np.broadcast_shapes(sides[0].shape, sides[1].shape)
-    # Axes are paired from the last, as in broadcasting.
-    pairs = zip(labels_of(left)[::-1], labels_of(right)[::-1], strict=False)
-    labels = tuple(matched(*pair, "the two operands") for pair in pairs)[::-1]
+    labels = matched_axes((left, right), "the two operands")
     if name == "truediv" or sides[0].shape != sides[1].shape:
         return UFUNCS[name](*protocols.as_dask((left, right)))
     matrices = [x for x in sides if isinstance(x, LazyMatrix)]

@@ -17,6 +17,7 @@ from typing import Any
 
 import dask.array as da
 
+from dask_gemm_mp.array.labels import align_for_product
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.graph.compressing import with_compressed_operands
 from dask_gemm_mp.graph.probing import probe, probe_scrambled
@@ -112,6 +113,7 @@ def gemm(
     options = ProductOptions(
         alpha, beta, precision, compute, tol, atol, conversion, device, grid, seed
     )
+    B = align_for_product(A, B)
     if is_general(A, B, C, options):
         return general_product(A, B, C, options, _real_product)
     return _real_product(A, B, C, options)
@@ -126,7 +128,7 @@ def _real_product(A: Any, B: Any, C: Any, options: ProductOptions) -> Any:
         raise MemoryError(refusal)
     if schedule.choice.warning:
         warnings.warn(schedule.choice.warning, AccuracyWarning, stacklevel=caller_level())
-    result = MixedArray(build(schedule, aligned.workers))
+    result = MixedArray(build(schedule, aligned.workers), aligned.labels)
     return result if aligned.squeeze is None else result.to_dask()[aligned.squeeze]
 
 
@@ -176,6 +178,7 @@ def plan(
     options = ProductOptions(
         alpha, beta, precision, compute, tol, atol, conversion, device, grid, seed
     )
+    B = align_for_product(A, B)
     if is_general(A, B, C, options):
         raise TypeError(
             "plan describes one product of real matrices, so it takes no stacks and no complex "

@@ -8,7 +8,6 @@ import dask.array as da
 import numpy as np
 
 from dask_gemm_mp.array.inputs import array_like
-from dask_gemm_mp.array.labels import labels_of, matched
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.formats import FLOAT64, exact_format
 from dask_gemm_mp.graph import vectors
@@ -41,7 +40,6 @@ def vector_product(a: Any, b: Any, options: ProductOptions) -> da.Array | None:
         matrix = matrix.on(find_workers("auto"))
     if matrix.workers.device != "cpu":
         return None
-    matched(labels_of(a)[1 if on_left else 0], labels_of(b)[0], "A's columns and B's rows")
     return vectors.product(matrix, x if isinstance(x, da.Array) else x.astype(np.float64), dtype)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array as da
@@ -13,7 +13,7 @@ import scipy.sparse
 
 from dask_gemm_mp import devices, maps
 from dask_gemm_mp.array.inputs import are_transposes, array_like, to_matrix
-from dask_gemm_mp.array.labels import Labels, labels_of, matched
+from dask_gemm_mp.array.labels import UNLABELLED, Labels, labels_of, matched
 from dask_gemm_mp.array.tiling import check_count, common_cuts, resolve_chunks
 from dask_gemm_mp.formats import FLOAT32, exact_format
 from dask_gemm_mp.graph.matrix import LazyMatrix
@@ -39,6 +39,7 @@ class Aligned:
     problem: Problem
     workers: Workers
     squeeze: Squeeze
+    labels: Labels = UNLABELLED  #: Those of the result.
 
 
 def align(a: Any, b: Any, c: Any, options: ProductOptions, *, pretend: bool = False) -> Aligned:
@@ -49,7 +50,8 @@ def align(a: Any, b: Any, c: Any, options: ProductOptions, *, pretend: bool = Fa
     options = options.checked()
     operands, squeeze = _in_matching_tiles(a, b, c, options)
     workers = workers_for(operands, options.device, options.grid, pretend)
-    return align_on(workers, operands, options, squeeze)
+    aligned = align_on(workers, operands, options, squeeze)
+    return replace(aligned, labels=_result_labels(a, b, c, squeeze))
 
 
 def align_on(
@@ -103,7 +105,6 @@ def _in_matching_tiles(a: Any, b: Any, c: Any, options: ProductOptions) -> tuple
     x = array_like(a)
     y, z = x if same else array_like(b), None if c is None else array_like(c)
     squeeze = _check_shapes(x, y, z)
-    _check_labels(labels_of(a)[: len(x.shape)], labels_of(b)[: len(y.shape)], labels_of(c))
     x, y = (_with_facts(array, options.alpha, for_tol) for array in (x, y))
     z = _with_facts(z, options.beta, for_tol)
     transposes = are_transposes(x, y)
@@ -142,11 +143,17 @@ def _with_facts(x: Any, weight: float, for_tol: bool) -> Any:
     return measured(x) if for_tol and x.workers.names else x.known
 
 
-def _check_labels(a: Labels, b: Labels, c: Labels) -> None:
-    matched(a[-1], b[0], "A's columns and B's rows")
-    outer = [(x, "A's rows") for x in a[:-1]] + [(x, "B's columns") for x in b[1:]]
-    for (labels, name), own in zip(outer, c, strict=False):
-        matched(labels, own, f"{name} and of C")
+def _result_labels(a: Any, b: Any, c: Any, squeeze: Squeeze) -> Labels:
+    """The labels of A's rows and B's columns, which those of C must match."""
+    has_rows, has_columns = (part != 0 for part in squeeze or (None, None))
+    rows = labels_of(a)[0] if has_rows else None
+    columns = labels_of(b)[1] if has_columns else None
+    of_c = labels_of(c)
+    if has_rows:
+        rows = matched(rows, of_c[0], "A's rows and of C")
+    if has_columns:
+        columns = matched(columns, of_c[-1], "B's columns and of C")
+    return rows, columns
 
 
 def result_shape(a: Any, b: Any, c: Any) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Integers, labelled tables, sparse matrices, arrays on disk, and the limits on tiles."""
+"""Integers, tables, sparse matrices, arrays on disk, and the limits on tiles."""
 
 import pickle
 import tracemalloc
@@ -11,7 +11,6 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import sparse
-import xarray as xr
 import zarr
 from numpy.testing import assert_array_equal
 
@@ -45,26 +44,6 @@ def test_small_integers_give_exact_results(tmp_path):
 def test_integers_are_not_rounded_to_a_declared_float32():
     with pytest.raises(TypeError, match="would be rounded"):
         mp.from_function(lambda r, c: np.array([[2**24 + 1]]), (1, 1), dtype="f4").compute()
-
-
-@pytest.mark.parametrize("wrap", [pd.DataFrame, xr.DataArray, lambda x: mp.asarray(x).persist()])
-def test_labels_in_different_orders_warn(wrap):
-    table = pd.DataFrame(normal(3, 3), list("abc"), list("abc"))
-    x, rows, cols = map(wrap, (table, table.iloc[::-1], table.iloc[:, ::-1]))
-    for call, cause in [
-        (lambda: mp.gemm(x, rows), "A's columns and B's rows"),
-        (lambda: mp.gemm(x, table["a"].iloc[::-1]), "A's columns and B's rows"),
-        (lambda: (2 * mp.asarray(rows)).T @ mp.asarray(x), "A's columns and B's rows"),
-        (lambda: mp.gemm(x, x, rows), "A's rows and of C"),
-        (lambda: mp.gemm(x, x, cols), "B's columns and of C"),
-        (lambda: mp.asarray(x) - cols, "the two operands"),
-    ]:
-        with pytest.warns(UserWarning, match=f"{cause} are in different orders") as caught:
-            call()
-        assert caught[0].filename == __file__
-    values = table.to_numpy()
-    for same in (x, mp.asarray(rows)[::-1], pd.DataFrame(values), values):
-        assert error(mp.gemm(x, same, x), values @ values + values) < 1e-14
 
 
 def test_nullable_and_mixed_columns():
