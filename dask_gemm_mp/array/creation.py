@@ -12,6 +12,7 @@ from dask.tokenize import tokenize
 
 from dask_gemm_mp import maps
 from dask_gemm_mp.array.algebra import from_source
+from dask_gemm_mp.array.copying import CopiedFunction
 from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.array.labels import labels_of
 from dask_gemm_mp.array.mixed import MixedArray
@@ -65,8 +66,8 @@ def from_function(
     """A matrix whose tiles are made on the workers by ``f(rows, cols)``.
 
     `f` gets two slices and returns that part of the matrix, in a dtype that `dtype` holds. It may
-    be called more than once for a tile, and must give the same values each time. It is called
-    later, so do not change what it reads. The other arguments are those of `asarray`.
+    be called more than once for a tile, and must give the same values each time. It is copied at
+    the call, with the variables that it reads. The other arguments are those of `asarray`.
 
     Examples
     --------
@@ -79,7 +80,8 @@ def from_function(
     if not callable(f):
         raise TypeError(f"f must be a function of two slices, not {type(f).__name__}")
     fmt = exact_format(np.dtype(dtype), narrow=precision is not None)
-    source = Source("from_function", tokenize(f, fmt.name), fmt, f)
+    copy = CopiedFunction(f, "f")
+    source = Source("from_function", tokenize(copy.token, fmt.name), fmt, copy)
     tiles = resolve_chunks(chunks, shape, tol is not None)
     return MixedArray(from_source(source, tiles, precision, tol, seed))
 

@@ -68,7 +68,8 @@ def as_chunks(x: Any) -> da.Array:
     if isinstance(x, OnDisk):
         meta = np.empty((0, 0), x.dtype)
         return da.from_array(x, chunks, name=False, getitem=_read, meta=meta)  # type: ignore[no-any-return]
-    x = x.tocsr(copy=True) if scipy.sparse.issparse(x) else _snapshot(devices.move(x, "cpu"))
+    # Dask copies a dense array itself.
+    x = x.tocsr(copy=True) if scipy.sparse.issparse(x) else devices.move(x, "cpu")
     meta = np.empty((0,) * x.ndim, x.dtype)
     return da.from_array(x, chunks, name=False, asarray=False, meta=meta)  # type: ignore[no-any-return]
 
@@ -154,21 +155,14 @@ def to_matrix(
         data, token, sample = x, uuid.uuid4().hex, None
     else:
         # A scheduler need not have CuPy, so arrays that go to one inside a graph go as NumPy's.
-        data = sample = _snapshot(devices.move(x, "cpu") if live_client() else x)
+        placed = devices.move(x, "cpu") if live_client() else x
+        # It is read later. Even a read-only array is copied, as other views may write to it.
+        data = sample = placed.copy(order="K")
         small = isinstance(x, np.ndarray) and x.nbytes <= _HASHED_BYTES
         # Dask's own tokens do not tell the float8 dtypes apart.
         token = tokenize(x.tobytes(), x.shape, str(x.dtype)) if small else uuid.uuid4().hex
     source = Source("asarray", token, fmt, data, devices.device_of(sample))
     return from_source(source, tiles, precision, tol, seed)
-
-
-def _snapshot(x: Any) -> Any:
-    """The array is read later, so it must not see what the caller writes to `x` meanwhile."""
-    if isinstance(x, np.ndarray):
-        root = x.base if isinstance(x.base, np.ndarray) else x
-        if not root.flags.writeable:
-            return x
-    return x.copy(order="K")
 
 
 def are_transposes(a: Any, b: Any) -> bool:

@@ -7,7 +7,7 @@ import itertools
 import numbers
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -21,7 +21,7 @@ from dask_gemm_mp.array.labels import labels_of, matched
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.array.tiling import chunks_to_factor, resolve_chunks
 from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import Codes, Format, exact_format
+from dask_gemm_mp.formats import Codes, exact_format
 from dask_gemm_mp.graph.fitting import fitted, mirrored
 from dask_gemm_mp.graph.matrix import LazyMatrix
 from dask_gemm_mp.graph.recipes import Source
@@ -91,11 +91,13 @@ def from_kernel(
     ----------
     kernel
         ``kernel(x[rows], y[cols])`` gives that part of the matrix, as scikit-learn's kernels do.
-        It must give the same values each time. It is copied at the call, and tried on a few points.
+        It must give the same values each time, whatever other points it gets. It is copied at the
+        call, with the variables that it reads, and tried on a few points.
     x, y
         Points, one in each row, which keep their order; see `spatial_order`. Without `y`, the
-        matrix is that of `x` with itself. It is then exactly symmetric, and only the tiles of one
-        triangle are evaluated. The kernel gets CuPy points and sparse rows as such.
+        matrix is ``kernel(x)``, with the noise of a WhiteKernel, or ``kernel(x, x)`` if the kernel
+        needs two arguments. It must be symmetric, and one triangle is mirrored; give ``y=x`` for
+        any other. The kernel gets CuPy points and sparse rows as such.
     chunks, precision, tol
         As in `asarray`. Without `y`, a mix is placed on the upper triangle and mirrored.
     nugget
@@ -126,13 +128,34 @@ def from_kernel(
         raise ValueError("nugget goes on the diagonal of a symmetric matrix; leave out y or nugget")
     if noise.ndim:
         matched(labels_of(x)[0], labels_of(nugget)[0], "the points and their nuggets")
-    if chunks is None and tol is not None and noise.any():
-        chunks = chunks_to_factor(left.shape[0])
+    original = kernel
+    kernel, token = kernel_functions.snapshot(original)
+    from_gpu = "gpu" in map(devices.device_of, (x, y))
+    device = kernel_functions.device_for(kernel, left, right) if from_gpu else "cpu"
     tiles = resolve_chunks(chunks, (left.shape[0], right.shape[0]), tol is not None)
+    one_tile = len(tiles[0]) * len(tiles[1]) == 1
+    own = kernel_functions.OwnNoise("copies")
+    if left.shape[0] and right.shape[0]:
+        kernel_functions.check_copy(original, kernel, device, left, right)
+        if y is None:
+            own = kernel_functions.own_noise(original, kernel, device, left, one_tile)
+    added = np.asarray(noise + own.missing)
+    noise = np.asarray(np.maximum(added + own.included, 0))
+    if chunks is None and tol is not None and noise.any():
+        tiles = resolve_chunks(chunks_to_factor(left.shape[0]), (left.shape[0],) * 2, True)
     if y is None and tiles[0] != tiles[1]:
         raise ValueError("without y the matrix is symmetric, so chunks must cut both axes alike")
-    from_gpu = "gpu" in map(devices.device_of, (x, y))
-    source = _source(kernel, left, right, tiles, noise if y is None else None, fmt, from_gpu)
+    if left.shape[0] and right.shape[0] and len(tiles[0]) * len(tiles[1]) > 1:
+        kernel_functions.check_other_points(kernel, device, left, right)
+    rows = _by_tile(left, tiles[0])
+    if y is None:
+        nuggets = _by_tile(added, tiles[0]) if added.ndim else dict.fromkeys(rows, float(added))
+        checks_all = kernel_functions.may_be_indices(left)
+        function = KernelTiles(kernel, rows, rows, nuggets, fmt, device, own.call, checks_all)
+    else:
+        function = KernelTiles(kernel, rows, _by_tile(right, tiles[1]), None, fmt, device)
+    token = tokenize(token, left, added if y is None else right, y is None, fmt.name, device)
+    source = Source("from_kernel", token, fmt, function, device)
     if y is not None:
         return MixedArray(from_source(source, tiles, precision, tol))
 
@@ -143,8 +166,7 @@ def from_kernel(
     exact = mirrored(only(codes), TileTable(tiles, codes, structure="symmetric"))
     if tol is None:
         return MixedArray(exact)
-    copied = cast("KernelTiles", source.data)
-    roughness = partial(kernel_functions.roughness, copied.kernel, source.device, left, noise)
+    roughness = partial(kernel_functions.roughness, kernel, device, left, noise)
     return MixedArray(fitted(exact, tol, only, Nugget(noise, roughness) if noise.any() else None))
 
 
@@ -165,24 +187,6 @@ def _variances(nugget: Any, count: int) -> Floats:
         where = f" at point {bad[0]}" if values.ndim else ""
         raise ValueError(f"nugget must be finite and at least 0, not {values.flat[bad[0]]}{where}")
     return values.astype(np.float64)
-
-
-def _source(
-    kernel: Any, x: Any, y: Any, tiles: maps.Chunks, nugget: Floats | None, fmt: Format, gpu: bool
-) -> Source:
-    """The source of the kernel as it is now. `gpu` says that the points came from one."""
-    kernel, token = kernel_functions.snapshot(kernel)
-    device = kernel_functions.device_for(kernel, x, y) if gpu else "cpu"
-    if x.shape[0] and y.shape[0] and len(tiles[0]) * len(tiles[1]) > 1:
-        kernel_functions.warn_of_other_points(kernel, device, x, y)
-    rows, noise = _by_tile(x, tiles[0]), None
-    if nugget is not None:
-        kernel_functions.warn_of_lost_noise(kernel, device, x, nugget)
-        noise = _by_tile(nugget, tiles[0]) if nugget.ndim else dict.fromkeys(rows, float(nugget))
-    cols = _by_tile(y, tiles[1]) if nugget is None else rows
-    function = KernelTiles(kernel, rows, cols, noise, fmt, device)
-    token = tokenize(token, x, y, nugget, fmt.name, device)
-    return Source("from_kernel", token, fmt, function, device)
 
 
 def _both_points(x: Any, y: Any) -> tuple[Any, Any]:

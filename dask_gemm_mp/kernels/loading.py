@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse
@@ -12,14 +12,17 @@ import scipy.sparse
 from dask_gemm_mp import devices
 from dask_gemm_mp.devices import Array, device_of, library_of, move
 from dask_gemm_mp.formats import FLOAT64, Codes, Format, exact_format
+from dask_gemm_mp.kernels.rounding import agree, roundoff
 from dask_gemm_mp.tile import Block, Region, Tile
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.memory import transposed
 
 TileFunction = Callable[[slice, slice], Any]
+#: How a kernel is called for points with themselves: k(x), k(x, x), or k(x, x.copy()).
+OwnCall = Literal["alone", "twice", "copies"]
 
-#: Rounding moves a kernel's values by less than this share of the largest.
-MOST_ROUNDING = 1e-3
+#: Of a tile off the diagonal, this many rows and as many columns are checked for symmetry.
+_MIRRORED_LINES = 4
 #: This many rows at a time are compared with columns. More would collide in the cache.
 _COMPARED_ROWS = 32
 
@@ -47,7 +50,7 @@ class SparseTiles:
 class KernelTiles:
     """A tile function that applies a kernel to the points of a tile's rows and columns."""
 
-    kernel: Callable[[Any, Any], Any]
+    kernel: Callable[..., Any]
     #: For the (start, stop) of each tile row, and of each tile column, its points.
     rows: dict[tuple[int, int], Any]
     cols: dict[tuple[int, int], Any]
@@ -56,23 +59,73 @@ class KernelTiles:
     format: Format  #: The format that was promised to hold the kernel's values.
     #: Where the kernel gets its points. They wait on the host, as a scheduler need not have CuPy.
     device: str
+    own_call: OwnCall = "copies"  #: How a symmetric matrix gets the tiles on its diagonal.
+    #: Whether all of a tile is checked for symmetry, and not just some of its rows and columns.
+    checks_all: bool = False
 
     def __call__(self, rows: slice, cols: slice) -> Any:
         x, y = self.rows[rows.start, rows.stop], self.cols[cols.start, cols.stop]
         if 0 in (shape := (x.shape[0], y.shape[0])):
             return np.zeros(shape, self.format.dtype)
-        device = "gpu" if self.device == "gpu" and devices.gpu_available() else "cpu"
-        # The kernel gets copies, which it may change.
-        raw = self.kernel(move(x.copy(), device), move(y.copy(), device))
-        if self.nugget is None or rows != cols:
-            return raw
-        result = _symmetric(_to_tile(raw, shape, self.format).values())
-        noise = self.nugget[rows.start, rows.stop]
+        if self.nugget is None:
+            return self._evaluate(x, y)
+        if rows == cols:
+            return self._diagonal_tile(x, self.nugget[rows.start, rows.stop])
+        raw = self._evaluate(x, y)
+        values = _to_tile(raw, shape, self.format).values()
+        for i, j in self._checked_parts(rows, cols):
+            mirror = self._values(y[j], x[i])
+            self._check_mirror(values[i, j], mirror.T, x[i], y[j], roundoff(raw, x))
+        return raw
+
+    def _given(self, points: Any) -> Any:
+        """A copy for the kernel, which may change it."""
+        on_gpu = self.device == "gpu" and devices.gpu_available()
+        return move(points.copy(), "gpu" if on_gpu else "cpu")
+
+    def _evaluate(self, x: Any, y: Any) -> Any:
+        return self.kernel(self._given(x), self._given(y))
+
+    def _values(self, x: Any, y: Any) -> Array:
+        return _to_tile(self._evaluate(x, y), (x.shape[0], y.shape[0]), FLOAT64).values()
+
+    def _diagonal_tile(self, x: Any, noise: Any) -> Array:
+        raw = call_on_own(self.kernel, self._given(x), self.own_call)
+        values = _to_tile(raw, (x.shape[0], x.shape[0]), self.format).values()
+        xp = library_of(values)
+        if is_symmetric(values):
+            result = values.copy()
+        else:
+            mirror = transposed(values)
+            self._check_mirror(values, mirror, x, x, roundoff(raw, x))
+            result = xp.where(xp.tri(len(values), dtype=bool), mirror, values)
         noise = move(noise, device_of(result)) if np.ndim(noise) else noise
-        library_of(result).fill_diagonal(result, result.diagonal() + noise)
+        xp.fill_diagonal(result, result.diagonal() + noise)
         if self.format.itemsize < 4:  # CuPy lacks most of these dtypes.
             result = move(result, "cpu")
         return result.astype(self.format.dtype, copy=False)
+
+    def _checked_parts(self, rows: slice, cols: slice) -> list[tuple[slice, slice]]:
+        """The parts of a tile whose mirror images are evaluated too. Each point is in some."""
+        whole = slice(None)
+        if self.checks_all:
+            return [(whole, whole)]
+        # Other tiles of the same points start at other lines.
+        generator = np.random.default_rng((rows.start, cols.start))
+        steps = (max((x.stop - x.start) // _MIRRORED_LINES, 1) for x in (rows, cols))
+        some_rows, some_cols = (slice(int(generator.integers(n)), None, n) for n in steps)
+        return [(some_rows, whole), (whole, some_cols)]
+
+    def _check_mirror(self, values: Array, mirror: Array, x: Any, y: Any, eps: float) -> None:
+        def stretched(factor: float) -> Array:
+            # Only the change counts, as `values` may hold noise that kernel(x, y) lacks.
+            return values + (self._values(x * factor, y * factor) - self._values(x, y))
+
+        if not agree(values, mirror, eps, stretched):
+            raise ValueError(
+                "the kernel is not symmetric, or its values depend on the other points that it is "
+                "given: kernel(a, b) is not kernel(b, a).T. Give y=x for an unsymmetric matrix"
+            )
 
     def within(self, region: Region) -> KernelTiles:
         """Only what `region` needs. Tasks share the arrays, so a graph holds each point once."""
@@ -84,6 +137,13 @@ class KernelTiles:
         return replace(self, rows=rows, cols=cols, nugget=nugget)
 
 
+def call_on_own(kernel: Callable[..., Any], points: Any, how: OwnCall) -> Any:
+    """The kernel's matrix of `points` with themselves."""
+    if how == "alone":
+        return kernel(points)
+    return kernel(points, points if how == "twice" else points.copy())
+
+
 def is_symmetric(values: Array) -> bool:
     """Whether a square array equals its transpose. Each pair of entries is compared once."""
     step = _COMPARED_ROWS if type(values) is np.ndarray else max(len(values), 1)
@@ -91,16 +151,6 @@ def is_symmetric(values: Array) -> bool:
         (values[: n + step, n : n + step] == values[n : n + step, : n + step].T).all()
         for n in range(0, len(values), step)
     )
-
-
-def _symmetric(values: Array) -> Array:
-    """A new array with the upper triangle of `values`, which must be nearly symmetric, mirrored."""
-    if is_symmetric(values):
-        return values.copy()
-    xp, mirror = library_of(values), transposed(values)
-    if abs(values - mirror).max() > MOST_ROUNDING * abs(values).max():
-        raise ValueError("the kernel is not symmetric; give the points as y too")
-    return xp.where(xp.tri(len(values), dtype=bool), mirror, values)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,9 @@
 """The inputs that users bring, and the right result for each."""
 
+import importlib
+import sys
+import threading
+
 import dask
 import dask.array as da
 import ml_dtypes
@@ -300,3 +304,72 @@ def test_bad_options(options, kind, cause, no_compute):
 def test_bad_chunks(chunks):
     with pytest.raises(ValueError, match="does not tile"):
         mp.standard_normal((4, 4), chunks)
+
+
+def test_a_function_is_copied_with_what_it_reads():
+    made = [mp.from_function(lambda i, j: np.full((2, 2), v), (2, 2)) for v in (1.0, 2.0, 3.0)]  # noqa: B023
+    values, state = np.ones((2, 2)), {"factor": 4.0}
+    made.append(mp.from_function(lambda i, j: state["factor"] * values[i, j], (2, 2)))
+    values[:], state["factor"] = 5, 1.0
+    made.append(mp.from_function(lambda i, j: state["factor"] * values[i, j], (2, 2)))
+    assert [x[0, 0] for x in dask.compute(*made)] == [1, 2, 3, 4, 5]
+
+
+def test_a_function_that_cannot_be_copied_is_refused():
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"f cannot be copied.*lock"):
+        mp.from_function(lambda i, j: np.full((1, 1), lock.locked()), (1, 1))
+
+
+OWN_MODULE = """
+import contextlib
+import threading
+import numpy as np
+
+LOCK = {lock}
+level = 0.0
+
+def tile(rows, cols):
+    with LOCK:
+        return np.full((1, 1), level)
+
+class Model:
+    factor = 1.0
+
+    def __call__(self, rows, cols):
+        return self.factor * tile(rows, cols)
+"""
+
+
+@pytest.mark.parametrize("venue", [None, "client"])
+def test_the_variables_of_the_users_own_modules_are_copied(venue, request, tmp_path, monkeypatch):
+    if venue:
+        request.getfixturevalue(venue)
+    # A lock is taken from the module itself, which these workers cannot import.
+    lock = "contextlib.nullcontext()" if venue else "threading.Lock()"
+    (tmp_path / "own_model.py").write_text(OWN_MODULE.format(lock=lock))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "own_model", raising=False)
+    own, made = importlib.import_module("own_model"), []
+    for own.level, own.Model.factor in (1.0, 10.0), (2.0, 100.0):
+        functions = own.tile, own.Model(), lambda i, j: np.full((1, 1), -own.level)
+        made += [mp.from_function(f, (1, 1)) for f in functions]
+    own.level = 7.0
+    assert [x.item() for x in dask.compute(*made)] == [1, 10, -1, 2, 200, -2]
+    assert (own.level, own.Model.factor) == (7, 100)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: np.lib.stride_tricks.as_strided(x, writeable=False),
+        lambda x: np.frombuffer(memoryview(x).toreadonly()).reshape(x.shape),
+        lambda x: _read_only(x.base),
+    ],
+)
+def test_a_read_only_array_is_copied_as_others_may_write_to_it(view):
+    x = np.ones((3, 3))[:]
+    given = view(x)
+    lazy = mp.asarray(given), mp.gemm(given, given), da.eye(3).mp_matmul(given[None])
+    x[:] = 0
+    assert [result.sum() for result in dask.compute(*lazy)] == [9, 27, 9]

@@ -1,6 +1,5 @@
 """`from_kernel` and `spatial_order`."""
 
-import functools
 import pickle
 import threading
 
@@ -17,6 +16,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import dask_gemm_mp as mp
 from support import error, watch_memory
+from support.spies import uncopied
 
 
 def exponential(a, b):
@@ -25,15 +25,6 @@ def exponential(a, b):
 
 def gaussian(a, b):
     return np.exp(-cdist(a, b, "sqeuclidean"))
-
-
-#: The numbers of the points of each call to `counted`. A copy of a closure would count elsewhere.
-CALLS = []
-
-
-def counted(kernel, a, b):
-    CALLS.append((a[:, 2].astype(int), b[:, 2].astype(int)))
-    return kernel(a[:, :2], b[:, :2])
 
 
 def points(n, d=2, seed=0):
@@ -75,17 +66,24 @@ def test_the_boxes_of_default_tiles_do_not_overlap(n):
     ],
 )
 def test_one_triangle_is_evaluated_at_most_twice(kernel, options, bound, workers):
-    x, watched = points(500), functools.partial(counted, kernel)
-    CALLS.clear()
+    @uncopied
+    def watched(a, b):
+        calls.append((a[:, 2].round().astype(int), b[:, 2].round().astype(int)))
+        return kernel(a[:, :2], b[:, :2])
+
+    x, calls = points(500), []
     with dask.config.set({"num_workers": workers, "gemm-mp.block-side": 256}):
-        k = mp.from_kernel(watched, np.c_[x, range(500)], **{"chunks": 112, **options})
+        k = mp.from_kernel(watched, np.c_[x, np.arange(500) + 0.1], **{"chunks": 112, **options})
         values = k.compute()
     counts = np.zeros((500, 500), int)
-    trials = 0 if k.numblocks == (1, 1) else 2
-    assert sum(len(rows) * len(cols) for rows, cols in CALLS[:trials]) < 64
-    for rows, cols in CALLS[trials:]:
-        assert rows[0] <= cols[0]
-        counts[np.ix_(rows, cols)] += 1
+    # Four calls try the copy and the noise, and two more whether other points matter.
+    trials = 4 if k.numblocks == (1, 1) else 6
+    assert sum(len(rows) * len(cols) for rows, cols in calls[:trials]) < 33 * 500
+    for rows, cols in calls[trials:]:
+        if rows[0] <= cols[0]:
+            counts[np.ix_(rows, cols)] += 1
+        else:
+            assert min(len(rows), len(cols)) <= 5  # These lines check the symmetry.
     assert 1 <= counts.max() <= (2 if "tol" in options else 1)
     assert error(values, kernel(x, x)) <= bound
     np.testing.assert_array_equal(values, values.T)
@@ -196,35 +194,142 @@ def test_the_kernel_is_the_one_at_the_call(tol):
     assert found == pytest.approx([np.exp(-0.5)] * 4 + [np.exp(-0.005)] * 4)
 
 
-def test_a_kernel_that_cannot_be_copied_warns_and_works():
+def test_a_kernel_that_cannot_be_copied_is_refused():
     lock = threading.Lock()
 
     def locked(a, b):
         with lock:
             return gaussian(a, b)
 
-    with pytest.warns(UserWarning, match="cannot be copied.*lock"):
-        k = mp.from_kernel(locked, x := points(4))
-    np.testing.assert_array_equal(k.compute(), gaussian(x, x))
+    with pytest.raises(TypeError, match=r"kernel cannot be copied.*lock"):
+        mp.from_kernel(locked, points(4))
+
+
+def test_a_kernel_whose_copy_differs_is_refused():
+    class Forgetful(RBF):
+        def __reduce__(self):
+            return RBF, ()
+
+    with pytest.raises(ValueError, match="its copy gives other values"):
+        mp.from_kernel(Forgetful(0.1), points(40))
+
+
+def noisy_on_one_array(a, b):
+    return gaussian(a, b) + (0.3 * np.eye(len(a)) if a is b else 0)
+
+
+def noisy_at_one_point(a, b=None):
+    return gaussian(a, b) if b is not None else gaussian(a, a) + np.diag(a[:, 0] == LAST[0])
+
+
+LAST = points(150)[-1]
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": 64}, {"chunks": 64, "tol": 1e-10}])
+@pytest.mark.parametrize("nugget", [0, 0.25])
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        RBF() + WhiteKernel(0.5),
+        DotProduct() * (Matern() + WhiteKernel(1e-5)),
+        RBF() + WhiteKernel(np.linspace(0.1, 1, 150), "fixed"),
+        noisy_at_one_point,
+    ],
+)
+def test_white_noise_is_kept_and_the_nugget_is_added(kernel, nugget, options):
+    x = points(150)
+    k = mp.from_kernel(kernel, x, nugget=nugget, **options)
+    assert error(k, kernel(x) + nugget * np.eye(150)) < options.get("tol", 1e-15)
+
+
+def test_white_noise_tightens_tol_like_a_nugget_and_stays_out_of_two_sets():
+    x, kernel = points(200), RBF() + WhiteKernel(1e-4)
+    same = mp.from_kernel(RBF(), x, nugget=1e-4, tol=1e-2)
+    assert mp.from_kernel(kernel, x, tol=1e-2).tol == pytest.approx(same.tol)
+    assert same.tol < 1e-6
+    assert error(mp.from_kernel(kernel, x, x, 64), kernel(x, x)) < 1e-15
+
+
+def test_a_kernel_gets_one_array_twice_unless_it_writes_to_it():
+    def scaling(a, b):
+        a *= 2
+        b *= 2
+        return a @ b.T
+
+    x = points(100)
+    assert error(mp.from_kernel(noisy_on_one_array, x, chunks=32), noisy_on_one_array(x, x)) < 1e-15
+    assert error(mp.from_kernel(scaling, x, chunks=32), 4 * x @ x.T) < 1e-15
 
 
 @pytest.mark.parametrize(
-    ("kernel", "noise"),
-    [(RBF() + WhiteKernel(0.5), 0.5), (2.0 * (Matern() + WhiteKernel(1e-5)), 2e-5)],
+    ("noise", "message"),
+    [
+        (lambda a: np.equal.outer(a[:, 0] % 200, a[:, 0] % 200), "noise that points share"),
+        (lambda a: np.diag(1.0 + np.arange(len(a))), "its noise does"),
+        (lambda a: np.eye(400), "fails on a part of x"),
+    ],
 )
-def test_white_noise_is_not_lost_silently(kernel, noise):
-    x = points(5)
-    for nugget in (0, noise / 2):
-        with pytest.warns(UserWarning, match=f"nugget={noise}") as caught:
-            mp.from_kernel(kernel, x, nugget=nugget)
-        assert caught[0].filename == __file__
-    assert error(mp.from_kernel(kernel, x, chunks=2, nugget=noise), kernel(x)) < 1e-15
-    assert error(mp.from_kernel(kernel, x, x, 2), kernel(x, x)) < 1e-15
+def test_noise_that_tiles_cannot_show_is_refused(noise, message):
+    def kernel(a, b=None):
+        return gaussian(a, a) + noise(a) if b is None else gaussian(a, b)
+
+    x = np.arange(400.0)[:, None]
+    with pytest.raises(ValueError, match=message):
+        mp.from_kernel(kernel, x, chunks=100)
+    assert error(mp.from_kernel(kernel, x, chunks=-1), kernel(x)) < 1e-15
+
+
+@pytest.mark.parametrize("tol", [None, 1e-10])
+@pytest.mark.parametrize(
+    "skew",
+    [
+        lambda a, b: 0.6 * (a - b.T > 0.5),
+        lambda a, b: 4e-4 * (a - b.T),
+        lambda a, b: 1e-9 * (a - b.T),
+        lambda a, b: (a == a.dtype.type(0.001)) * (b.T > 0.8),
+        lambda a, b: np.where(a - b.T > 0.5, np.nan, 0),
+    ],
+)
+def test_an_unsymmetric_kernel_needs_y(skew, tol):
+    def kernel(a, b):
+        return gaussian(a, b) + skew(a, b)
+
+    x = np.linspace(0.001, 1, 200)[:, None]
+    with pytest.raises(ValueError, match=r"not symmetric.*y=x"):
+        mp.from_kernel(kernel, x, chunks=50, tol=tol).compute()
+    values = mp.from_kernel(kernel, x, x, chunks=50, tol=tol).compute()
+    np.testing.assert_allclose(values, kernel(x, x), 0, 200 * (tol or 0))
+
+
+@pytest.mark.parametrize("dtype", [int, float])
+def test_one_unsymmetric_entry_of_a_table_is_found(dtype):
+    table = np.ones((200, 200))
+    table[171, 13] = 2
+    k = mp.from_kernel(
+        lambda i, j: table[np.ix_(i.astype(int), j.astype(int))],
+        np.arange(200, dtype=dtype),
+        chunks=100,
+    )
+    with pytest.raises(ValueError, match="y=x"):
+        k.compute()
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(np.float64, 1e4), (np.float32, 3)])
+@pytest.mark.parametrize("power", [0.5, 1])
+def test_a_kernel_that_loses_digits_still_counts_as_symmetric(dtype, offset, power):
+    def expanded(a, b):
+        squares = (a * a).sum(1)[:, None] - (20 * a) @ (b.T / 10) + (b * b).sum(1)
+        return np.exp(-(squares.clip(0) ** power))
+
+    x = (points(200, 3) + offset).astype(dtype)
+    exact = expanded(x, x)
+    assert (exact != exact.T).any()
+    assert error(mp.from_kernel(expanded, x, chunks=50), exact) < 1e-3
 
 
 @pytest.mark.parametrize("kernel", [Matern(0.1), DotProduct(), PairwiseKernel(), rbf_kernel, cdist])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-def test_ordinary_kernels_give_no_warning(kernel, dtype):
+def test_ordinary_kernels_are_accepted(kernel, dtype):
     x = (points(40, 3) + 100).astype(dtype)
     assert error(mp.from_kernel(kernel, x, chunks=16), kernel(x, x)) < 1e-6
 
@@ -238,18 +343,18 @@ def test_ordinary_kernels_give_no_warning(kernel, dtype):
         lambda a, b: np.exp(-cdist(a, b) / cdist(a, b).mean()),
     ],
 )
-def test_a_kernel_that_depends_on_the_other_points_warns(kernel, x):
+def test_a_kernel_that_depends_on_the_other_points_is_refused(kernel, x):
     for y in (None, x[::-1]):
-        with pytest.warns(UserWarning, match="depend on the other points"):
+        with pytest.raises(ValueError, match="depend on the other points"):
             mp.from_kernel(kernel, x, y, chunks=len(x) // 2)
     assert error(mp.from_kernel(kernel, x), kernel(x, x)) < 1e-15  # One tile has all points.
 
 
-def test_a_kernel_that_adds_noise_to_square_tiles_warns():
+def test_a_kernel_that_adds_noise_to_square_tiles_is_refused():
     def noisy(a, b):
         return gaussian(a, b) + 0.1 * np.eye(len(a), len(b)) * (len(a) == len(b))
 
-    with pytest.warns(UserWarning, match="depend on the other points"):
+    with pytest.raises(ValueError, match="depend on the other points"):
         mp.from_kernel(noisy, points(100), chunks=50)
 
 
