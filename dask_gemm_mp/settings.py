@@ -11,6 +11,7 @@ DEFAULTS = {
     "block-side": 2048,
     "find-symmetry": True,
     "gpu-model": "auto",
+    "progress-after": 3,
 }
 dask.config.update_defaults({"gemm-mp": DEFAULTS})
 

@@ -11,6 +11,8 @@ import numpy as np
 from dask import threaded
 from dask.base import DaskMethodsMixin, persist
 from dask.typing import Key
+from dask.utils import format_bytes
+from distributed.system import MEMORY_LIMIT
 from numpy.typing import ArrayLike, NDArray
 
 from dask_gemm_mp import devices, maps
@@ -153,6 +155,7 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
 
     def compute(self, **kwargs: Any) -> NDArray[Any]:
         """The matrix as a NumPy array. Tiles come as stored, and are put together here."""
+        _check_client_can_hold(self)
         kwargs = {k: v for k, v in kwargs.items() if k not in ("traverse", "optimize_graph")}
         expr = self.expr
         finalize, arguments = expr.postcompute
@@ -162,17 +165,24 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         """Compute the tiles and leave them on their owners. On a cluster it does not wait."""
         if callers.wants_dask_array():  # Dask's `assert_eq` goes on to read the computed chunks.
             return self.to_dask().persist(**kwargs)  # type: ignore[no-any-return]
-        matrix, workers = self._matrix, find_workers("auto")
-        if workers.names and not matrix.workers.names:  # It was made before the cluster.
-            matrix = matrix.on(workers)
+        matrix = self._on_all_workers()
+        if not matrix.workers.names and (workers := find_workers("auto")).names:
+            matrix = matrix.on(workers)  # It was persisted before the cluster started.
         return persist(MixedArray(matrix, self._labels), **kwargs)[0]  # type: ignore[no-any-return]
+
+    def _on_all_workers(self) -> LazyMatrix:
+        """The matrix as it should run now. Later uses share that graph."""
+        matrix = self._matrix.on_all_workers()
+        if matrix is not self._matrix:
+            self._matrix, self._chunked = matrix, None
+        return matrix
 
     def to_dask(self) -> da.Array:
         """A dask array of `dtype` with a chunk for each tile."""
         prepare_cluster()
         # Dask reads some borrowed attributes once for each chunk, so the graph is built only once.
         if getattr(self, "_chunked", None) is None:
-            self._chunked = noted(outputs.to_dask(self._matrix), self.tol)
+            self._chunked = noted(outputs.to_dask(self._on_all_workers()), self.tol)
         return copy.copy(self._chunked)  # type: ignore[return-value]
 
     def with_precision(
@@ -267,11 +277,11 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
 
     def norm(self) -> da.Array:
         """The Frobenius norm, summed in float64."""
-        return outputs.norm(self._matrix)
+        return outputs.norm(self._on_all_workers())
 
     def diagonal(self) -> da.Array:
         """The main diagonal."""
-        return outputs.diagonal(self._matrix)
+        return outputs.diagonal(self._on_all_workers())
 
     def trace(self, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
         """The sum of a diagonal, in float64 unless `dtype` is given."""
@@ -290,7 +300,7 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         axes = np.lib.array_utils.normalize_axis_tuple((0, 1) if axis is None else axis, 2)
         if not axes:
             return self.to_dask().astype(np.float64)
-        sums = outputs.row_sums((self if 1 in axes else self.T)._matrix)
+        sums = outputs.row_sums((self if 1 in axes else self.T)._on_all_workers())
         return sums.sum() if len(axes) == 2 else sums
 
     def matvec(self, x: ArrayLike) -> NDArray[Any]:
@@ -308,7 +318,8 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         if values.ndim not in (1, 2) or len(values) != self.shape[1]:
             raise ValueError(f"cannot multiply shapes {self.shape} and {values.shape}")
         columns = (values[:, None] if values.ndim == 1 else values).astype(np.float64)
-        result = vectors.apply(self._matrix, columns).reshape(len(self), *values.shape[1:])
+        result = vectors.apply(self._on_all_workers(), columns)
+        result = result.reshape(len(self), *values.shape[1:])
         return result.astype(np.result_type(self._matrix.working_dtype, values.dtype), copy=False)
 
     def rmatvec(self, x: ArrayLike) -> NDArray[Any]:
@@ -354,7 +365,7 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         """What `dask.compute` and `dask.persist` run: the blocks, which keep their formats."""
         if callers.asker().startswith("xarray."):
             return None  # xarray would take the results of an expression for chunks.
-        matrix = self._matrix
+        matrix = self._on_all_workers()
         keys = [matrix.keys[block] for block in matrix.layout.blocks()]
         finalize = _assemble, (self.shape, self.dtype, matrix.transposed)
         return collection.expression(matrix.graph, keys, finalize)
@@ -379,6 +390,16 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         # xarray and `dask.graph_manipulation` go by `__dask_keys__`, so they hand back chunks.
         rebuild, arguments = self.to_dask().__dask_postpersist__()
         return MixedArray(to_matrix(rebuild(graph, *arguments, rename=rename)), self._labels)
+
+
+def _check_client_can_hold(array: MixedArray) -> None:
+    needed = array.size * array.dtype.itemsize
+    if needed > MEMORY_LIMIT:
+        raise MemoryError(
+            f"this matrix would take {format_bytes(needed)} as a NumPy array, and this process "
+            f"may use {format_bytes(MEMORY_LIMIT)}; leave it on the workers with persist(), write "
+            "it with mp.save(), or compute a slice"
+        )
 
 
 def _assemble(blocks: list[Block], shape: tuple[int, int], dtype: Any, transposed: bool) -> Any:

@@ -14,6 +14,7 @@ from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.graph.matrix import LazyMatrix
 from dask_gemm_mp.graph.recipes import Call
 from dask_gemm_mp.placement import BlockId
+from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.collection import fetch
 from dask_gemm_mp.runtime.task import URGENT, Layer
 from dask_gemm_mp.runtime.workers import live_client
@@ -80,7 +81,9 @@ def run_and_hold(
     try:
         if watch is not None:
             watch(futures)
-        values, unwanted = client.gather(futures[:count]), futures[:count]
+        with progress.track(futures):
+            values = client.gather(futures[:count])
+        unwanted = futures[:count]
         return dict(zip(refs, values, strict=True)), dict(zip(kept, futures[count:], strict=True))
     finally:
         # A traceback would keep the futures alive, and the other tasks running.

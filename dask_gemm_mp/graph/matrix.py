@@ -27,7 +27,7 @@ from dask_gemm_mp.planning.fingerprint import fingerprint
 from dask_gemm_mp.planning.problem import Matrix, Problem
 from dask_gemm_mp.runtime.collection import fetch
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
-from dask_gemm_mp.runtime.workers import Workers, live_client
+from dask_gemm_mp.runtime.workers import Workers, find_workers, live_client
 from dask_gemm_mp.tile import Block, Region, Span
 from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
 from dask_gemm_mp.tile.table import TileTable
@@ -36,6 +36,22 @@ from dask_gemm_mp.tile.table import TileTable
 _LARGEST_RECIPE = 8
 #: From this ``tol`` up, a few roundings to float32 do no harm.
 _FLOAT32_SUFFICES = 1e-6
+
+
+class Rebuild:
+    """Builds a lazy matrix again for the workers that there are now, once for each set of them."""
+
+    def __init__(self, build: Callable[[], LazyMatrix]) -> None:
+        self._build = build
+        self._built: dict[object, LazyMatrix] = {}
+
+    def __call__(self, workers: Workers) -> LazyMatrix:
+        if workers.names not in self._built:
+            self._built = {workers.names: self._build()}
+        return self._built[workers.names]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A pickled matrix keeps the graph that it has.
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +73,8 @@ class LazyMatrix(Matrix):
     facts: dict[Key, Any] = field(default_factory=dict, compare=False, repr=False)
     #: What it remembers of its values before ``tol`` stored them. Read it through `meant_by`.
     meant: Meant | None = field(default=None, compare=False, repr=False)
+    #: For a lazy product, and what is made from one, the way to plan it for more workers.
+    rebuild: Rebuild | None = field(default=None, compare=False, repr=False)
 
     @property
     def has_recipe(self) -> bool:
@@ -235,6 +253,8 @@ class LazyMatrix(Matrix):
         """This matrix dealt out to `workers`, and on `grid` if one is given."""
         if self.transposed:
             return self.T.on(workers, grid).T
+        if self.rebuild is not None and len(workers.names) > len(self.workers.names):
+            return self._rebuilt(workers).on(workers, grid)
         layout = workers.layout(self.chunks, grid)
         if self.workers.same_workers(workers):
             fits = self.layout.grid == grid if grid else self.layout.size == layout.size
@@ -246,11 +266,40 @@ class LazyMatrix(Matrix):
         placed = place.derive("place", self.name, [self], lambda region: (blocks.cut, region))
         return placed.meaning(self.meant)
 
+    def on_all_workers(self) -> LazyMatrix:
+        """This matrix, planned again if it is lazy and more workers have joined since it was made.
+
+        With a job queue, programs often build their products before the workers start.
+        """
+        if live_client() is None or self.is_held:
+            return self
+        workers = find_workers("auto")
+        if len(workers.names) <= len(self.workers.names):
+            return self
+        if self.rebuild is None:
+            return self.on(workers) if self.has_recipe or not self.workers.names else self
+        return self.T._rebuilt(workers).T if self.transposed else self._rebuilt(workers)
+
+    def _rebuilt(self, workers: Workers) -> LazyMatrix:
+        """This matrix with its own table and scales, on the graph that `rebuild` gives."""
+        assert self.rebuild is not None
+        new = self.rebuild(workers)
+        is_enough = len(new.workers.names) >= len(workers.names)
+        return replace(
+            self,
+            name=f"{self.prefix}-{tokenize(self.name, new.name)}",
+            layout=new.layout,
+            workers=new.workers,
+            graph=new.graph,
+            keys=new.keys,
+            rebuild=new.rebuild if is_enough else None,
+        )
+
     def persisted(self, graph: Mapping[Key, Any]) -> LazyMatrix:
         """This matrix on a graph that Dask has persisted or optimized."""
         graph = HighLevelGraph.from_collections(self.name, graph)
         meant = self.meant and self.meant.detached
-        return replace(self, graph=graph, recipe=None, facts={}, meant=meant)
+        return replace(self, graph=graph, recipe=None, facts={}, meant=meant, rebuild=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -306,7 +355,32 @@ class Blueprint:
         size, recipe = 1 + sum(r.size for r in recipes), None
         if len(recipes) == len(matrices) and size <= _LARGEST_RECIPE:
             recipe = Recipe(nested, tuple(graph for r in recipes for graph in r.graphs), size)
-        return self._build(prefix, token, call, recipe)
+        derived = self._build(prefix, token, call, recipe)
+        if all(x.rebuild is None for x in matrices):
+            return derived
+
+        def derive_again(place: Blueprint, moved: Sequence[Any]) -> LazyMatrix:
+            names = [x.token for x in moved if isinstance(x, LazyMatrix)]
+            return place.derive(prefix, (token, names), moved, head, reads, fuse=fuse)
+
+        return replace(derived, rebuild=self.rebuild_from(inputs, derive_again))
+
+    def rebuild_from(
+        self,
+        inputs: Sequence[LazyMatrix | float],
+        build: Callable[[Blueprint, Sequence[Any]], LazyMatrix],
+    ) -> Rebuild:
+        """The way to call `build` with this blueprint and `inputs` on all workers."""
+
+        def build_again() -> LazyMatrix:
+            moved = [x if isinstance(x, float) else x.on_all_workers() for x in inputs]
+            matrices = [x for x in moved if isinstance(x, LazyMatrix)]
+            widest = max(matrices, key=lambda x: len(x.workers.names))
+            same_tiles = widest.chunks == self.table.chunks
+            layout = widest.layout if same_tiles else widest.workers.layout(self.table.chunks)
+            return build(replace(self, layout=layout, workers=widest.workers), moved)
+
+        return Rebuild(build_again)
 
     def _build(
         self,

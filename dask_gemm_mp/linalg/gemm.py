@@ -13,6 +13,7 @@ It takes five steps, and each hands the next a frozen value.
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -20,19 +21,22 @@ import dask.array as da
 from dask_gemm_mp.array.labels import align_for_product
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.graph.compressing import with_compressed_operands
+from dask_gemm_mp.graph.matrix import LazyMatrix, Rebuild, operands_of
 from dask_gemm_mp.graph.probing import probe, probe_scrambled
 from dask_gemm_mp.graph.summa import build, count_input_tasks
 from dask_gemm_mp.linalg.arguments import ProductOptions
 from dask_gemm_mp.linalg.general import general_product, is_general
 from dask_gemm_mp.linalg.matrix_vector import vector_product
-from dask_gemm_mp.linalg.operands import align
+from dask_gemm_mp.linalg.operands import align, moved_to, workers_for
 from dask_gemm_mp.linalg.summary import Plan, summarize, why_too_large
-from dask_gemm_mp.planning.problem import Problem
+from dask_gemm_mp.planning.problem import Choice, Problem
 from dask_gemm_mp.planning.rules import choose_by_rules
 from dask_gemm_mp.planning.schedule import Schedule
 from dask_gemm_mp.planning.scheduling import make_schedule
+from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.callers import caller_level
 from dask_gemm_mp.runtime.events import AccuracyWarning
+from dask_gemm_mp.runtime.workers import Workers
 from dask_gemm_mp.tolerance.budget import with_budgets
 from dask_gemm_mp.tolerance.choose import choose_for_tol
 from dask_gemm_mp.tolerance.remembered import widened_choice
@@ -122,29 +126,53 @@ def gemm(
 def _real_product(A: Any, B: Any, C: Any, options: ProductOptions) -> Any:
     if C is None and (product := vector_product(A, B, options)) is not None:
         return product
-    aligned = align(A, B, C, options)
-    schedule = probe_choose_and_schedule(aligned.problem)
-    if refusal := why_too_large(schedule):
-        raise MemoryError(refusal)
-    if schedule.choice.warning:
-        warnings.warn(schedule.choice.warning, AccuracyWarning, stacklevel=caller_level())
-    result = MixedArray(build(schedule, aligned.workers), aligned.labels)
+    with progress.stage("Measuring the operands of a product"):
+        aligned = align(A, B, C, options)
+        problem, choice = probe_and_choose(aligned.problem)
+    matrix = _schedule_and_build(problem, choice, aligned.workers, options.device)
+    if choice.warning:
+        warnings.warn(choice.warning, AccuracyWarning, stacklevel=caller_level())
+    result = MixedArray(matrix, aligned.labels)
     return result if aligned.squeeze is None else result.to_dask()[aligned.squeeze]
 
 
-def probe_choose_and_schedule(problem: Problem) -> Schedule:
-    """The three steps that `gemm` and `plan` share."""
+def probe_and_choose(problem: Problem) -> tuple[Problem, Choice]:
+    """Steps 2 and 3. Under ``tol`` they give a problem with measured, maybe compressed operands."""
     if not problem.is_probed:
         choice = choose_by_rules(problem)
         if (tol := problem.remembered_tol) is not None:
             choice = widened_choice(problem, choice, tol)
-        return make_schedule(problem, choice)
+        return problem, choice
     problem, probed = with_compressed_operands(*probe(problem))
     choice = choose_for_tol(problem, probed)
     if choice.warning:
         # Tile norms alone can overstate float64's rounding, so a warning gets a second probe.
         choice = choose_for_tol(problem, probe_scrambled(problem, probed))
-    return with_budgets(make_schedule(problem, choice))
+    return problem, choice
+
+
+def schedule_product(problem: Problem, choice: Choice) -> Schedule:
+    """Step 4."""
+    schedule = make_schedule(problem, choice)
+    return with_budgets(schedule) if problem.is_probed else schedule
+
+
+def _schedule_and_build(
+    problem: Problem, choice: Choice, workers: Workers, device: str
+) -> LazyMatrix:
+    """Steps 4 and 5, which run again if more workers join before the product does."""
+    schedule = schedule_product(problem, choice)
+    if refusal := why_too_large(schedule):
+        raise MemoryError(refusal)
+
+    def for_more_workers() -> LazyMatrix:
+        live = workers_for(operands_of(problem), device, problem.grid)
+        moved = moved_to(live, problem)
+        # The formats of the result stay, as users and later operations have already seen them.
+        methods = choice if problem.is_probed else probe_and_choose(moved)[1]
+        return _schedule_and_build(moved, methods, live, device)
+
+    return replace(build(schedule, workers), rebuild=Rebuild(for_more_workers))
 
 
 def plan(
@@ -184,8 +212,9 @@ def plan(
             "plan describes one product of real matrices, so it takes no stacks and no complex "
             "numbers; plan one member, or the real parts"
         )
-    aligned = align(A, B, C, options, pretend=True)
-    schedule = probe_choose_and_schedule(aligned.problem)
+    with progress.stage("Measuring the operands of a product"):
+        aligned = align(A, B, C, options, pretend=True)
+        schedule = schedule_product(*probe_and_choose(aligned.problem))
     return summarize(schedule, count_input_tasks(schedule))
 
 

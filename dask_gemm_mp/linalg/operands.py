@@ -16,7 +16,7 @@ from dask_gemm_mp.array.inputs import are_transposes, array_like, to_matrix
 from dask_gemm_mp.array.labels import UNLABELLED, Labels, labels_of, matched
 from dask_gemm_mp.array.tiling import check_count, common_cuts, resolve_chunks
 from dask_gemm_mp.formats import FLOAT32, exact_format
-from dask_gemm_mp.graph.matrix import LazyMatrix
+from dask_gemm_mp.graph.matrix import LazyMatrix, operands_of
 from dask_gemm_mp.graph.steady import measured
 from dask_gemm_mp.linalg.arguments import ProductOptions
 from dask_gemm_mp.placement import Grid
@@ -87,6 +87,13 @@ def align_on(
         find_symmetry=bool(setting("find-symmetry")),
     )
     return Aligned(problem, workers, squeeze)
+
+
+def moved_to(workers: Workers, problem: Problem) -> Problem:
+    """The same problem on other workers."""
+    moved = [None if x is None else x.on(workers, problem.grid) for x in operands_of(problem)]
+    problem = replace(problem, machine=workers.machine, block_size=workers.block_size)
+    return problem.with_operands(*moved)
 
 
 def workers_for(

@@ -159,3 +159,10 @@ def test_rechunking_rows_to_columns_makes_no_map_of_both():
     rows = mp.standard_normal((6000, 6000), (1, -1))
     with allocating_under(6000**2 / 2):
         assert rows.rechunk((-1, 1)).T.rechunk((-1, 1)).numblocks == (1, 6000)
+
+
+@pytest.mark.parametrize("gather", [mp.MixedArray.compute, np.asarray])
+def test_a_matrix_that_the_client_cannot_hold_is_refused_at_once(gather, no_compute):
+    x = mp.standard_normal((2**22, 2**22), chunks=2**20)
+    with pytest.raises(MemoryError, match=r"128.00 TiB.*persist\(\).*mp.save\(\)"):
+        gather(x)

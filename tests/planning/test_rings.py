@@ -11,7 +11,7 @@ from dask.core import reverse_dict
 import dask_gemm_mp as mp
 from dask_gemm_mp.graph.summa import build
 from dask_gemm_mp.linalg.arguments import ProductOptions
-from dask_gemm_mp.linalg.gemm import probe_choose_and_schedule
+from dask_gemm_mp.linalg.gemm import probe_and_choose, schedule_product
 from dask_gemm_mp.linalg.operands import align
 from dask_gemm_mp.planning import cost, strategy
 from dask_gemm_mp.runtime.task import URGENT
@@ -26,7 +26,7 @@ def small_panels(monkeypatch):
 def planned(a, b, grid, c=None, conversion="receiver"):
     options = ProductOptions(2.0, -1.0, None, None, None, None, conversion, "auto", grid, 0)
     aligned = align(a, b, c, options)
-    return probe_choose_and_schedule(aligned.problem), aligned.workers
+    return schedule_product(*probe_and_choose(aligned.problem)), aligned.workers
 
 
 @pytest.mark.parametrize(
