@@ -34,7 +34,8 @@ def stock_cluster(n_workers=2, *, default=True, **options):
         ) as cluster,
         Client(cluster, set_as_default=default) as client,
     ):
-        client.wait_for_workers(n_workers, 60)
+        if n_workers:
+            client.wait_for_workers(n_workers, 60)
         yield client
 
 
