@@ -29,7 +29,7 @@ _IDLE_SECONDS = 5
 
 
 async def _listen_on_tcp(dask_worker: Worker) -> str:
-    await dask_worker.listen("tcp://127.0.0.1:0")
+    await dask_worker.listen("tcp-auth://127.0.0.1:0")
     return dask_worker.listeners[-1].contact_address
 
 

@@ -21,6 +21,7 @@ from dask_gemm_mp.runtime.latency import shorten_batches
 LOOPBACK = "127.0.0.1"
 #: With less, the Nanny restarts a worker for ever before it has imported its libraries.
 LEAST_MEMORY = "256MiB"
+HTTP_GUARD = "dask_gemm_mp.launch.http_guard"
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,17 @@ class ClusterOptions:
 
     def worker_preloads(self) -> list[str]:
         """The caller's preload modules, and then the one that applies our settings."""
-        given = self.extra.get("preload") or dask.config.get("distributed.worker.preload")
-        return [*([given] if isinstance(given, str) else given), "dask_gemm_mp.launch.preload"]
+        return add_preload("worker", self.extra, "dask_gemm_mp.launch.preload")
 
     def gpu_resources(self) -> dict[str, float]:
         """The caller's resources, and the one by which `gemm` knows a GPU worker."""
         return {**(self.extra.get("resources") or {}), "GPU": 1}
+
+
+def add_preload(role: str, keywords: Mapping[str, Any], module: str) -> list[str]:
+    """The modules that a "worker" or "scheduler" with these keywords preloads, then `module`."""
+    given = keywords.get("preload") or dask.config.get(f"distributed.{role}.preload")
+    return [*([given] if isinstance(given, str) else given), module]
 
 
 def cause_of(error: BaseException) -> str:
@@ -121,6 +127,10 @@ def cluster(
     thread, whatever the environment says, and workers keep freed memory for the next tile until
     they idle or near their limit. Nothing that is set for the cluster stays in ``os.environ`` or
     ``dask.config`` afterwards.
+
+    The cluster serves only peers that hold the secret in ``~/.local/state/dask-gemm-mp/secret``,
+    which is made on first use. The user's other processes find it there, and connect with
+    ``Client(client.scheduler.address)``.
 
     Parameters
     ----------
@@ -183,6 +193,8 @@ def cluster(
 
 def _dask_settings(profile: bool) -> dict[str, Any]:
     """The entries of `dask.config` that hold while a cluster runs."""
+    from dask_gemm_mp.launch.access import make_scratch_folder
+
     routes = "distributed.scheduler.http.routes"
     incoming = "distributed.worker.connections.incoming"
     return {
@@ -193,4 +205,5 @@ def _dask_settings(profile: bool) -> dict[str, Any]:
         "scheduler": dask.config.get("scheduler", None),
         # A copy, because a scheduler that finds no Bokeh appends to this list.
         routes: list(dask.config.get(routes)),
+        "temporary-directory": dask.config.get("temporary-directory") or make_scratch_folder(),
     }

@@ -25,10 +25,11 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Nanny, Worker
 from threadpoolctl import threadpool_limits
 
-from dask_gemm_mp.launch.cluster import LOOPBACK, ClusterOptions, cause_of
+from dask_gemm_mp.launch.access import choose_protocol
+from dask_gemm_mp.launch.cluster import HTTP_GUARD, LOOPBACK, ClusterOptions, add_preload, cause_of
 from dask_gemm_mp.launch.gpus import INSTALL_HINT, find_gpus
 from dask_gemm_mp.launch.preload import ONE_ARENA, ONE_BLAS_THREAD, limit_task_threads
-from dask_gemm_mp.runtime import launchers
+from dask_gemm_mp.runtime import launchers, secret
 
 DASHBOARD_PORT = 8787
 
@@ -36,6 +37,7 @@ DASHBOARD_PORT = 8787
 def local_cluster(options: ClusterOptions) -> AbstractContextManager[Client]:
     """A cluster on the device that `options` asks for."""
     options.check()
+    secret.load()
     on_gpu = options.device == "gpu" or (options.device == "auto" and cuda_is_usable())
     return _cuda_cluster(options) if on_gpu else _cpu_cluster(options)
 
@@ -49,8 +51,7 @@ def _cpu_cluster(options: ClusterOptions) -> Iterator[Client]:
     own_processes = issubclass(options.extra.get("worker_class") or default_class, Nanny)
     if not own_processes:
         # Our preload would change the caller's own process for good.
-        arguments["preload"] = options.extra.get("preload")
-        arguments.setdefault("protocol", "tcp")
+        arguments["preload"] = add_preload("worker", options.extra, HTTP_GUARD)
     before_spawning = "distributed.nanny.pre-spawn-environ"
     with (
         dask.config.set({before_spawning: ONE_ARENA | dask.config.get(before_spawning)}),
@@ -78,16 +79,22 @@ def split_cores(cores: int, n_workers: int | None, threads: int | None) -> tuple
 
 def local_arguments(options: ClusterOptions) -> dict[str, Any]:
     """The arguments that `LocalCluster` and its CUDA subclass have in common."""
+    scheduler_keywords = options.extra.get("scheduler_kwargs") or {}
     arguments = {
         **options.extra,
+        "protocol": choose_protocol(options.extra.get("protocol"), options.extra),
         "interface": options.interface,
         "preload": options.worker_preloads(),
         "dashboard_address": options.http_address(DASHBOARD_PORT),
         "scheduler_kwargs": {
             "dashboard": options.dashboard_address is not None,
-            **(options.extra.get("scheduler_kwargs") or {}),
+            **scheduler_keywords,
+            "preload": add_preload("scheduler", scheduler_keywords, HTTP_GUARD),
         },
     }
+    if "protocol" in scheduler_keywords:
+        own_protocol = choose_protocol(scheduler_keywords["protocol"], options.extra)
+        arguments["scheduler_kwargs"]["protocol"] = own_protocol
     if options.interface is None:
         arguments.setdefault("host", LOOPBACK)
     # Dask shares memory evenly by default. Its "auto" goes by threads and can exceed the machine.

@@ -19,10 +19,11 @@ from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
 from dask_gemm_mp.launch import transport
-from dask_gemm_mp.launch.cluster import LOOPBACK, ClusterOptions
+from dask_gemm_mp.launch.access import choose_protocol
+from dask_gemm_mp.launch.cluster import HTTP_GUARD, LOOPBACK, ClusterOptions, add_preload
 from dask_gemm_mp.launch.gpus import Gpus, find_gpus
 from dask_gemm_mp.launch.ranks import FIRST_WORKER_RANK, SCHEDULER_RANK, Job, Node
-from dask_gemm_mp.runtime import launchers
+from dask_gemm_mp.runtime import launchers, secret
 
 # Generous, because hundreds of ranks import Python packages from one file system.
 START_TIMEOUT = "300s"
@@ -43,6 +44,8 @@ def mpi_cluster(options: ClusterOptions) -> Iterator[Client]:
         "scheduler-address": dask.config.get("scheduler-address", None),
         # No worker can be added to a job, so tasks that have none would wait for ever.
         no_workers: dask.config.get(no_workers, None) or NO_WORKERS_TIMEOUT,
+        # dask-mpi passes no such keyword to its scheduler.
+        "distributed.scheduler.preload": add_preload("scheduler", {}, HTTP_GUARD),
     }
     with dask.config.set(settings), launchers.logging_at(log_level):
         arguments = _prepare_together(job, options, timeout)
@@ -73,6 +76,9 @@ def _prepare_together(job: Job, options: ClusterOptions, timeout: float) -> dict
         except Exception as own_error:
             error = own_error
         error = job.first_error(error)
+        if not error:
+            own_secret = secret.get() if job.rank == job.client_rank else None
+            secret.hold(job.comm.bcast(own_secret, root=job.client_rank))
     if job.rank == job.client_rank:
         job.release_others_at_exit()
         if error:
@@ -87,13 +93,21 @@ def _prepare(
 ) -> dict[str, Any]:
     options.check()
     _check_ranks(job.size, options.n_workers)
+    if job.rank == job.client_rank:
+        secret.load()
     on_one_node = len(node.cores) == job.size
+    # Each worker has an HTTP server too, which would listen wherever the worker does.
+    worker_options = {
+        **_prepare_worker(job, node, options),
+        "protocol": choose_protocol(of_workers, options.extra),
+        "dashboard_address": f"{LOOPBACK}:0",
+    }
     return {
         "interface": options.interface or (_loopback_interface() if on_one_node else None),
-        "protocol": protocol,
+        "protocol": choose_protocol(protocol, options.extra),
         "dashboard": options.dashboard_address is not None,
         "dashboard_address": options.http_address(default_port=0),
-        "worker_options": {**_prepare_worker(job, node, options), "protocol": of_workers},
+        "worker_options": worker_options,
     }
 
 

@@ -16,8 +16,12 @@ import threading
 from distributed import Status, Worker
 from threadpoolctl import threadpool_limits
 
+from dask_gemm_mp.launch import http_guard
 from dask_gemm_mp.parallel import limit_this_thread
-from dask_gemm_mp.runtime import gauges
+from dask_gemm_mp.runtime import auth_comm, gauges
+
+# A worker listens before it calls `dask_setup`.
+auth_comm.register()
 
 ONE_BLAS_THREAD = {
     "BLIS_NUM_THREADS": "1",
@@ -56,6 +60,7 @@ def trim_threshold(memory_limit: int | None) -> int:
 
 def dask_setup(worker: Worker) -> None:
     """Apply the settings to the process of a starting worker."""
+    http_guard.dask_setup(worker)
     # The variables are for libraries that load later; threadpoolctl reaches those already loaded.
     os.environ.update(ONE_BLAS_THREAD)
     threadpool_limits(1)

@@ -1,7 +1,8 @@
 """Dask's comm backend ``mpi://``: TCP, except for large messages between the workers of one job.
 
 Those go over MPI, and the TCP stream only says when one is next. Every other peer gets exactly
-Dask's TCP. MPI4Dask (Shafi and others) first put MPI behind Dask's comm API.
+``tcp-auth://``, whose challenge all must pass. MPI4Dask (Shafi and others) first put MPI behind
+Dask's comm API.
 
 Dask finds the backend by an entry point, so a process outside the job needs no MPI.
 """
@@ -15,14 +16,14 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
 
-import dask
-from distributed.comm import CommClosedError, get_address_host, registry
-from distributed.comm.tcp import TCP, TCPBackend, TCPConnector, TCPListener
+from distributed.comm import CommClosedError, registry
+from distributed.comm.tcp import TCP
 from distributed.comm.utils import from_frames, to_frames
-from distributed.utils import ensure_memoryview, get_ip, nbytes, offload
+from distributed.utils import ensure_memoryview, nbytes, offload
 
 from dask_gemm_mp.devices import Array, beside_tasks, device_of
 from dask_gemm_mp.runtime import serialize
+from dask_gemm_mp.runtime.auth_comm import AuthBackend, AuthComm, AuthConnector, AuthListener
 from dask_gemm_mp.runtime.mpi_link import Inbox, Link
 
 SCHEME = "mpi"
@@ -40,7 +41,7 @@ def register(link: Link | None) -> None:
     MPIComm.link = link
 
 
-class MPIComm(TCP):
+class MPIComm(AuthComm):
     link: ClassVar[Link | None] = None
     _inbox: Inbox
 
@@ -59,7 +60,7 @@ class MPIComm(TCP):
 
     async def write(self, msg: Any, serializers: Any = None, on_error: str = "message") -> Any:
         if (link := self._shared_link()) is None:
-            return await TCP.write(self, msg, serializers, on_error)
+            return await super().write(msg, serializers, on_error)
         frames = await self._to_frames(msg, serializers, on_error)
         size, gpu = sum(map(nbytes, frames)), [device_of(frame) == "gpu" for frame in frames]
         if size < _LARGE_MESSAGE and not any(gpu):
@@ -78,7 +79,7 @@ class MPIComm(TCP):
 
     async def read(self, deserializers: Any = None) -> Any:
         if (link := self._shared_link()) is None:
-            return await TCP.read(self, deserializers)
+            return await super().read(deserializers)
         small = await TCP.read(self)
         if small is None:
             frames = await self._while_open(link, self._inbox.get)
@@ -119,23 +120,16 @@ class MPIComm(TCP):
             raise
 
 
-class MPIConnector(TCPConnector):
+class MPIConnector(AuthConnector):
     prefix = f"{SCHEME}://"
     comm_class = MPIComm
 
 
-class MPIListener(TCPListener):
+class MPIListener(AuthListener):
     prefix = f"{SCHEME}://"
     comm_class = MPIComm
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        TCPListener.__init__(self, *args, **kwargs)
-        # A worker on all interfaces goes by the one that faces its scheduler. Dask sees to that
-        # only for its own schemes.
-        if not self.ip and (scheduler := dask.config.get("scheduler-address", None)):
-            self.default_host = get_ip(get_address_host(scheduler))
 
-
-class MPIBackend(TCPBackend):
+class MPIBackend(AuthBackend):
     _connector_class = MPIConnector
     _listener_class = MPIListener

@@ -73,6 +73,34 @@ def test_each_rank_plays_its_part_with_its_share_of_the_node():
     assert "only one cluster" in second_cluster
 
 
+def test_all_ranks_take_the_clients_secret_and_serve_nobody_else(tmp_path):
+    job = run_script(
+        f"""
+        import dask, distributed, urllib.error, urllib.request
+        from distributed.comm import CommClosedError, connect
+
+        def is_refused(address):
+            try:
+                client.sync(connect, "tcp://" + address.partition("://")[2])
+            except CommClosedError:
+                return True
+
+        dask.config.set({{"gemm-mp.secret-file": f"{tmp_path}/{{rank}}"}})
+        with cluster() as client:
+            (worker,) = client.nthreads()
+            print(worker[:6], is_refused(worker), is_refused(client.scheduler.address))
+            with distributed.Client(client.scheduler.address) as second:
+                print(second.submit(abs, -1).result())
+            try:
+                urllib.request.urlopen(client.dashboard_link.replace("status", "hardware"))
+            except urllib.error.HTTPError as error:
+                print(error.code)
+        """
+    )
+    assert (job.returncode, job.stdout) == (0, "mpi:// True True\n1\n403\n"), job.stderr
+    assert [file.name for file in tmp_path.iterdir()] == ["1"]
+
+
 def test_an_empty_block_succeeds_in_a_script_that_finalises_mpi_itself():
     job = run_script(
         """
@@ -90,7 +118,7 @@ def test_the_job_exits_as_the_block_does():
     job = run_script(
         """
         with cluster(protocol="tcp") as client:
-            assert all(worker.startswith("tcp://") for worker in client.nthreads())
+            assert all(worker.startswith("tcp-auth://") for worker in client.nthreads())
             print(*client.nthreads().values())
             sys.exit(3)
         """

@@ -28,7 +28,8 @@ def _importable(monkeypatch, tmp_path):
     project = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]
     ((group, points),) = project["entry-points"].items()
     (folder := tmp_path / "today-0.dist-info").mkdir()
-    (folder / "entry_points.txt").write_text(f"[{group}]\nmpi = {points['mpi']}\n")
+    lines = [f"[{group}]", *(f"{name} = {target}" for name, target in points.items())]
+    (folder / "entry_points.txt").write_text("\n".join(lines))
     monkeypatch.setenv("PYTHONPATH", f"{TESTS}{os.pathsep}{tmp_path}", prepend=os.pathsep)
 
 
@@ -52,11 +53,11 @@ def test_an_mpi_without_thread_support_leaves_tiles_on_tcp_and_says_so_once(libr
     script = """
 import dask_gemm_mp as mp
 with mp.cluster(mpi=True, dashboard_address=None) as client:
-    print(*(worker[:16] for worker in client.nthreads()), client.submit(abs, -1).result())
+    print(*(worker[:21] for worker in client.nthreads()), client.submit(abs, -1).result())
 """
     single = {"MPI4PY_RC_THREAD_LEVEL": "single"}
     job = run_mpi([sys.executable, "-c", script], 3, env=single, library=library)
-    assert (job.returncode, job.stdout) == (0, "tcp://127.0.0.1: 1\n")
+    assert (job.returncode, job.stdout) == (0, "tcp-auth://127.0.0.1: 1\n")
     (line,) = job.stderr.splitlines()
     assert "over TCP" in line
     assert "MPI_THREAD_SINGLE" in line

@@ -240,7 +240,7 @@ async def other_threads_and_jobs_get_tcp(peer):
 
     await asyncio.to_thread(asyncio.run, echo(peer))
     await echo(peer, handshake_overrides={"mpi": ("another job", 3, 0)})
-    await echo(peer.replace("mpi://", "tcp://"))
+    await echo(peer.replace("mpi://", "tcp-auth://"))
 
 
 async def an_idle_link_backs_off(peer):
@@ -344,7 +344,7 @@ def main(ending):
     with mp.cluster(mpi=True, threads_per_worker=1, **options) as c:
         (worker, _), (_, peer) = sorted(c.run(this.serve).items())
         assert worker.startswith("mpi://127.0.0.1:")
-        assert c.scheduler.address.startswith("tcp://127.0.0.1:")
+        assert c.scheduler.address.startswith("tcp-auth://127.0.0.1:")
         if ending == "death":
             print("started", flush=True)
             c.run(this.die_in_mid_transfer, peer, workers=[worker], on_error="ignore")
