@@ -95,6 +95,17 @@ labels = _all_of(
     click.option(
         "--index/--no-index", default=None, help="Whether tables start with a column of names."
     ),
+    click.option(
+        "--index-columns",
+        type=click.IntRange(min=2),
+        metavar="N",
+        help="Tables start with N columns of names.",
+    ),
+    click.option(
+        "--empty",
+        type=click.Choice(["nan", "skip"]),
+        help="Read empty cells as NaN, or skip empty rows and outer columns.",
+    ),
 )
 arithmetic = _all_of(
     click.option(
@@ -146,7 +157,11 @@ def check_arithmetic(values: dict[str, Any]) -> None:
 
 def take_labels(values: dict[str, Any]) -> Labels:
     """Remove the options that `labels` adds from `values`, and return them."""
-    return Labels(values.pop("header"), values.pop("index"))
+    index = values.pop("index")
+    count = values.pop("index_columns")
+    if count and index is False:
+        raise click.UsageError("--index-columns skips columns, so it cannot go with --no-index")
+    return Labels(values.pop("header"), count or index, values.pop("empty"))
 
 
 def take_cluster(values: dict[str, Any]) -> ClusterFlags:

@@ -15,6 +15,7 @@ from dask_gemm_mp.graph.recipes import Source
 from dask_gemm_mp.storage.fs import locate
 from dask_gemm_mp.storage.manifest import is_store
 from dask_gemm_mp.storage.readers import Labels, MatrixFile, open_matrix
+from dask_gemm_mp.storage.readers.contents import EmptyCells, Table
 from dask_gemm_mp.storage.store import Store
 
 #: A matrix whose header has been read and checked. It belongs to no cluster yet.
@@ -30,7 +31,8 @@ def load(
     seed: int = 0,
     name: str | None = None,
     header: bool | None = None,
-    index: bool | None = None,
+    index: bool | int | None = None,
+    empty: EmptyCells = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> MixedArray:
     """The matrix in a store or a file, as a lazy `MixedArray`.
@@ -47,7 +49,11 @@ def load(
         Picks one matrix of several, as ``"FILE:NAME"`` does.
     header, index
         Whether a table's first row names its columns, and its first column its rows. By default
-        the content decides, with a warning where it leaves a doubt. Other formats ignore these.
+        the content decides, and an ambiguous table is refused. `index` may also count several
+        columns of labels. Other formats ignore these.
+    empty
+        "nan" reads a table's empty cells as NaN. "skip" leaves out its rows and outer columns
+        that have no values. By default a cell that could be a missing value is refused.
     storage_options
         Passed to the URL's file system.
 
@@ -66,7 +72,7 @@ def load(
     ...     A.nbytes, float(A.trace().compute())
     (32, 4.0)
     """
-    opened = open_any(path, name, storage_options, Labels(header, index))
+    opened = open_any(path, name, storage_options, Labels(header, index, empty))
     return as_array(opened, chunks, precision, tol, seed)
 
 
@@ -92,6 +98,8 @@ def as_array(
     """The lazy matrix of an opened store or file, on the workers that there are now."""
     if isinstance(opened, Store):
         return MixedArray(to_matrix(opened.matrix(), chunks, precision, tol, seed))
+    if isinstance(table := opened.in_memory, Table):
+        return MixedArray(to_matrix(array_like(table.values), chunks, precision, tol, seed))
     if opened.in_memory is not None:
         return MixedArray(to_matrix(array_like(opened.in_memory), chunks, precision, tol, seed))
     fmt = exact_format(opened.dtype, narrow=precision is not None)

@@ -4,10 +4,12 @@ import bz2
 import csv
 import gzip
 import io
+import itertools
 import lzma
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.io
 from click.testing import CliRunner
@@ -16,6 +18,8 @@ from scipy import sparse
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.cli import main
+from dask_gemm_mp.storage.load import open_any
+from dask_gemm_mp.storage.readers import Labels
 
 X = [[1.5, -2], [3, 4.25]]
 
@@ -29,9 +33,9 @@ def read(tmp_path):
     return read
 
 
-def assert_refused(read, content, cause):
+def assert_refused(read, content, cause, **options):
     with pytest.raises(ValueError, match=cause) as caught:
-        read(content)
+        read(content, **options)
     assert "m.npy: " in str(caught.value)
     assert "\n" not in str(caught.value)
     assert "damaged" not in str(caught.value)
@@ -64,7 +68,7 @@ def assert_refused(read, content, cause):
         "Unnamed: 0,0,1\n7,1.5,-2\n9,3,4.25\n",
         *(
             f"{mark}{names}\n1.5,-2\n3,4.25\n# 終\n".encode(encoding)
-            for mark, names in [("", "一,名前"), ("", "Имя,Значение"), ("\ufeff", "α,β")]
+            for mark, names in [("", "a,名前"), ("\ufeff", "一,名前"), ("\ufeff", "Имя,Значение")]
             for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le")
         ),
         "index,0,1\n0,1.5,-2\n1,3,4.25\n",
@@ -72,6 +76,20 @@ def assert_refused(read, content, cause):
         ";2020;2021\nx;1,5;-2\ny;3;4,25\n",
         '"","V1","V2"\n"1",1.5,-2\n"2",3,4.25\n',
         '"V1" "V2"\n"1" 1.5 -2\n"2" 3 4.25\n',
+        '"1" 1.5 -2\n"2" 3 4.25\n',
+        "V1 V2\n1 1.5 -2\n2 3 4.25\n",
+        "a,b\n1,1.5,-2\n2,3,4.25\n",
+        '"400","450"\n1.5,-2\n3,4.25\n',
+        '"","400","450"\n"7",1.5,-2\n"9",3,4.25\n',
+        "21-7,1.5,-2\nB12,3,4.25\n",
+        "3B,1.5,-2\nB12,3,4.25\n",
+        "plot,a,b\n21-7,1.5,-2\n22-1,3,4.25\n",
+        "id,a,b\n217,1.5,-2\nB12,3,4.25\n",
+        "rs1, A, G, 1.5, -2\nrs2, C, T, 3, 4.25\n",
+        "snp a1 a2 x y\nrs1 A G 1.5 -2\nrs2 C T 3 4.25\n",
+        ",name,a,b\n0,x,1.5,-2\n1,y,3,4.25\n",
+        ",x,1.5,-2\n,,,\n,y,3,4.25\n",
+        "一,名前\n1.5,-2\n3,4.25\n",
         "Größe;Maß\n1,5;-2\n3;4,25\n".encode("cp1252"),
         *("1.5\t-2\r\n3\t4.25\r\n".encode(e) for e in ("utf-16-le", "utf-16-be", "utf-32")),
         gzip.compress(b"1.5,-2\n3,4.25\n", mtime=0),
@@ -114,6 +132,11 @@ def test_spellings_of_one_table(read, content):
         ("1,234;0,567\n", [[1.234, 0.567]]),
         ("1,2340;5,678\n", [[1.234, 5.678]]),
         ("0e0,1\n1,0\n", [[0, 1], [1, 0]]),
+        ("rs1, A, G, 0, 1, 2\n", [[0, 1, 2]]),
+        ("rs1,A,G,NA,NA\nrs2,C,T,2,1\n", [[np.nan, np.nan], [2, 1]]),
+        ("0,1,2\n0.5,1.5,2.5\n", [[0.5, 1.5, 2.5]]),
+        ("0,1\n0.5,1.0\n", [[0.5, 1]]),
+        ("land,1990,2000\nx,1.5,2.5\n", [[1.5, 2.5]]),
         ("My matrix\n1 2 3\n2 5 6\n", [[1, 2, 3], [2, 5, 6]]),
     ],
 )
@@ -130,7 +153,7 @@ def test_tables(read, content, expected):
         (",2,3\n4,5,6\n", "line 1, column 1 is empty"),
         ("a,b\n,1\n,2\n", "line 2, column 1 is empty"),
         ('x\n1.5\n""\n2.5\n', "line 3, column 1 is empty"),
-        ("a,b,c\n1,2,\n3,4,\n", "header on line 1 has 3 cells"),
+        ("a,b,c\n1,2,\n3,4,\n", "line 2, column 3 is empty"),
         ("a,b\n1,5,2,5\n", "header on line 1 has 2 cells"),
         ("1,oops,3\n4,5,6\n", "line 1, column 2 is 'oops'"),
         ("oops,2\n4,5\n", "line 1, column 1 is 'oops'"),
@@ -155,6 +178,11 @@ def test_tables(read, content, expected):
         ("2 1\n1.5\n2.5\n", "without its banner"),
         ("a,1,7\nb,3,4\nTotal,4,11\n", "line 3 is labelled 'Total'"),
         ('1,2\n"3,4\n5,6\n', "line 2.*quotation"),
+        ("a,b\n7,1.5,2\n9,3,4\n", "has 2 cells.*index=True"),
+        ("x,USD 5,1\ny,USD 7,2\n", "column 2 is 'USD 5'.*index=2"),
+        ("5%,1\n6%,2\npending,3\n", "column 1 is '5%'"),
+        ("Имя,Значение\n1,2\n".encode("utf-16-le"), "unknown format"),
+        ("一,名前\n1,2\n".encode("utf-16-be"), "unknown format|no row of numbers"),
         ("a,b\n", "no row of numbers"),
     ],
 )
@@ -163,36 +191,115 @@ def test_doubtful_tables_are_refused(read, content, cause):
 
 
 @pytest.mark.parametrize(
-    ("content", "option", "is_skipped", "table"),
+    ("text_above", "numbers", "option"),
     [
-        (
-            "Sample,m1,m2\n1087120,0,1\n1085618,2,1\n",
-            "index",
-            False,
-            [[1087120, 0, 1], [1085618, 2, 1]],
-        ),
-        ("1087120,0,1\n1085618,2,1\n", "index", False, [[1087120, 0, 1], [1085618, 2, 1]]),
-        ("user_id,x\n17,5\n4,6\n", "index", False, [[17, 5], [4, 6]]),
-        ("0,1.5\n1,2.5\n", "index", False, [[0, 1.5], [1, 2.5]]),
-        ("V1 V2\n1 0.5 1.5\n2 2.5 3.5\n", "index", False, [[1, 0.5, 1.5], [2, 2.5, 3.5]]),
-        ('"1" 0.12\n"2" 0.5\n', "index", True, [[1, 0.12], [2, 0.5]]),
-        ("0,1,2\n0.5,1.0,2.0\n", "header", True, [[0, 1, 2], [0.5, 1, 2]]),
-        ("0,1,2\n5,6,7\n", "header", False, [[0, 1, 2], [5, 6, 7]]),
-        ("0\n0.5\n", "header", False, [[0], [0.5]]),
-        ("1,2,3,4\n.5,.5,.5,.5\n", "header", False, [[1, 2, 3, 4], [0.5] * 4]),
-        ("Trial\n1,2,3,4\n0,2,1,0\n", "header", False, [[1, 2, 3, 4], [0, 2, 1, 0]]),
-        ("land,1990,2000\nx,1.5,2.5\n", "header", True, [[1990, 2000], [1.5, 2.5]]),
+        ("Sample,m1,m2\n", "1087120,0,1\n1085618,2,1\n", "index"),
+        ("", "1087120,1,0\n1085618,2,1\n", "index"),
+        ("user_id,x\n", "17,5\n4,6\n", "index"),
+        ("year,x\n", "1990,5\n2000,6\n", "index"),
+        ("", "0,1.5\n1,2.5\n", "index"),
+        ("", "7,1.5\n8,2\n9,3\n10,1\n", "index"),
+        ("", "400,450,500\n0.5,0.25,0.75\n", "header"),
+        ("", "400,450,500\n0.5,0,0.75\n", "header"),
+        ("", "400,450,500\n12,15,11\n", "header"),
+        ("", "4000,3998,3996\n0.5,0.25,0.75\n", "header"),
+        ("", "0,1,2\n5,6,7\n", "header"),
+        ("", "0,1\n0.1,0.995\n", "header"),
+        ("", "2019,2020\n5,3\n", "header"),
+        ("", "0\n0.5\n", "header"),
+        ("", "1,2,3,4\n.5,.5,.5,.5\n", "header"),
+        ("Trial\n", "1,2,3,4\n0,2,1,0\n", "header"),
+        ("# my spectra\n", "400,450,500\n0.5,0.25,0.75\n", "header"),
     ],
 )
-def test_a_guess_warns_and_an_option_settles_it(read, content, option, is_skipped, table):
-    table = np.array(table, float)
-    expected = {False: table, True: table[1:] if option == "header" else table[:, 1:]}
-    taken = "was skipped" if is_skipped else "was read as data"
-    with pytest.warns(UserWarning, match=f"m.npy: .*{taken}.*{option}=True.*--no-{option}") as seen:
-        assert_array_equal(read(content), expected[is_skipped], strict=True)
-    assert [warning.filename for warning in seen] == [__file__]
-    for value in (False, True):
-        assert_array_equal(read(content, **{option: value}), expected[value], strict=True)
+def test_numbers_that_may_be_labels_need_an_option(read, text_above, numbers, option):
+    content = text_above + numbers
+    table = np.loadtxt(io.StringIO(numbers), delimiter=",", ndmin=2)
+    assert_refused(read, content, f"{option}=True .--{option}.*{option}=False .--no-{option}")
+    skipped = table[1:] if option == "header" else table[:, 1:]
+    assert_array_equal(read(content, **{option: True}), skipped, strict=True)
+    assert_array_equal(read(content, **{option: False}), table, strict=True)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "snp,a1,a2,1,2,3\nrs1,A,G,2,0,1\n",
+        "Sample,0.5,1.5,2.5\nx,2,0,1\n",
+        "Spectra\nnm 400 450 500\nx 2 0 1\n",
+    ],
+)
+def test_numbers_that_may_name_the_columns_of_labelled_rows(read, content):
+    assert_refused(read, content, "may be a header or data.*header=True")
+    assert_array_equal(read(content, header=True), [[2, 0, 1]])
+
+
+def test_identifiers_beside_an_index(read):
+    content = pd.DataFrame({"user_id": [17, 4], "x": [1.5, 2.5]}).to_csv()
+    assert_refused(read, content, "'user_id' may be labels.*index=2 .--index-columns 2.*index=True")
+    assert_array_equal(read(content, index=2), [[1.5], [2.5]])
+    assert_array_equal(read(content, index=True), [[17, 1.5], [4, 2.5]])
+
+
+@pytest.mark.parametrize("header", [None, True, False])
+@pytest.mark.parametrize("delimiter", [",", " ", "\t"])
+@pytest.mark.parametrize(
+    ("x", "fmt", "names"),
+    [
+        (X, "%.18e", "a b"),
+        (X, "%g", "400 450"),
+        ([[0, 1], [7, 3]], "%d", "a b"),
+        ([[7]], "%g", "a"),
+    ],
+)
+def test_numpy_writes_its_header_as_a_comment(read, header, delimiter, x, fmt, names):
+    file = io.StringIO()
+    np.savetxt(file, x, fmt, delimiter, header="Run\n" + names.replace(" ", delimiter))
+    assert_array_equal(read(file.getvalue(), header=header), x)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["# a note\n1.5,-2\n3,4.25\n", "A note\n1.5,-2\n3,4.25\n", "# a note\n400 450\n0.5 0.25\n"],
+)
+def test_a_stated_header_that_could_be_either_of_two_lines(read, content):
+    with pytest.raises(ValueError, match=r"header may be line 1 .* or line 2 .*header=False"):
+        read(content, header=True)
+
+
+def with_gaps(x):
+    """`x`, and copies of it with NaN in a row, a column or a corner."""
+    yield x
+    for gap in np.s_[0], np.s_[1], np.s_[-1], np.s_[:, 0], np.s_[:, -1], np.s_[0, 0]:
+        copy = x.astype(float)
+        copy[gap] = np.nan
+        if not np.isnan(copy).all():
+            yield copy
+
+
+@pytest.mark.parametrize("has_names", [False, True])
+@pytest.mark.parametrize("width", [1, 2, 4])
+def test_what_pandas_saves_is_read_whole_or_refused(tmp_path, has_names, width):
+    path = tmp_path / "m.csv"
+    rng = np.random.default_rng(0)
+    decimals = rng.standard_normal((3, width))
+    tables = [*with_gaps(decimals), rng.integers(3, 99, (3, width))]
+    for x, header, index, delimiter in itertools.product(tables, *[(False, True)] * 2, ",\t"):
+        frame = pd.DataFrame(x)
+        if has_names:
+            frame = pd.DataFrame(x, list("xyz"), list("abcd")[:width])
+        frame.to_csv(path, header=header, index=index, sep=delimiter)
+        text = path.read_text()
+
+        stated = open_any(path, labels=Labels(header, index, "nan"))
+        assert_array_equal(stated.in_memory.values, x, err_msg=text)
+
+        try:
+            assert_array_equal(open_any(path).in_memory.values, x, err_msg=text)
+        except ValueError as error:
+            assert re.search("header=|index=|empty=", str(error)), text  # noqa: PT017
+            has_bare_numbers = not has_names and (index != header)
+            assert np.isnan(x).any() or (has_bare_numbers and (index or x is not decimals)), text
 
 
 @pytest.mark.parametrize(
@@ -203,6 +310,8 @@ def test_a_guess_warns_and_an_option_settles_it(read, content, option, is_skippe
         ("first name second name\n1.5 -2\n3 4.25\n", {"header": True}, X),
         ("a,b\n11,1.5,-2\n5,3,4.25\n", {"index": True}, X),
         ("x,1.5,-2\nTotal,3,4.25\n", {"index": True}, X),
+        ("1,rs1,7,1.5,-2\n1,rs2,9,3,4.25\n", {"index": 3}, X),
+        ("1,,3\n", {"empty": "nan"}, [[1, np.nan, 3]]),
         ("id,a\n1,5\n2,7\n", {"index": False}, [[1, 5], [2, 7]]),
         ("4 5 2\n1 2 7\n4 5 9\n", {"header": False}, [[4, 5, 2], [1, 2, 7], [4, 5, 9]]),
     ],
@@ -214,6 +323,10 @@ def test_options_overrule_the_content(read, content, options, expected):
 def test_options_that_make_no_sense(read):
     with pytest.raises(TypeError, match="header must be True, False or None, not 0"):
         read("1,2\n", header=0)
+    with pytest.raises(TypeError, match=r"index must be .*, not 1"):
+        read("1,2\n", index=1)
+    with pytest.raises(ValueError, match="empty must be 'nan', 'skip' or None, not 0"):
+        read("1,2\n", empty=0)
     with pytest.raises(ValueError, match="no row of numbers below the header"):
         read("1,2\n", header=True)
     with pytest.raises(ValueError, match="no column of numbers beside the index"):
@@ -233,24 +346,37 @@ def test_the_commands_take_the_options(tmp_path, client, command):
         assert_array_equal(np.load(output), np.matmul(X, X))
 
 
+def test_the_commands_take_empty_cells_and_several_label_columns(tmp_path):
+    (tmp_path / "m.csv").write_text("7,9,1.5,\n8,3,4.25,\n")
+    line = ["info", str(tmp_path / "m.csv"), "--index-columns", "2"]
+    assert "--empty nan" in CliRunner().invoke(main, line).stderr
+    assert "2 x 2" in CliRunner().invoke(main, [*line, "--empty", "nan"]).stdout
+    assert "2 x 1" in CliRunner().invoke(main, [*line, "--empty", "skip"]).stdout
+    assert "cannot go with --no-index" in CliRunner().invoke(main, [*line, "--no-index"]).stderr
+
+
 @pytest.mark.parametrize(
-    ("content", "line"),
+    ("content", "line", "axis", "position"),
     [
-        ("1.5,-2\n,\n3,4.25\n", 2),
-        ("\t\n1.5\t-2\n3\t4.25\n", 1),
-        ('a;b\n"";""\n1.5;-2\n3;4.25\n', 2),
-        ("a,b\n1.5,-2\n3,4.25\n,\n", 4),
+        ("1.5,-2\n,\n3,4.25\n", 2, 0, 1),
+        ("\t\n1.5\t-2\n3\t4.25\n", 1, 0, 0),
+        ('a;b\n"";""\n1.5;-2\n3;4.25\n', 2, 0, 0),
+        ("a,b\n1.5,-2\n3,4.25\n,\n", 4, 0, 2),
+        (",a,b\nx,,\ny,1.5,-2\nz,3,4.25\n", 2, 0, 0),
+        (",1.5,-2\n,3,4.25\n", 1, 1, 0),
+        ("1.5,-2,\n3,4.25,\n", 1, 1, 2),
     ],
 )
-def test_a_row_of_empty_cells_warns(read, content, line):
-    with pytest.warns(UserWarning, match=f"empty cells.*on line {line};.*na_rep"):
-        assert_array_equal(read(content), X)
+def test_an_empty_row_or_column_may_be_nan(read, content, line, axis, position):
+    assert_refused(read, content, f"line {line}, column . is empty.*empty='nan'.*empty='skip'")
+    assert_array_equal(read(content, empty="skip"), X)
+    assert_array_equal(read(content, empty="nan"), np.insert(X, position, np.nan, axis))
 
 
-def test_a_pattern_with_a_third_column(read):
-    content = b"%%MatrixMarket matrix coordinate pattern general\n2 3 2\n1 2 7\n2 3 9\n"
-    with pytest.warns(UserWarning, match="every entry was read as 1"):
-        assert_array_equal(read(content), [[0, 1, 0], [0, 0, 1]])
+@pytest.mark.parametrize("entries", ["1 2 7\n2 3 9", "1 2 7\n2 3"])
+def test_a_pattern_with_a_third_column(read, entries):
+    content = f"%%MatrixMarket matrix coordinate pattern general\n2 3 2\n{entries}\n"
+    assert_refused(read, content, "'pattern', but line 3 has a third column; write 'real'")
 
 
 def export(rng, x, typo=False):
@@ -276,15 +402,14 @@ def export(rng, x, typo=False):
     return text.getvalue().encode(str(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
 
 
-@pytest.mark.filterwarnings("ignore:.*of empty cells were left out")
 def test_random_exports_read_back_and_no_typo_passes(read):
     rng = np.random.default_rng(0)
     for _ in range(200):
         x = rng.standard_normal((rng.integers(2, 6), rng.integers(1, 6))) * 10.0 ** rng.integers(
             -9, 9
         )
-        assert_array_equal(read(export(rng, x)), x)
-        assert_refused(read, export(rng, x, typo=True), "line")
+        assert_array_equal(read(export(rng, x), empty="skip"), x)
+        assert_refused(read, export(rng, x, typo=True), "line", empty="skip")
 
 
 @pytest.mark.parametrize("layout", [np.asarray, sparse.coo_array])

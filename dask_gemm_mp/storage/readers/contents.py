@@ -1,19 +1,21 @@
 """What every format's reader hands back, and the checks they share."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from dask_gemm_mp.runtime.callers import caller_level
 from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.fs import Location, Stamp
 
 TileReader = Callable[[slice, slice], NDArray[Any]]
+#: The names along one side of a table, if it has any.
+Names = list[str] | list[int] | None
+#: What a table's empty cells mean. None refuses those that could be missing values.
+EmptyCells = Literal["nan", "skip"] | None
 
 _MOST_LISTED = 20
 _LONGEST_EMPTY_SIDE = 10**8
@@ -38,8 +40,25 @@ class TiledMatrix:
     version: str = ""
 
 
+@dataclass(frozen=True)
+class Table:
+    """The numbers of a text table, and the names of its rows and columns."""
+
+    values: NDArray[np.float64]
+    rows: Names
+    columns: Names
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> np.dtype[np.float64]:
+        return self.values.dtype
+
+
 class WholeMatrix(NamedTuple):
-    """A NumPy or SciPy matrix, from a format that cannot be read in parts."""
+    """A NumPy or SciPy matrix or a `Table`, from a format that cannot be read in parts."""
 
     values: Any
     name: str | None = None
@@ -47,16 +66,25 @@ class WholeMatrix(NamedTuple):
 
 @dataclass(frozen=True)
 class Labels:
-    """Whether a table has a header and an index. None leaves that to the reader."""
+    """What the caller says of a table's header, index and empty cells, as in `load`."""
 
     header: bool | None = None
-    index: bool | None = None
+    index: int | None = None
+    empty: EmptyCells = None
 
     def __post_init__(self) -> None:
-        # To pandas, header=0 means that there is a header, so numbers are refused.
-        for option, value in vars(self).items():
-            if not isinstance(value, bool | np.bool_ | None):
-                raise TypeError(f"{option} must be True, False or None, not {value!r}")
+        # To pandas, header=0 and index_col=0 mean that there is one, so 0 and 1 are refused.
+        if not isinstance(self.header, bool | np.bool_ | None):
+            raise TypeError(f"header must be True, False or None, not {self.header!r}")
+        is_count = isinstance(self.index, int | np.integer) and self.index > 1
+        if not is_count and not isinstance(self.index, bool | np.bool_ | None):
+            raise TypeError(
+                f"index must be True, False, None or a count of 2 or more, not {self.index!r}"
+            )
+        if self.empty not in ("nan", "skip", None):
+            raise ValueError(f"empty must be 'nan', 'skip' or None, not {self.empty!r}")
+        if isinstance(self.header, np.bool_):
+            object.__setattr__(self, "header", bool(self.header))
 
 
 class ArrayInfo(NamedTuple):
@@ -143,11 +171,6 @@ def refuse_name(name: str | None) -> None:
     """Object to a name where the format has none."""
     if name is not None:
         raise Refusal(f"this holds one matrix without a name; leave out the name {name!r}")
-
-
-def warn_of_guess(location: Location, message: str) -> None:
-    """Warn about a file, at the line that called into this package."""
-    warnings.warn(f"{location.path}: {message}", stacklevel=caller_level())
 
 
 def _list(entries: Mapping[str, ArrayInfo]) -> str:

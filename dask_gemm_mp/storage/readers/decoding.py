@@ -1,15 +1,11 @@
 """The text of a file, however it is compressed and encoded."""
 
 import io
-import re
 from json import detect_encoding
 
 from xopen import xopen
 
 from dask_gemm_mp.storage.fs import Location
-
-# A title may be in any script, but numbers are ASCII. This finds the first four bytes of those.
-_NUMBERS = re.compile(rb"(?:....)*?([-\d.,; \t\r\n\0]{4})|", re.S)
 
 
 def read_text(location: Location, limit: int | None = None) -> io.TextIOWrapper:
@@ -20,8 +16,6 @@ def read_text(location: Location, limit: int | None = None) -> io.TextIOWrapper:
         packed = io.BytesIO(file.read(4 * limit if limit else -1))
     with xopen(packed, "rb", threads=0) as stream:
         data = stream.read(limit or -1)
-    # ASCII tells UTF-8, UTF-16 and UTF-32 apart, as it does in JSON. Detectors that look for a
-    # language misread numbers. Code pages differ only in labels, which are dropped.
-    encoding = detect_encoding(next(_NUMBERS.finditer(data))[1] or data)
-    unmarked = data.removeprefix("\ufeff".encode(encoding))
-    return io.TextIOWrapper(io.BytesIO(unmarked), encoding, errors="surrogateescape")
+    # A byte-order mark, or a first character in ASCII, tells UTF-8, UTF-16 and UTF-32 apart. Code
+    # pages differ from UTF-8 only in labels, whose bytes are kept as they are.
+    return io.TextIOWrapper(io.BytesIO(data), detect_encoding(data), errors="surrogateescape")

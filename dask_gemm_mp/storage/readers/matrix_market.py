@@ -15,12 +15,7 @@ from scipy import sparse
 
 from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.fs import Location
-from dask_gemm_mp.storage.readers.contents import (
-    WholeMatrix,
-    checked_csr,
-    refuse_name,
-    warn_of_guess,
-)
+from dask_gemm_mp.storage.readers.contents import WholeMatrix, checked_csr, refuse_name
 from dask_gemm_mp.storage.readers.decoding import read_text
 
 _FIELDS = {"real": "f8", "double": "f8", "integer": "i8", "unsigned-integer": "u8", "pattern": None}
@@ -40,14 +35,12 @@ class _Lines:
 
     def __init__(self, text: Iterator[str], consumed: int) -> None:
         self._text, self.number, self.latest = text, consumed, ""
-        self.entry = ""  # The latest line that was neither blank nor a comment.
 
     def __iter__(self) -> Iterator[str]:
         for line in self._text:
             self.number += 1
             self.latest = line.strip()
             if self.latest and self.latest[0] != "%":
-                self.entry = self.latest
                 # Fortran writes the exponent of a double with a D.
                 yield self.latest.replace("D", "e").replace("d", "e")
 
@@ -64,12 +57,6 @@ def open_matrix_market(location: Location, name: str | None) -> WholeMatrix:
         lines = _Lines(text, number)
         header = _read_header(banner, lines)
         entries = _read_entries(header, lines)
-    if header.field == "pattern" and len(entries) and len(lines.entry.split("%")[0].split()) > 2:
-        warn_of_guess(
-            location,
-            "the banner says 'pattern', so every entry was read as 1; "
-            "to read the third column as values, write 'real' there",
-        )
     if header.is_sparse:
         return WholeMatrix(checked_csr(_sparse(header, entries)))
     return WholeMatrix(_dense(header, entries["value"]))
@@ -108,9 +95,13 @@ def _read_entries(header: _Header, lines: _Lines) -> NDArray[Any]:
     entries, body = np.empty(0, columns), iter(lines)
     if first := next(body, None):
         try:
-            body, used = itertools.chain([first], body), None if value else (0, 1)
-            entries = np.loadtxt(body, columns, comments="%", usecols=used, ndmin=1)
+            entries = np.loadtxt(itertools.chain([first], body), columns, comments="%", ndmin=1)
         except ValueError:
+            if header.field == "pattern" and len(lines.latest.split("%")[0].split()) > 2:
+                raise Refusal(
+                    f"the banner says 'pattern', but line {lines.number} has a third column; "
+                    "write 'real' in the banner to read it as values, or delete that column"
+                ) from None
             wanted = ", ".join(key for key, _ in columns).replace("value", f"{header.field} value")
             raise lines.refusal(f"an entry ({wanted})") from None
     if len(entries) != header.n_entries:
