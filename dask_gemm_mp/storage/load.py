@@ -8,6 +8,7 @@ from typing import Any
 
 from dask_gemm_mp.array.algebra import from_source
 from dask_gemm_mp.array.inputs import array_like, to_matrix
+from dask_gemm_mp.array.labels import with_labels
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.array.tiling import resolve_chunks
 from dask_gemm_mp.formats import exact_format
@@ -50,7 +51,8 @@ def load(
     header, index
         Whether a table's first row names its columns, and its first column its rows. By default
         the content decides, and an ambiguous table is refused. `index` may also count several
-        columns of labels. Other formats ignore these.
+        columns of labels. Products and sums pair entries by these labels. Other formats ignore
+        these options.
     empty
         "nan" reads a table's empty cells as NaN. "skip" leaves out its rows and outer columns
         that have no values. By default a cell that could be a missing value is refused.
@@ -99,7 +101,8 @@ def as_array(
     if isinstance(opened, Store):
         return MixedArray(to_matrix(opened.matrix(), chunks, precision, tol, seed))
     if isinstance(table := opened.in_memory, Table):
-        return MixedArray(to_matrix(array_like(table.values), chunks, precision, tol, seed))
+        array = MixedArray(to_matrix(array_like(table.values), chunks, precision, tol, seed))
+        return with_labels(array, table.rows, table.columns)
     if opened.in_memory is not None:
         return MixedArray(to_matrix(array_like(opened.in_memory), chunks, precision, tol, seed))
     fmt = exact_format(opened.dtype, narrow=precision is not None)

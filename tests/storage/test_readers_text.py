@@ -6,6 +6,7 @@ import gzip
 import io
 import itertools
 import lzma
+import os
 import re
 
 import numpy as np
@@ -17,6 +18,7 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 import dask_gemm_mp as mp
+from dask_gemm_mp.array.labels import labels_of
 from dask_gemm_mp.cli import main
 from dask_gemm_mp.storage.load import open_any
 from dask_gemm_mp.storage.readers import Labels
@@ -377,6 +379,71 @@ def test_an_empty_row_or_column_may_be_nan(read, content, line, axis, position):
 def test_a_pattern_with_a_third_column(read, entries):
     content = f"%%MatrixMarket matrix coordinate pattern general\n2 3 2\n{entries}\n"
     assert_refused(read, content, "'pattern', but line 3 has a third column; write 'real'")
+
+
+@pytest.mark.parametrize(
+    ("content", "rows", "columns"),
+    [
+        (",a,b\nx,1.5,-2\ny,3,4.25\n", ("x", "y"), ("a", "b")),
+        ('"a" "b"\n"x" 1.5 -2\n"y" 3 4.25\n', ("x", "y"), ("a", "b")),
+        ("# a,b\n1.5,-2\n3,4.25\n", None, ("a", "b")),
+        ("length,width\nm,m\n1.5,-2\n3,4.25\n", None, ("length", "width")),
+        (",kind,name,a,b\n0,u,x,1.5,-2\n1,u,y,3,4.25\n", ("x", "y"), ("a", "b")),
+        (",0,1\n17,1.5,-2\n4,3,4.25\n", (17, 4), None),
+        (",0,1\n0,1.5,-2\n1,3,4.25\n", None, None),
+        ('"","V1","V2"\n"1",1.5,-2\n"2",3,4.25\n', None, None),
+    ],
+)
+def test_only_real_names_are_labels(tmp_path, content, rows, columns):
+    (tmp_path / "m.csv").write_text(content)
+    assert labels_of(mp.load(tmp_path / "m.csv")) == (rows, columns)
+    assert labels_of(mp.load(tmp_path / "m.csv", precision="float32")) == (rows, columns)
+
+
+@pytest.fixture
+def labelled_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    weights = pd.DataFrame([[1.0, 10.0]], index=["mix"], columns=["a", "b"])
+    prices = pd.DataFrame([[2.0], [1.0]], index=["b", "a"], columns=["cost"])
+    weights.to_csv("weights.csv")
+    prices.to_csv("prices.csv")
+    prices.T.to_csv("prices_across.csv")
+    prices.rename(index={"a": "c"}).to_csv("others.csv")
+    return weights, prices
+
+
+def test_tables_are_paired_by_their_labels(labelled_files):
+    weights, prices = labelled_files
+    assert_array_equal((mp.load("weights.csv") @ mp.load("prices.csv")).compute(), [[21]])
+    assert_array_equal(mp.gemm(weights, mp.load("prices.csv")).compute(), [[21]])
+    assert_array_equal(mp.gemm(mp.load("weights.csv"), prices).compute(), [[21]])
+    by_position = mp.load("weights.csv", header=False) @ mp.load("prices.csv")
+    assert_array_equal(by_position.compute(), [[12]])
+    with pytest.raises(ValueError, match="'a' meets 'b'"):
+        mp.load("weights.csv") @ mp.load("others.csv")
+    with pytest.raises(ValueError, match="'a' meets 'b'"):
+        mp.load("weights.csv") + mp.load("prices_across.csv")
+
+
+@pytest.mark.parametrize("second", [["prices.csv"], ["prices_across.csv", "--transpose-b"]])
+def test_the_command_pairs_tables_by_their_labels(labelled_files, client, second):
+    where = ["--scheduler", client.scheduler.address]
+    result = CliRunner().invoke(main, ["multiply", "weights.csv", *second, "-o", "c.npy", *where])
+    assert result.exit_code == 0, result.stderr
+    assert_array_equal(np.load("c.npy"), [[21]])
+    assert float(re.search(r"error +(\S+)", result.stdout)[1]) < 1e-14
+
+
+@pytest.mark.parametrize(
+    "files", [["weights.csv", "others.csv"], ["prices.csv", "weights.csv", "--c", "square.csv"]]
+)
+def test_the_command_refuses_labels_that_disagree(labelled_files, client, files):
+    pd.DataFrame(np.eye(2), ["a", "b"], ["a", "b"]).to_csv("square.csv")
+    where = ["--scheduler", client.scheduler.address]
+    result = CliRunner().invoke(main, ["multiply", *files, "-o", "c.npy", *where])
+    assert result.exit_code != 0
+    assert re.search("labels of .* different orders: '.' meets '.'", result.stderr)
+    assert not os.path.exists("c.npy")
 
 
 def export(rng, x, typo=False):
