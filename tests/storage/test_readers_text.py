@@ -83,6 +83,9 @@ def assert_refused(read, content, cause, **options):
         "a,b\n1,1.5,-2\n2,3,4.25\n",
         '"400","450"\n1.5,-2\n3,4.25\n',
         '"","400","450"\n"7",1.5,-2\n"9",3,4.25\n',
+        ",,a,b\n0,0,1.5,-2\n0,1,3,4.25\n",
+        "# ,a\n1.5,-2\n3,4.25\n",
+        "Title,,\n,,\nx,1.5,-2\ny,3,4.25\n",
         "21-7,1.5,-2\nB12,3,4.25\n",
         "3B,1.5,-2\nB12,3,4.25\n",
         "plot,a,b\n21-7,1.5,-2\n22-1,3,4.25\n",
@@ -182,6 +185,8 @@ def test_tables(read, content, expected):
         ('1,2\n"3,4\n5,6\n', "line 2.*quotation"),
         ("a,b\n7,1.5,2\n9,3,4\n", "has 2 cells.*index=True"),
         ("x,USD 5,1\ny,USD 7,2\n", "column 2 is 'USD 5'.*index=2"),
+        ("x,a,b\nr1,A,n/a\nr2,C,2\n", "line 2, column 3 is 'n/a'"),
+        ("r1,,\n\nr2,1,2\n", "line 1, column 2 is empty"),
         ("5%,1\n6%,2\npending,3\n", "column 1 is '5%'"),
         ("Имя,Значение\n1,2\n".encode("utf-16-le"), "unknown format"),
         ("一,名前\n1,2\n".encode("utf-16-be"), "unknown format|no row of numbers"),
@@ -210,6 +215,7 @@ def test_doubtful_tables_are_refused(read, content, cause):
         ("", "2019,2020\n5,3\n", "header"),
         ("", "0\n0.5\n", "header"),
         ("", "1,2,3,4\n.5,.5,.5,.5\n", "header"),
+        ("light,light,dark\n", "400,450,500\n0.5,0.25,0.75\n", "header"),
         ("Trial\n", "1,2,3,4\n0,2,1,0\n", "header"),
         ("# my spectra\n", "400,450,500\n0.5,0.25,0.75\n", "header"),
     ],
@@ -234,6 +240,13 @@ def test_numbers_that_may_be_labels_need_an_option(read, text_above, numbers, op
 def test_numbers_that_may_name_the_columns_of_labelled_rows(read, content):
     assert_refused(read, content, "may be a header or data.*header=True")
     assert_array_equal(read(content, header=True), [[2, 0, 1]])
+
+
+def test_a_pivot_table_with_years_below_its_first_header(read):
+    long = pd.DataFrame({"land": list("xxyy"), "year": [1990, 2000] * 2, "rain": np.ravel(X)})
+    content = long.pivot(index="land", columns="year").to_csv()
+    assert_refused(read, content, "line 3, column 2 is empty.*empty='skip'")
+    assert_array_equal(read(content, empty="skip"), X)
 
 
 def test_identifiers_beside_an_index(read):

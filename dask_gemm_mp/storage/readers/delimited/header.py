@@ -76,6 +76,9 @@ def _find_in_headings(layout: Layout, options: Labels) -> Header | None:
     last = layout.headings[-1]
     names = _names_in(last)
     if layout.fits(len(names)):
+        # Repeated names may group the columns, whose own names are then the numbers below.
+        if _repeats_a_name(names) and _may_be_header(layout, options):
+            return None
         if options.header is None:
             _refuse_second_heading(layout)
         return Header(last.line, names)
@@ -86,6 +89,11 @@ def _find_in_headings(layout: Layout, options: Labels) -> Header | None:
     if is_title or options.header is False:
         return None
     raise _other_width(last, layout.body[0])
+
+
+def _repeats_a_name(names: list[str]) -> bool:
+    given = list(filter(None, names))
+    return len(set(given)) < len(given)
 
 
 def _omits_index_name(names: list[str], layout: Layout, options: Labels) -> bool:
@@ -106,7 +114,7 @@ def _find_in_comments(layout: Layout) -> Header | None:
     if layout.headings:
         return None
     for comment in reversed(layout.comments):
-        if layout.fits(comment.filled):
+        if layout.fits(comment.filled) and comment.indent() == layout.margin:
             # A sentence could have as many words by chance, and the true header lie below it.
             may_be_prose = comment.delimiter == " " or comment.filled == 1
             if may_be_prose and _are_integers_above_decimals(layout, layout.margin):

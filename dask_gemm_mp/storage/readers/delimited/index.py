@@ -52,7 +52,7 @@ def find_values(names: list[str] | None, rows: list[Row], left: int, stated: int
         return left
 
     start = left + 1
-    while start + 1 < width and _continues_index(_name_of(names, start), read_column(rows, start)):
+    while start + 1 < width and _continues_index(names, rows, start):
         start += 1
     if not stated:
         _refuse_total(rows[-1], left)
@@ -102,9 +102,12 @@ def _has_index(names: list[str] | None, rows: list[Row], left: int) -> bool:
     return bool(LABEL_NAME.fullmatch(name)) and any(map(is_word, column))
 
 
-def _continues_index(name: str, column: list[str]) -> bool:
-    if SAVED_INDEX_NAME.fullmatch(name):
+def _continues_index(names: list[str] | None, rows: list[Row], start: int) -> bool:
+    # pandas writes an empty name above each level of an index that has no names.
+    is_unnamed = names is not None and not any(names[: start + 1])
+    if is_unnamed or SAVED_INDEX_NAME.fullmatch(_name_of(names, start)):
         return True
+    column = read_column(rows, start)
     return _holds_words(column) and not all(map(_AMOUNT.fullmatch, column))
 
 

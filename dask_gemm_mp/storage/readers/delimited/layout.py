@@ -4,11 +4,12 @@ pandas writes NaN as an empty cell, and spreadsheets leave rows and columns empt
 So a row or column without values is left out only if it cannot be NaN, or with `empty="skip"`.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.readers.contents import EmptyCells
-from dask_gemm_mp.storage.readers.delimited.cells import R_MISSING, is_number, is_word
+from dask_gemm_mp.storage.readers.delimited.cells import is_number, is_word
 from dask_gemm_mp.storage.readers.delimited.index import skip_word_columns
 from dask_gemm_mp.storage.readers.delimited.rows import Row, SplitText
 
@@ -37,7 +38,11 @@ def find_layout(text: SplitText, empty: EmptyCells) -> Layout:
     indent = min(row.indent() for row in rows[top:])
     start = skip_word_columns(rows[top:], indent)
     has_labels = start > indent
-    while has_labels and top > 0 and _is_row_of_missing_values(rows[top - 1], rows[top], start):
+    # A row of empty cells below a title shows that it is one.
+    above_spacing = {above.line for above, row in pairwise(text.rows) if not row.filled}
+    while has_labels and top > 0 and rows[top - 1].line not in above_spacing:
+        if not _has_only_labels(rows[top - 1], rows[top].width, start):
+            break
         top -= 1
     headings, body = rows[:top], rows[top:]
 
@@ -77,8 +82,6 @@ def _is_heading(row: Row) -> bool:
     return any(map(is_word, cells[1:] or cells)) and not any(map(is_number, cells))
 
 
-def _is_row_of_missing_values(row: Row, below: Row, start: int) -> bool:
-    """Whether a row of words is just labels, such as "x,," right above "y,1,2"."""
-    if row.line + 1 != below.line or row.width != below.width:
-        return False
-    return all(cell in ("", R_MISSING) for cell in row.cells()[start:])
+def _has_only_labels(row: Row, width: int, start: int) -> bool:
+    """Whether a row of words is a row of missing values, as "x,," is above "y,1,2"."""
+    return row.width == width and not any(map(is_word, row.cells()[start:]))
