@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import mmap
 import os
-import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
+from dask_gemm_mp.array.stamps import ChunkStamps, Stamp, settle, stamp_file
 from dask_gemm_mp.kernels.loading import TileFunction
 
-#: Gives the files and folders whose times change with a write to some rows and columns.
-Paths = Callable[[slice, slice], Iterable[Path]]
-#: File times advance in ticks of up to this many seconds.
-_TICK = 0.02
+#: Tells whether the files that hold some rows and columns are as they were.
+Watch = Callable[[slice, slice], bool]
 
 
 @dataclass(frozen=True)
@@ -30,12 +27,11 @@ class OnDisk:
     shape: tuple[int, int]
     dtype: np.dtype[Any]
     read: TileFunction
-    paths: Paths
-    written: int  #: The time of the last write that it is meant to see, in nanoseconds.
+    is_unchanged: Watch
 
     def __call__(self, rows: slice, cols: slice) -> Any:
         values = self.read(rows, cols)
-        if last_write(self.paths(rows, cols)) > self.written:
+        if not self.is_unchanged(rows, cols):
             raise ValueError("the input changed on disk after it was passed in; pass it again")
         return values
 
@@ -49,27 +45,19 @@ def on_disk(x: Any) -> OnDisk | None:
     find = _memmap if isinstance(x, np.ndarray) else {"zarr": _zarr, "h5py": _hdf5}.get(package)
     if find is None or (found := find(x)) is None:
         return None
-    read, paths = found
-    written = last_write(paths(*(slice(0, n) for n in x.shape)))
-    if time.time() - written / 1e9 < _TICK:
-        time.sleep(_TICK)  # Otherwise the next write might get the same time.
-    return OnDisk(x.shape, x.dtype, read, paths, written)
+    return OnDisk(x.shape, x.dtype, *found)
 
 
-def last_write(paths: Iterable[Path]) -> int:
-    """The newest time, in nanoseconds, of those files and folders that exist."""
-    newest = 0
-    for path in paths:
-        with suppress(FileNotFoundError):
-            newest = max(newest, path.stat().st_mtime_ns)
-    return newest
+def _watch_file(path: Path) -> Watch:
+    settle(path)
+    return partial(_has_stamp, path, Stamp.from_status(path.stat()))
 
 
-def _files(paths: list[Path], rows: slice, cols: slice) -> list[Path]:
-    return paths
+def _has_stamp(path: Path, stamp: Stamp, rows: slice, cols: slice) -> bool:
+    return stamp.matches(stamp_file(path))
 
 
-def _memmap(x: Any) -> tuple[TileFunction, Paths] | None:
+def _memmap(x: Any) -> tuple[TileFunction, Watch] | None:
     root = x
     while isinstance(root.base, np.ndarray):
         root = root.base
@@ -77,16 +65,26 @@ def _memmap(x: Any) -> tuple[TileFunction, Paths] | None:
         return None
     if root.filename is None or not (path := Path(root.filename)).exists():
         return None
-    root.flush()  # A write changes the file's time only if it is to a clean page.
+    if root.mode != "r" and _is_in_memory(path):
+        return None
+    root.flush()
     offset = root.offset + x.ctypes.data - root.ctypes.data
-    read = functools.partial(_read_mapped, path, (x.shape, x.dtype), (offset, x.strides))
+    read = partial(_read_mapped, path, (x.shape, x.dtype), (offset, x.strides))
     # The name may by now be that of another file.
     rows, cols = (slice(0, n, n // 8 + 1) for n in x.shape)
     if path.stat().st_size < root.offset + root.nbytes or (
         read(rows, cols).tobytes() != x[rows, cols].tobytes()
     ):
         return None
-    return read, functools.partial(_files, [path])
+    return read, _watch_file(path)
+
+
+def _is_in_memory(path: Path) -> bool:
+    """Whether a file is on one such as /dev/shm, where writes to a map leave its times alone."""
+    mounts = psutil.disk_partitions(all=True)
+    above = [mount for mount in mounts if path.resolve().is_relative_to(mount.mountpoint)]
+    above.sort(key=lambda mount: len(mount.mountpoint))
+    return bool(above) and above[-1].fstype in ("tmpfs", "ramfs", "hugetlbfs")
 
 
 def _read_mapped(path: Path, kind: Any, place: Any, rows: slice, cols: slice) -> Any:
@@ -94,7 +92,7 @@ def _read_mapped(path: Path, kind: Any, place: Any, rows: slice, cols: slice) ->
     return whole[rows, cols].copy()
 
 
-def _hdf5(x: Any) -> tuple[TileFunction, Paths] | None:
+def _hdf5(x: Any) -> tuple[TileFunction, Watch] | None:
     # HDF5 locks a file that is open for writing, and holds writes back, where none would show.
     file = getattr(x, "file", None)
     if file is None or file.mode != "r" or file.driver != "sec2" or x.is_virtual or x.external:
@@ -102,7 +100,7 @@ def _hdf5(x: Any) -> tuple[TileFunction, Paths] | None:
     path = Path(file.filename).absolute()
     if not path.exists() or not os.path.samestat(path.stat(), os.fstat(file.id.get_vfd_handle())):
         return None
-    return functools.partial(_read_dataset, path, x.name), functools.partial(_files, [path])
+    return partial(_read_dataset, path, x.name), _watch_file(path)
 
 
 def _read_dataset(path: Path, name: str, rows: slice, cols: slice) -> Any:
@@ -112,32 +110,30 @@ def _read_dataset(path: Path, name: str, rows: slice, cols: slice) -> Any:
         return file[name][rows, cols]
 
 
-def _zarr(x: Any) -> tuple[TileFunction, Paths] | None:
+def _zarr(x: Any) -> tuple[TileFunction, Watch] | None:
     import zarr
     from zarr.storage import FsspecStore, LocalStore
 
-    read = functools.partial(_read_zarr, x)
-    if isinstance(x.store, LocalStore) and x.store.root.is_absolute():
-        return read, functools.partial(chunk_files, x)
-    if isinstance(x.store, LocalStore):  # Workers may have another working directory.
-        return _zarr(zarr.open_array(x.store.root.absolute(), path=x.path, mode="r"))
-    if isinstance(x.store, FsspecStore) and x.read_only:
-        return read, functools.partial(_files, [])
-    return None
+    if isinstance(x.store, LocalStore):
+        if not x.store.root.is_absolute():  # Workers may have another working directory.
+            return _zarr(zarr.open_array(x.store.root.absolute(), path=x.path, mode="r"))
+        folder, filesystem = str(x.store.root / x.path), None
+    elif isinstance(x.store, FsspecStore) and x.read_only:
+        folder = f"{x.store.path.rstrip('/')}/{x.path}".rstrip("/")
+        filesystem = _make_blocking(x.store.fs)
+    else:
+        return None
+    stamps = ChunkStamps.take(x, folder, filesystem)
+    return partial(_read_zarr, x), partial(stamps.hold, x, folder, filesystem)
+
+
+def _make_blocking(filesystem: Any) -> Any:
+    """The twin of one of Zarr's file systems, which work only in Zarr's own event loop."""
+    if hasattr(filesystem, "sync_fs"):
+        return filesystem.sync_fs
+    options = {**filesystem.storage_options, "asynchronous": False}
+    return type(filesystem)(*filesystem.storage_args, **options)
 
 
 def _read_zarr(x: Any, rows: slice, cols: slice) -> Any:
     return x[rows, cols]
-
-
-def chunk_files(x: Any, rows: slice, cols: slice) -> set[Path]:
-    """A tile's files, and their folders, since Zarr deletes a chunk of only the fill value."""
-    folder = x.store.root / x.path
-    if not folder.exists():  # Zarr would read the fill value.
-        raise FileNotFoundError(f"the Zarr array {folder} is gone, or this worker cannot see it")
-    ranges = (
-        range(part.start // size, -(-part.stop // size))
-        for part, size in zip((rows, cols), x.shards or x.chunks, strict=True)
-    )
-    keys = [Path(x.metadata.encode_chunk_key(index)) for index in itertools.product(*ranges)]
-    return {folder / path for key in keys for path in (key, *key.parents)}

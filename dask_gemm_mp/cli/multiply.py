@@ -38,7 +38,7 @@ def choose_output(path: str, overwrite: bool = False) -> Output:
     elif extension != ".npy":
         raise ValueError(f"cannot tell what to write to {path}; end its name in .npy or .zarr")
     else:
-        output = NpyOutput(location, overwrite=True)
+        output = NpyOutput(location, overwrite, "--overwrite")
     output.check()
     return output
 
@@ -78,7 +78,7 @@ def multiply_files(
 @click.argument("a")
 @click.argument("b")
 @click.option("-o", "--output", required=True, metavar="FILE", help="A .npy file or .zarr store.")
-@click.option("--overwrite", is_flag=True, help="Replace an existing store.")
+@click.option("--overwrite", is_flag=True, help="Replace an existing file or store.")
 @click.option("--c", metavar="FILE", help="A matrix to add.")
 @click.option("--alpha", type=flags.NUMBER, default=1.0, help="The factor of AB. By default 1.")
 @click.option("--beta", type=flags.NUMBER, help="The factor of C. By default 1.")
@@ -91,8 +91,8 @@ def multiply_files(
 def multiply(output: str, overwrite: bool, report: str | None, **values: Any) -> None:
     """Write alpha*A*B + beta*C to a file.
 
-    A, B and C are stores, or Zarr, npy, npz, HDF5, NetCDF-4, MATLAB, safetensors, Matrix Market or
-    CSV files. FILE:NAME picks one matrix of several.
+    A, B and C are stores, or Zarr, npy, npz, HDF5, NetCDF, MATLAB, safetensors, PLINK, Matrix
+    Market or CSV files. FILE:NAME picks one matrix of several.
     """
     flags.check_arithmetic(values)
     flags.refuse_reuse("--report", report, output, values["a"], values["b"], values["c"])

@@ -1,4 +1,4 @@
-"""Replace a local file whole, or not at all."""
+"""Create or replace a local file whole, or not at all."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+from dask_gemm_mp.storage.permissions import Permissions
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # The last two are for text that can be no file's name.
@@ -48,24 +50,30 @@ def check_folder_of(path: str) -> None:
 
 
 @contextmanager
-def replacing(path: str) -> Iterator[str]:
+def replacing(
+    path: str, *, exclusive: bool = False, permissions: Permissions | None = None
+) -> Iterator[str]:
     """Yield an empty file that takes the place of `path` if the block succeeds.
 
-    It has the permissions of the file that it replaces, or else those of any new file.
+    By default it has the permissions of the file that it replaces, or else those of any new file.
+    With `exclusive`, a file that has the name by then stays, and `FileExistsError` is raised.
     """
     folder, name = os.path.split(path)
     draft = os.path.join(folder, f".{name[:48]}.{uuid.uuid4().hex[:12]}.partial")
+    if permissions is None and status(path):
+        permissions = Permissions.read(path)
     try:
-        os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
-        if old := status(path):
-            with suppress(OSError):  # Some file systems have neither modes nor groups.
-                os.chmod(draft, stat.S_IMODE(old.st_mode) | stat.S_IRUSR | stat.S_IWUSR)
-                if hasattr(os, "chown"):
-                    os.chown(draft, -1, old.st_gid)
+        # It starts private, since whoever opens a file can go on reading it after a chmod.
+        _create(draft, 0o600 if permissions else 0o666)
+        if permissions:
+            permissions.apply(draft)
         yield draft
         with open(draft, "r+b") as file:
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        if exclusive:
+            _rename_if_free(draft, path)
+        else:
+            os.replace(draft, path)
     except BaseException as error:
         with suppress(OSError):
             os.remove(draft)
@@ -75,6 +83,24 @@ def replacing(path: str) -> Iterator[str]:
         ):
             raise OSError(error.errno, error.strerror, path) from error
         raise
+
+
+def _create(path: str, mode: int) -> None:
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
+
+
+def _rename_if_free(draft: str, path: str) -> None:
+    """Of several callers with one `path`, all but one get `FileExistsError`."""
+    try:
+        os.link(draft, path)
+    except (FileExistsError, FileNotFoundError):
+        raise
+    except OSError:
+        # FAT and mounted buckets have no hard links, so an empty file claims the name there.
+        _create(path, 0o600)
+        os.replace(draft, path)
+    else:
+        os.remove(draft)
 
 
 def is_draft(name: str) -> bool:

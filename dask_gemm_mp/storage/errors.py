@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-READABLE = "Zarr, npy, npz, HDF5, NetCDF-4, MATLAB, safetensors, Matrix Market or CSV"
+READABLE = "Zarr, npy, npz, HDF5, NetCDF, MATLAB, safetensors, PLINK, Matrix Market or CSV"
 UNKNOWN_FORMAT = (
     f"the file is of an unknown format; save the matrix as {READABLE} "
     "(only the last two may be compressed)"

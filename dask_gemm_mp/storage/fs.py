@@ -10,35 +10,22 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from glob import has_magic
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, cast
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from dask_gemm_mp.array.stamps import Stamp as Stamp
 from dask_gemm_mp.storage.atomic import replacing, status
 from dask_gemm_mp.storage.errors import Refusal
+from dask_gemm_mp.storage.permissions import Permissions
 
 _URL_ROOT = re.compile(r"(?:[a-zA-Z]\w+::)*[a-zA-Z][\w+.-]+://[^/]*")
-# File systems disagree on what to call a version. Their whole record will not do, since some
-# include the time of the last read.
-_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
 # Object stores have no folders. Asked to make or remove one, they may do so to the bucket.
 _OBJECT_STORE = re.compile(r"(?:^|::)(?:s3a?|gc?s|abfss?|az|oss|oci)://")
 # By default fsspec reads up to 50 MB ahead.
 _SCATTERED_READS = {"cache_type": "readahead", "block_size": 2**13}
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}
-
-
-class Stamp(NamedTuple):
-    """A file's size and its time or tag, by which a change to it is noticed."""
-
-    size: int
-    version: str
-
-    @classmethod
-    def from_info(cls, info: Mapping[str, Any]) -> "Stamp":
-        version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
-        return cls(info["size"], str(version))
 
 
 @dataclass(frozen=True)
@@ -70,7 +57,7 @@ class Location:
             if (found := status(self.path)) is None:
                 return None
             kind = _KINDS.get(stat.S_IFMT(found.st_mode), "other")
-            return {"type": kind, "size": found.st_size, "mtime": found.st_mtime_ns}
+            return {"type": kind, "size": found.st_size, "stamp": Stamp.from_status(found)}
         filesystem, path = self.filesystem()
         filesystem.invalidate_cache()
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -97,7 +84,7 @@ class Location:
             raise _not_found(self.path)
         if self.is_local and info["type"] != "file":
             raise Refusal("this is not a regular file; write its content to one first")
-        return Stamp.from_info(info)
+        return info["stamp"] if self.is_local else Stamp.from_info(info)
 
 
 def _not_found(path: str) -> FileNotFoundError:
@@ -134,15 +121,28 @@ def read(file: Location) -> bytes:
     return bytes(filesystem.cat_file(path))
 
 
-def write(file: Location, data: bytes | memoryview) -> None:
-    """Write a file whole. Object stores do so by themselves."""
+def write(
+    file: Location,
+    data: bytes | memoryview,
+    permissions: Permissions | None = None,
+    *,
+    exclusive: bool = False,
+) -> None:
+    """Write a file whole. Object stores do so by themselves.
+
+    With `exclusive`, a file that is there stays, and `FileExistsError` is raised.
+    """
     if file.is_local:
-        with replacing(file.path) as draft, open(draft, "r+b") as stream:
+        with (
+            replacing(file.path, exclusive=exclusive, permissions=permissions) as draft,
+            open(draft, "r+b") as stream,
+        ):
             stream.write(data)
     else:
         filesystem, path = file.filesystem()
+        condition = {"mode": "create"} if exclusive else {}
         try:
-            filesystem.pipe_file(path, bytes(data))
+            filesystem.pipe_file(path, bytes(data), **condition)
         except (FileNotFoundError, PermissionError) as error:
             # A missing bucket or a refusal is reported without the path.
             raise type(error)(f"cannot write {file.path}: {error}") from error
@@ -152,10 +152,15 @@ def _has_folders(location: Location) -> bool:
     return location.is_local or not _OBJECT_STORE.search(location.path)
 
 
-def make_folder(folder: Location, *, parents: bool = False) -> None:
+def make_folder(
+    folder: Location, permissions: Permissions | None = None, *, parents: bool = False
+) -> None:
     if folder.is_local:
         with suppress(FileExistsError):
-            (os.makedirs if parents else os.mkdir)(folder.path)
+            make = os.makedirs if parents else os.mkdir
+            make(folder.path, 0o700 if permissions else 0o777)
+            if permissions:
+                permissions.apply(folder.path)
     elif _has_folders(folder):
         filesystem, path = folder.filesystem()
         filesystem.makedirs(path, exist_ok=True)

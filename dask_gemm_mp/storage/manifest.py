@@ -24,6 +24,7 @@ from dask_gemm_mp.kernels import sketch
 from dask_gemm_mp.storage import fs
 from dask_gemm_mp.storage.errors import Refusal, naming
 from dask_gemm_mp.storage.fs import Location
+from dask_gemm_mp.storage.permissions import Permissions
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
 from dask_gemm_mp.tile.table import TileTable, factor_bytes
@@ -31,6 +32,7 @@ from dask_gemm_mp.tile.table import TileTable, factor_bytes
 #: The newest layout. A matrix without factors is written as version 1, which every release reads.
 VERSION = 2
 METADATA = "zarr.json"
+INCOMPLETE = "the store is incomplete, as its save has not ended; save it again"
 _ATTRIBUTE = "dask_gemm_mp"
 _GENERATION = re.compile(r"g-[0-9a-f]{32}")
 
@@ -107,13 +109,24 @@ def new_generation() -> str:
     return f"g-{uuid.uuid4().hex}"
 
 
+def is_generation(name: str) -> bool:
+    return _GENERATION.fullmatch(name) is not None
+
+
 def generations(store: Location) -> set[str]:
-    return set(filter(_GENERATION.fullmatch, fs.sizes(store)))
+    return set(filter(is_generation, fs.sizes(store)))
 
 
-def write_group(folder: Location, attribute: dict[str, Any]) -> None:
+def write_group(
+    folder: Location,
+    attribute: dict[str, Any],
+    permissions: Permissions | None = None,
+    *,
+    exclusive: bool = False,
+) -> None:
     group = {"zarr_format": 3, "node_type": "group", "attributes": {_ATTRIBUTE: attribute}}
-    fs.write(folder / METADATA, json.dumps(group, separators=(",", ":")).encode())
+    document = json.dumps(group, separators=(",", ":")).encode()
+    fs.write(folder / METADATA, document, permissions, exclusive=exclusive)
     fs.flush_folder(folder)
 
 
@@ -152,12 +165,12 @@ class Head(NamedTuple):
                     f"versions up to {VERSION}; upgrade dask-gemm-mp"
                 )
             head = cls(found["generation"], found["sha256"], found["version"])
-            if head.generation is not None and not _GENERATION.fullmatch(head.generation):
+            if head.generation is not None and not is_generation(head.generation):
                 raise ValueError(f"{head.generation!r} is not the name of a generation")
             return head
 
-    def write(self, store: Location) -> None:
-        write_group(store, self._asdict())
+    def write(self, store: Location, *, exclusive: bool) -> None:
+        write_group(store, self._asdict(), exclusive=exclusive)
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,7 +189,7 @@ class Manifest:
     def read(cls, store: Location, head: Head) -> Manifest:
         with naming(store.path):
             if head.generation is None:
-                raise Refusal("the store is incomplete, as its save has not ended; save it again")
+                raise Refusal(INCOMPLETE)
             if not (store / head.generation / METADATA).exists():
                 raise ValueError(f"{head.generation}/{METADATA} is missing")
             document = _read_group(store / head.generation)

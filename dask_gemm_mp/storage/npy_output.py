@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -22,6 +25,16 @@ from dask_gemm_mp.storage.readers.raw import RawMatrix
 from dask_gemm_mp.storage.store import unseen
 from dask_gemm_mp.tile import Block
 
+if sys.platform != "win32":
+    import fcntl
+
+#: The largest page in which a node may cache a file.
+_PAGE = 2**16
+# Lustre and Cray's DVS (524) may be mounted without locks. They keep writers apart by themselves.
+_NO_LOCKS = (errno.ENOSYS, errno.EOPNOTSUPP, 524)
+# A process's threads share its file locks, and lose them all when one of them closes the file.
+_TURN = threading.Lock()
+
 
 @dataclass(frozen=True)
 class NpyOutput:
@@ -29,6 +42,8 @@ class NpyOutput:
 
     location: Location
     overwrite: bool
+    #: How error messages spell `overwrite`, which is a flag on the command line.
+    remedy: str = "overwrite=True"
 
     def __post_init__(self) -> None:
         if not self.location.is_local:
@@ -40,18 +55,27 @@ class NpyOutput:
         """The file to write, if the path is free or a file that may be replaced."""
         real = check_replaceable(self.location.path)
         if self.location.exists() and not self.overwrite:
-            raise FileExistsError(f"{self.location.path} exists; pass overwrite=True to replace it")
+            raise self._taken()
         return real
+
+    def _taken(self) -> FileExistsError:
+        return FileExistsError(f"{self.location.path} exists; pass {self.remedy} to replace it")
 
     @contextmanager
     def staged(self, array: Any, watch: blockwise.Watch | None = None) -> Iterator[MixedArray]:
         """Write `array` and yield it as written. It becomes the file if the block succeeds."""
         matrix = to_matrix(array_like(array))
-        with replacing(self.check()) as draft:
-            layout = _write_header(draft, matrix.shape, matrix.dtype)
-            blockwise.map_blocks(matrix, "write", partial(_write_block, draft, layout), watch=watch)
-            yield load(draft)
-            self.check()  # Another save may have ended since ours began.
+        path = self.check()
+        try:
+            with replacing(path, exclusive=not self.overwrite) as draft:
+                layout = _write_header(draft, matrix.shape, matrix.dtype)
+                write = partial(_write_block, draft, layout)
+                blockwise.map_blocks(matrix, "write", write, watch=watch)
+                yield load(draft)
+        except FileExistsError as error:
+            if error.filename != path:
+                raise
+            raise self._taken() from None  # Another save has ended since ours began.
 
 
 def _write_header(path: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> RawMatrix:
@@ -65,19 +89,71 @@ def _write_header(path: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> Ra
 
 
 def _write_block(path: str, layout: RawMatrix, block: Block) -> None:
-    width, itemsize = layout.shape[1], layout.dtype.itemsize
+    with _opened(path) as file:
+        for at, index in block.region:
+            if index in block.tiles:
+                rows, cols = block.region.placed(at)
+                _write_tile(file, layout, rows.start, cols.start, block.values(at, layout.dtype))
+        os.fsync(file.fileno())
+
+
+def _write_tile(file: BinaryIO, layout: RawMatrix, row: int, col: int, values: Any) -> None:
+    if not values.size:
+        return
+    stride = layout.shape[1] * layout.dtype.itemsize
+    start = layout.offset + row * stride + col * layout.dtype.itemsize
+    runs = values.reshape(1, values.size) if values.shape[1] == layout.shape[1] else values
+    stop = start + (len(runs) - 1) * stride + runs[-1].nbytes
+    with _locked_pages(file, start, stop):
+        for n, run in enumerate(runs):
+            file.seek(start + n * stride)
+            file.write(run.data)
+        file.flush()
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[BinaryIO]:
     try:
         # The file is never created here: a private copy would leave zeros in the client's.
-        with open(path, "r+b") as file:
-            for at, index in block.region:
-                if index not in block.tiles:
-                    continue
-                (rows, cols), values = block.region.placed(at), block.values(at, layout.dtype)
-                runs = values.reshape(1, values.size) if values.shape[1] == width else values
-                for row, run in enumerate(runs, rows.start):
-                    file.seek(layout.offset + (row * width + cols.start) * itemsize)
-                    file.write(run.data)
-            file.flush()
-            os.fsync(file.fileno())
+        file = open(path, "r+b")  # noqa: SIM115
     except FileNotFoundError:
         raise unseen(os.path.dirname(path)) from None
+    try:
+        yield file
+    finally:
+        with _TURN:
+            file.close()
+
+
+@contextmanager
+def _locked_pages(file: BinaryIO, start: int, stop: int) -> Iterator[None]:
+    """Keep other writers off the pages that hold some bytes of a file.
+
+    Tiles share pages, and an NFS client may send back a whole page from its cache, with stale
+    zeros for another node's entries. It drops that cache on locking, and writes back on unlocking.
+    """
+    first = start // _PAGE * _PAGE
+    length = -(-stop // _PAGE) * _PAGE - first
+    with _TURN:
+        is_locked = _lock(file, first, length)
+        try:
+            yield
+        finally:
+            if is_locked:
+                fcntl.lockf(file, fcntl.LOCK_UN, length, first)
+
+
+def _lock(file: BinaryIO, start: int, length: int) -> bool:
+    """Wait for a lock on some bytes. Return False where the file system needs and has none."""
+    if sys.platform == "win32":
+        return False
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX, length, start)
+    except OSError as error:
+        if error.errno in _NO_LOCKS:
+            return False
+        raise OSError(
+            f"workers must lock a .npy file to write it, but cannot in "
+            f"{os.path.dirname(file.name)} ({error.strerror}); write a .zarr store instead"
+        ) from error
+    return True

@@ -1,6 +1,8 @@
 """`save`: write a new generation, commit it with one write, and then remove the old one.
 
-Object stores have no locks, so saves that overlap agree through two empty files in a generation's
+Without `overwrite`, that write is an exclusive create, so only one of several saves commits.
+
+Object stores have no locks, so saves agree on what to remove by two empty files in a generation's
 folder. Its save writes `_COMMITTING`, and then commits only if `_PENDING` is still there. Any other
 save removes `_PENDING`, and then removes the generation only if `_COMMITTING` is not there. As each
 writes before it looks, a generation is never both committed and removed as unfinished.
@@ -31,11 +33,14 @@ from dask_gemm_mp.storage.manifest import (
     Manifest,
     digest,
     generations,
+    is_generation,
     is_store,
     new_generation,
     write_group,
 )
 from dask_gemm_mp.storage.npy_output import NpyOutput
+from dask_gemm_mp.storage.permissions import TreePermissions
+from dask_gemm_mp.storage.save_checks import check_extension, check_unlabelled
 from dask_gemm_mp.storage.store import Generation, Store
 
 _PENDING, _COMMITTING = "pending", "committing"
@@ -62,7 +67,7 @@ def save(
         A `MixedArray`, or anything that `asarray` takes.
     overwrite
         Replace a store or .npy file that is there. `array` may have been loaded from it. Anything
-        else is never replaced.
+        else is never replaced. The new local files get the permissions of the old.
     storage_options
         Passed to the URL's file system.
 
@@ -70,6 +75,9 @@ def save(
     ------
     FileExistsError
         If `path` is taken, or another save replaces the store during this one.
+    ValueError
+        If `array` has labels, which a store does not hold, or `path` is named as a file of
+        another format, such as ``.nc``.
 
     Examples
     --------
@@ -83,6 +91,8 @@ def save(
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the path first and then the array, not {type(path).__name__}")
     location = locate(os.fspath(path), storage_options)
+    check_extension(location)
+    check_unlabelled(array)
     output: StoreOutput | NpyOutput = StoreOutput(location, overwrite)
     if location.path.lower().endswith(".npy") and not location.is_directory():
         output = NpyOutput(location, overwrite)
@@ -106,17 +116,21 @@ class StoreOutput:
         if not location.exists():
             return
         # This comes first, since another save may be making the folder a store just now.
-        is_empty = location.is_directory() and _is_empty(location)
-        ours = is_store(location)
-        if not ours and not is_empty:
+        is_free = location.is_directory() and _is_free(location)
+        if is_store(location):
+            if not self.overwrite:
+                raise self._taken()
+            Head.read(location)  # This refuses a layout that is newer than ours.
+        elif not is_free:
             raise FileExistsError(
                 f"{location.path} exists and is not a dask_gemm_mp store, so it is never "
                 "replaced; remove it or choose another path"
             )
-        if ours and Head.read(location).generation is not None and not self.overwrite:
-            raise FileExistsError(
-                f"the store {location.path} exists; pass {self.remedy} to replace it"
-            )
+
+    def _taken(self) -> FileExistsError:
+        return FileExistsError(
+            f"the store {self.location.path} exists; pass {self.remedy} to replace it"
+        )
 
     @contextmanager
     def staged(self, array: Any, watch: blockwise.Watch | None = None) -> Iterator[MixedArray]:
@@ -125,11 +139,11 @@ class StoreOutput:
         self.check()
         existed = location.exists()
         earlier = generations(location)
-        generation = Generation(location, new_generation())
+        generation = Generation(location, new_generation(), _read_permissions(location))
         try:
             _begin(generation)
             try:
-                write_group(generation.folder, {})
+                write_group(generation.folder, {}, generation.permissions.files)
                 manifest = _write_tiles(generation, matrix, watch)
                 head = _finish(generation, manifest)
                 yield MixedArray(Store(generation, manifest).matrix())
@@ -148,8 +162,11 @@ class StoreOutput:
         self.check()  # Another save may have ended since ours began.
         fs.write(generation.folder / _COMMITTING, b"")
         _require_pending(generation)
-        replaced = Head.read(self.location).generation
-        head.write(self.location)
+        replaced = _read_current(self.location) if self.overwrite else None
+        try:
+            head.write(self.location, exclusive=not self.overwrite)
+        except FileExistsError:
+            raise self._taken() from None
         return replaced
 
 
@@ -157,13 +174,35 @@ def _is_empty(folder: Location) -> bool:
     return all(map(is_draft, fs.sizes(folder)))
 
 
+def _is_free(folder: Location) -> bool:
+    """Whether a folder is empty, or a store whose first save has not ended."""
+    names = fs.sizes(folder)
+    if METADATA in names:
+        return False
+    return all(map(is_draft, names)) or any(map(is_generation, names))
+
+
+def _read_current(store: Location) -> str | None:
+    """The name of the generation that is the store's matrix, if there is one yet."""
+    # The file is empty while another save claims its name on a file system without hard links.
+    info = (store / METADATA).info()
+    return None if info is None or info["size"] == 0 else Head.read(store).generation
+
+
+def _read_permissions(store: Location) -> TreePermissions:
+    """Those of the matrix that is to be replaced."""
+    if not store.is_local or (current := _read_current(store)) is None:
+        return TreePermissions()
+    top = (store / METADATA).path
+    try:
+        return TreePermissions.read((store / current).path, top)
+    except FileNotFoundError:  # The generation is lost, or another save has just replaced it.
+        return TreePermissions.read(store.path, top)
+
+
 def _begin(generation: Generation) -> None:
-    store = generation.store
-    if not (store / METADATA).exists():
-        # Marks the folder as ours and as incomplete, should this process be killed.
-        fs.make_folder(store, parents=True)
-        Head().write(store)
-    fs.make_folder(generation.folder)
+    fs.make_folder(generation.store, parents=True)
+    fs.make_folder(generation.folder, generation.permissions.folders)
     fs.write(generation.folder / _PENDING, b"")
 
 
@@ -187,12 +226,13 @@ def _write_tiles(
 def _finish(generation: Generation, manifest: Manifest) -> Head:
     _require_pending(generation)
     generation.check_complete(manifest)
+    permissions = generation.permissions.files
     for name, kind in manifest.arrays().items():
         folder = generation.folder / name
-        fs.write(folder / METADATA, kind.document(manifest.codes.shape))
+        fs.write(folder / METADATA, kind.document(manifest.codes.shape), permissions)
         fs.flush_folder(folder)
     document = manifest.document()
-    write_group(generation.folder, document)
+    write_group(generation.folder, document, permissions)
     return Head(generation.name, digest(document), manifest.version)
 
 
@@ -212,15 +252,12 @@ def _remove_marks(generation: Generation) -> None:
 def _abandon(generation: Generation, existed: bool) -> None:
     store = generation.store
     # An interrupt can arrive just after the commit, so ask the store whether it was committed.
-    current = Head.read(store).generation if (store / METADATA).exists() else None
-    if current == generation.name:
+    if _read_current(store) == generation.name:
         _remove_marks(generation)
     else:
         generation.remove()
-    if current is None and not generations(store):
-        fs.remove_file(store / METADATA)
-        if not existed:
-            fs.remove_if_empty(store)
+    if not existed:
+        fs.remove_if_empty(store)
 
 
 def _remove_old_generations(ours: Generation, earlier: set[str], replaced: str | None) -> None:

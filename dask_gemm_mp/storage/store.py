@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from dask.tokenize import tokenize
@@ -27,6 +27,7 @@ from dask_gemm_mp.storage.manifest import (
     Records,
     chunk_name,
 )
+from dask_gemm_mp.storage.permissions import TreePermissions
 from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
@@ -46,6 +47,7 @@ class Generation:
 
     store: Location
     name: str
+    permissions: TreePermissions = field(default_factory=TreePermissions)
 
     @property
     def folder(self) -> Location:
@@ -76,8 +78,8 @@ class Generation:
         kind = Kind.of(record, tile.shape)
         if kind.nbytes:
             data = _encoded(tile.on("cpu"), kind)
-            fs.make_folder(self.folder / kind.name)
-            fs.write(self.folder / kind.name / chunk_name(index), data)
+            fs.make_folder(self.folder / kind.name, self.permissions.folders)
+            fs.write(self.folder / kind.name / chunk_name(index), data, self.permissions.files)
             record["crc32"] = zlib.crc32(data)
 
     def read_block(self, region: Region, records: Records) -> Block:

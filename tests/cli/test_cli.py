@@ -89,7 +89,11 @@ def test_a_store_is_replaced_by_its_own_square_only_when_asked(on_cluster):
 def test_an_input_is_replaced_through_a_link_and_keeps_its_mode(on_cluster):
     os.chmod("A.npy", 0o640)
     os.symlink("A.npy", "link.npy")
-    lines = printed(on_cluster("multiply A.npy B.npy -o link.npy"))
+    before = files()
+    for output in ("C.npy", "link.npy"):
+        assert_refused(on_cluster(f"multiply A.npy B.npy -o {output}"), "pass --overwrite")
+    assert files() == before
+    lines = printed(on_cluster("multiply A.npy B.npy -o link.npy --overwrite"))
     assert float(lines["error"].split()[0]) < 1e-14
     assert os.path.islink("link.npy")
     assert stat.S_IMODE(os.stat("A.npy").st_mode) == 0o640
@@ -126,7 +130,9 @@ def test_a_warning_is_one_line_and_a_report_is_saved(on_cluster):
     assert "Dask Performance Report" in Path("report.html").read_text()
 
 
-@pytest.mark.parametrize("output", ["C.npy", "new.npy", "old.zarr --overwrite", "new.zarr"])
+@pytest.mark.parametrize(
+    "output", ["C.npy --overwrite", "new.npy", "old.zarr --overwrite", "new.zarr"]
+)
 def test_a_failure_on_a_worker_changes_no_file(on_cluster, output):
     mp.save("A.zarr", mp.asarray(A, chunks=16))
     mp.save("old.zarr", C)

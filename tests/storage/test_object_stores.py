@@ -1,10 +1,12 @@
 """What is asked of an object store, as counted by a file system that stands in for S3."""
 
 import io
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+import zarr
 from fsspec.registry import _registry
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
@@ -28,12 +30,14 @@ class Bucket(AbstractFileSystem):
             if key == path or key.startswith(path + "/"):
                 name = "/".join(key.split("/")[: path.count("/") + 2])
                 kind = "file" if name == key else "directory"
-                found[name] = {"name": name, "size": len(data), "type": kind}
+                found[name] = {"name": name, "size": len(data), "type": kind, "ETag": hash(data)}
         if not found:
             raise FileNotFoundError(path)
         return list(found.values()) if detail else list(found)
 
-    def pipe_file(self, path, value):
+    def pipe_file(self, path, value, mode="overwrite"):
+        if mode == "create" and path in self.objects:
+            raise FileExistsError(path)
         if not path.startswith("bucket/"):
             raise FileNotFoundError("The specified bucket does not exist")
         self.objects[path] = value
@@ -75,6 +79,21 @@ def test_saving_leaves_buckets_alone(bucket):
     with pytest.raises(FileNotFoundError, match=r"s3://mistyped/K\.zarr.*bucket does not exist"):
         mp.save("s3://mistyped/K.zarr", [[1.0]])
     assert len(bucket.objects) == 4
+
+
+def test_a_zarr_array_is_stamped_from_one_listing(bucket, tmp_path, monkeypatch):
+    x = normal(8, 8)
+    zarr.create_array(tmp_path, data=x, chunks=(2, 2), compressors=None)
+    for path in filter(Path.is_file, tmp_path.rglob("*")):
+        bucket.pipe_file(f"bucket/x/{path.relative_to(tmp_path).as_posix()}", path.read_bytes())
+    asked, info = [], bucket.info
+    monkeypatch.setattr(type(bucket), "info", lambda _, path: asked.append(path) or info(path))
+    A = mp.load("s3://bucket/x", chunks=4)
+    assert not [path for path in asked if "/c/" in path]
+    np.testing.assert_array_equal(A.compute(), x)
+    bucket.pipe_file("bucket/x/c/3/3", bytes(32))
+    with pytest.raises(ValueError, match="changed since it was opened"):
+        A.compute()
 
 
 def test_a_key_with_brackets_keeps_one_generation(bucket):

@@ -20,7 +20,6 @@ import numcodecs
 import numpy as np
 import pytest
 import safetensors.numpy
-import scipy.io
 import zarr
 from numpy.testing import assert_array_equal
 from scipy import sparse
@@ -337,6 +336,15 @@ def test_missing_h5py_names_the_extra(tmp_path, monkeypatch):
         (np.float32([[1e20, 3]]), {"missing_value": 1e20}, np.float32([[np.nan, 3]])),
         (np.int32([[-1, -2]]), {"missing_value": [-1, -2]}, np.float64([[np.nan, np.nan]])),
         (np.int8([[-1, -2]]), {"_Unsigned": "true", "_FillValue": -1}, np.float32([[np.nan, 254]])),
+        (np.int16([[-9, 9]]), {"valid_range": np.int16([0, 9])}, np.float32([[np.nan, 9]])),
+        (np.float32([[0.1, 0.2]]), {"valid_max": 0.1}, np.float32([[0.1, np.nan]])),
+        (np.int16([[2, 4]]), {"valid_min": 3, "scale_factor": 2.0}, np.float64([[np.nan, 8]])),
+        (np.int16([[2, 4]]), {"valid_max": 4.0, "scale_factor": 2.0}, np.float64([[4, np.nan]])),
+        (
+            np.int8([[-1, -2]]),
+            {"_Unsigned": "true", "valid_range": np.int8([0, -2])},
+            np.float32([[np.nan, 254]]),
+        ),
         (np.int8([[-1, 2]]), {"_Unsigned": "true"}, np.uint8([[255, 2]])),
         (np.uint8([[200, 2]]), {"_Unsigned": "false"}, np.int8([[-56, 2]])),
         (
@@ -422,11 +430,6 @@ def test_a_pickle_codec_is_never_run(tmp_path):
 UNKNOWN = "unknown format; save the matrix as Zarr, npy"
 
 
-def write_netcdf3(path):
-    with scipy.io.netcdf_file(path, "w") as file:
-        file.createDimension("x", 1)
-
-
 def write_workbook(path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("xl/workbook.xml", "")
@@ -435,7 +438,11 @@ def write_workbook(path):
 @pytest.mark.parametrize(
     ("write", "remedy"),
     [
-        (write_netcdf3, UNKNOWN),
+        (lambda p: p.write_bytes(b"CDF\x05" + bytes(44)), "CDF-5.*nccopy"),
+        (lambda p: p.write_bytes(b"l\x1b\x10" + bytes(9)), "pgen.*plink2 --make-bed"),
+        (lambda p: p.write_bytes(b"l\x1b\x00" + bytes(9)), "by samples.*plink --make-bed"),
+        (lambda p: p.write_bytes(b"PAR1\x15\x04"), "Parquet.*read_parquet"),
+        (lambda p: p.write_text(f"SIMPLE  ={'T':>21}".ljust(2880)), "FITS.*astropy"),
         (write_workbook, UNKNOWN),
         (lambda p: p.write_bytes(pickle.dumps(X)), UNKNOWN),
         (

@@ -297,8 +297,8 @@ def test_an_interrupt_just_after_the_commit_keeps_the_new_matrix(anywhere, monke
     mp.save(anywhere, [[1.0]])
     write = Head.write
 
-    def interrupted(head, store):
-        write(head, store)
+    def interrupted(head, store, **options):
+        write(head, store, **options)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Head, "write", interrupted)
@@ -332,8 +332,8 @@ def test_a_save_that_another_overtakes_fails(anywhere, overwrite):
 class Stepped:
     """A save in a thread, which goes on for a given number of file operations at a time."""
 
-    def __init__(self, path, value):
-        self.steps, self.error = 0, None
+    def __init__(self, path, value, overwrite):
+        self.steps, self.error, self.overwrite = 0, None, overwrite
         self.resume, self.paused = threading.Semaphore(0), threading.Semaphore(0)
         self.ended = False
         self.thread = threading.Thread(target=self.save, args=(path, value), daemon=True)
@@ -343,7 +343,7 @@ class Stepped:
 
     def save(self, path, value):
         try:
-            mp.save(path, [[value]], overwrite=True)
+            mp.save(path, [[value]], overwrite=self.overwrite)
         except Exception as error:
             self.error = error
         self.ended = True
@@ -362,8 +362,8 @@ class Stepped:
             self.paused.acquire()
 
 
-@pytest.mark.parametrize("existing", [False, True])
-def test_overlapping_saves_leave_one_whole_matrix(anywhere, existing, monkeypatch):
+@pytest.mark.parametrize(("existing", "overwrite"), [(False, False), (False, True), (True, True)])
+def test_overlapping_saves_leave_one_whole_matrix(anywhere, existing, overwrite, monkeypatch):
     def gated(operation):
         def call(*args, **options):
             if save := getattr(threading.current_thread(), "stepped", None):
@@ -378,21 +378,23 @@ def test_overlapping_saves_leave_one_whole_matrix(anywhere, existing, monkeypatc
     losers = 0
     with dask.config.set(scheduler="sync"):
         # The first save stops at each of its steps. The second then runs whole, or nearly so.
-        for first, second in itertools.product(range(15), (-1, 11, 13)):
+        for first, second in itertools.product(range(15), (-1, 10, 12)):
             fs.remove_tree(locate(anywhere, None))
             if existing:
                 mp.save(anywhere, [[0.0]])
-            a = Stepped(anywhere, 1.0)
+            a = Stepped(anywhere, 1.0, overwrite)
             a.advance(first)
-            b = Stepped(anywhere, 2.0)
+            b = Stepped(anywhere, 2.0, overwrite)
             b.advance(second)
             a.advance()
             b.advance()
             winners = [value for value, save in ((1, a), (2, b)) if save.error is None]
             assert mp.load(anywhere).compute().item() in winners
+            assert overwrite or len(winners) == 1
             for failure in filter(None, (a.error, b.error)):
                 assert isinstance(failure, FileExistsError), failure
-                assert "replaced by another save" in str(failure)
+                is_late = not overwrite and "pass overwrite=True" in str(failure)
+                assert is_late or "replaced by another save" in str(failure)
                 losers += 1
             mp.save(anywhere, [[3.0]], overwrite=True)
             assert len(contents(anywhere)) == 4

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_gemm_mp.array.stamps import settle
 from dask_gemm_mp.storage.atomic import status
 from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.fs import Location, locate
@@ -39,6 +40,8 @@ def open_hdf5(location: Location, name: str | None) -> TiledMatrix | WholeMatrix
         read = _reader(location, file, name)
         files = [locate(path, None) for path in sorted(set(_other_files(dataset, file)))]
         others = [(other, other.stamp()) for other in files]
+        for other in files:
+            settle(other.path)
         stored = TiledMatrix(shape, dataset.dtype, read, name, others, repr(others))
         if "MATLAB_class" in dataset.attrs:
             # MATLAB's column-major matrix is the transpose of the dataset.
@@ -111,7 +114,8 @@ def _check_filters(dataset: Any, name: str) -> None:
 
 
 def _other_files(dataset: Any, file: Any, within: tuple[Any, ...] = ()) -> Iterator[str]:
-    """The files that hold a linked or virtual dataset. HDF5 would read a missing part as zeros."""
+    """The other files that hold a dataset. HDF5 would read a missing part as zeros."""
+    yield from _external_files(dataset)
     if dataset.file != file:
         yield os.path.abspath(dataset.file.filename)
     if dataset in within:
@@ -126,6 +130,23 @@ def _other_files(dataset: Any, file: Any, within: tuple[Any, ...] = ()) -> Itera
             if not hasattr(holder.get(key), "shape"):
                 raise Refusal(missing)
             yield from _other_files(holder[key], file, (*within, dataset))
+
+
+def _external_files(dataset: Any) -> Iterator[str]:
+    """The files of raw bytes that a dataset is stored in, each of which must hold its share."""
+    prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or b"")
+    left = dataset.nbytes
+    for source, offset, size in dataset.external or ():
+        path, share = os.path.join(prefix, source), min(size, left)
+        if not share:
+            continue
+        if not (found := status(path)) or found.st_size < offset + share:
+            raise Refusal(
+                f"{dataset.name!r} is stored in {source!r}, which is missing or truncated; "
+                "put it back"
+            )
+        left -= share
+        yield os.path.abspath(path)
 
 
 def _reader(location: Location, file: Any, name: str) -> TileReader:

@@ -4,27 +4,35 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
+from zipfile import ZipFile
 
 import numpy as np
 from dask.tokenize import tokenize
 from numpy.typing import NDArray
 
+from dask_gemm_mp.array.stamps import Stamp, settle
 from dask_gemm_mp.storage.errors import READABLE, UNKNOWN_FORMAT, Refusal, naming
-from dask_gemm_mp.storage.fs import Location, Stamp, split_name
+from dask_gemm_mp.storage.fs import Location, split_name
+from dask_gemm_mp.storage.manifest import INCOMPLETE, generations
 from dask_gemm_mp.storage.readers.contents import Labels, TiledMatrix, WholeMatrix
 from dask_gemm_mp.storage.readers.decoding import read_text
 from dask_gemm_mp.storage.readers.delimited import open_table
 from dask_gemm_mp.storage.readers.hdf5 import open_hdf5
 from dask_gemm_mp.storage.readers.matlab import open_matlab
 from dask_gemm_mp.storage.readers.matrix_market import open_matrix_market
+from dask_gemm_mp.storage.readers.netcdf3 import open_netcdf3
 from dask_gemm_mp.storage.readers.npy import open_npy, open_npz
+from dask_gemm_mp.storage.readers.plink import open_plink
 from dask_gemm_mp.storage.readers.safetensors import open_safetensors
-from dask_gemm_mp.storage.readers.zarr import metadata_file, open_zarr
+from dask_gemm_mp.storage.readers.zarr import list_nodes, metadata_file, open_zarr, open_zipped_zarr
 
 #: A reader takes a file and a matrix's name. That of tables also takes their `Labels`.
 _READERS: dict[str, Callable[[Location, str | None], TiledMatrix | WholeMatrix]] = {
     "Zarr": open_zarr,
+    "zipped Zarr": open_zipped_zarr,
+    "NetCDF-3": open_netcdf3,
+    "PLINK": open_plink,
     "npy": open_npy,
     "npz": open_npz,
     "HDF5": open_hdf5,
@@ -37,6 +45,7 @@ _SIGNATURES = {
     "npy": rb"\x93NUMPY",
     "npz": rb"PK(\x03\x04|\x05\x06)",
     "HDF5": b"\x89HDF\r\n\x1a\n",
+    "NetCDF-3": rb"CDF[\x01\x02]",
     "MATLAB 7.3": rb"MATLAB 7\.3 MAT-file",
     "safetensors": rb'.{7}\x00\{\s*["}]',
     # Version 5 ends its header in a mark. Version 4 has none, and starts with a variable's type,
@@ -44,7 +53,18 @@ _SIGNATURES = {
     "MATLAB": rb".{124}(\x00\x01IM|\x01\x00MI)"
     rb"|[\x00-\x34]\0{3}.{8}[\0\x01]\0{3}[\x02-\x40]\0{3}[A-Za-z]"
     rb"|\0\0[\x03\x04].{9}\0{3}[\0\x01]\0{3}[\x02-\x40][A-Za-z]",
+    "PLINK": rb"\x6c\x1b\x01",
 }
+#: Formats that are known and not read: the signature, the name and the way out.
+_UNREAD = [
+    (rb"CDF\x05", "NetCDF's CDF-5", "convert it with: nccopy -k nc4 OLD NEW"),
+    (rb"\x0e\x03\x13\x01", "HDF4", "convert it with h4toh5"),
+    (rb"\x6c\x1b\x00", "PLINK's .bed by samples", "convert it with plink --make-bed"),
+    (rb"\x6c\x1b[\x02-\x21]", "PLINK 2's .pgen", "convert it with plink2 --make-bed"),
+    (rb"PAR1\x15", "Parquet", "pass pandas.read_parquet's result to mp.asarray"),
+    (rb"ARROW1\0", "Arrow", "pass pandas.read_feather's result to mp.asarray"),
+    (rb"SIMPLE  = {20}[TF]", "FITS", "pass astropy.io.fits.getdata's result to mp.asarray"),
+]
 _HEAD = 4096
 _TEXT_SAMPLE = 2**20
 # Control characters, or no ASCII at all, show binary data. Markup, JSON and a Git LFS pointer are
@@ -73,7 +93,7 @@ class MatrixFile:
         self.dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
         version = contents.version if isinstance(contents, TiledMatrix) else self.shape
         #: This changes when the file does.
-        self.token = tokenize(path, self.name, *own[1], version)
+        self.token = tokenize(path, self.name, repr(own[1]), version)
         self._contents, self._own = matrix, own
 
     def __call__(self, rows: slice, cols: slice) -> NDArray[Any]:
@@ -102,10 +122,10 @@ class MatrixFile:
                 f"the file has changed since it was opened: it was truncated from {then.size} to "
                 f"{now.size} bytes; load it again once it is complete"
             )
-        if now != then:
+        if not now.matches(then):
             raise Refusal("the file has changed since it was opened; load it again")
         for file, stamp in self._contents.others:
-            if (info := file.info()) is None or Stamp.from_info(info) != stamp:
+            if not file.exists() or not stamp.matches(file.stamp()):
                 raise Refusal(
                     f"it draws on {file.path}, which has changed or gone since it was opened; "
                     "load it again"
@@ -125,14 +145,23 @@ def open_matrix(
             raise Refusal(f"both {suffix!r} and {name!r} are asked for; give one name")
         metadata = metadata_file(location)
         if metadata is None and location.is_directory():
+            if generations(location):
+                raise Refusal(INCOMPLETE)
             raise Refusal(f"this is a folder without Zarr metadata; name a file that is {READABLE}")
         watched = metadata or location
         # The stamp comes first, so that a change while the header is read is noticed.
         stamp = watched.stamp()
+        if watched.is_local:
+            settle(watched.path)
         kind = "Zarr" if metadata else _detect(location, stamp.size)
         read = partial(open_table, labels=labels or Labels()) if kind == "CSV" else _READERS[kind]
         contents = read(location, suffix if name is None else name)
         return MatrixFile(location.path, kind, contents, (watched, stamp))
+
+
+def _detect_archive(file: BinaryIO) -> str:
+    with ZipFile(file) as archive:
+        return "zipped Zarr" if list_nodes(archive.namelist()) else "npz"
 
 
 def _detect(location: Location, size: int) -> str:
@@ -140,7 +169,10 @@ def _detect(location: Location, size: int) -> str:
         head = file.read(_HEAD)
         for kind, signature in _SIGNATURES.items():
             if re.match(signature, head, re.S):
-                return kind
+                return _detect_archive(file) if kind == "npz" else kind
+        for signature, kind, remedy in _UNREAD:
+            if re.match(signature, head):
+                raise Refusal(f"the format is {kind}, which is not read; {remedy}")
         # HDF5 may start after a user block, whose size is a power of two. Those past 1 MiB are
         # not worth a remote request each.
         for offset in (2**power for power in range(9, 21) if 2**power < size):

@@ -2,20 +2,22 @@
 
 import base64
 import json
+import posixpath
 import re
 import warnings
+from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import numpy as np
 from dask.tokenize import tokenize
 from numpy.typing import NDArray
 
-from dask_gemm_mp.array.on_disk import chunk_files, last_write
+from dask_gemm_mp.array.stamps import ChunkStamps
 from dask_gemm_mp.storage import fs
 from dask_gemm_mp.storage.errors import Refusal
-from dask_gemm_mp.storage.fs import Location, Stamp
+from dask_gemm_mp.storage.fs import Location
 from dask_gemm_mp.storage.manifest import is_store
 from dask_gemm_mp.storage.readers.contents import (
     ArrayInfo,
@@ -37,6 +39,31 @@ def metadata_file(location: Location) -> Location | None:
     return next((file for key in _METADATA_FILES if (file := location / key).exists()), None)
 
 
+def open_zipped_zarr(archive: Location, name: str | None) -> TiledMatrix | WholeMatrix:
+    with archive.open(scattered=True) as file, ZipFile(file) as members:
+        nodes = list_nodes(members.namelist())
+    top = posixpath.commonpath(nodes)
+    options = {"fo": archive.path, "target_options": dict(archive.options)}
+    location = Location(f"zip://{top}", False, options)
+    if is_store(location):
+        raise Refusal(
+            f"this is a zipped dask_gemm_mp store; unzip it, or load 'zip://{top}::{archive.path}'"
+        )
+    if not _array_metadata(location):
+        # Zarr cannot list the groups at the top of an archive, so the archive's own list is used.
+        keys = [node.removeprefix(top).lstrip("/") for node in nodes if node != top]
+        name = _pick(location, ((key, _open_node(location / key)) for key in keys), name)
+        return _open_array(location / name, name, watch=False)
+    refuse_name(name)
+    return _open_array(location, None, watch=False)
+
+
+def list_nodes(members: Iterable[str]) -> list[str]:
+    """The folders of an archive that are Zarr arrays or groups."""
+    paths = (posixpath.split(member) for member in members)
+    return sorted({folder for folder, file in paths if file in _METADATA_FILES})
+
+
 def open_zarr(location: Location, name: str | None) -> TiledMatrix | WholeMatrix:
     if is_store(location):
         raise Refusal(
@@ -45,25 +72,32 @@ def open_zarr(location: Location, name: str | None) -> TiledMatrix | WholeMatrix
         )
     if _array_metadata(location):
         refuse_name(name)
-    else:
-        name = _find(location, name)
-        location /= name
+        return _open_array(location, None, watch=True)
+    name = _find(location, name)
+    return _open_array(location / name, name, watch=True)
+
+
+def _open_array(location: Location, name: str | None, *, watch: bool) -> TiledMatrix | WholeMatrix:
+    """Open an array or a sparse group. Those of an archive need no `watch`, as it is one file."""
     metadata = metadata_file(location)
     if metadata is None:
         raise Refusal(f"the group lists {name!r}, but it is missing; copy the store again")
-    others = [(metadata, metadata.stamp())] if name else []
-    filesystem, path = location.filesystem()
-    files = filesystem.find(path, withdirs=location.is_local, detail=True)
-    version = tokenize(repr(sorted((key, *Stamp.from_info(info)) for key, info in files.items())))
-    # The reader is sent with every task, so it keeps the newest time and not one for each chunk.
-    written = last_write(map(Path, [path, *files])) if location.is_local else None
+    others = [(metadata, metadata.stamp())] if name and watch else []
     _refuse_pickle(location)
     array = _open_node(location)
     if info := _sparse_info(location, array):
         return read_sparse(array, info, name)
     shape = ArrayInfo(array.shape, array.dtype).check(name)
-    read = partial(_read_tile, location, written)
+    stamps = ChunkStamps.take(array, *_place(location)) if watch else None
+    version = tokenize(stamps and stamps.checksums, repr([stamp for _, stamp in others]))
+    read = partial(_read_tile, location, stamps)
     return unpacked(TiledMatrix(shape, array.dtype, read, name, others, version), _packing(array))
+
+
+def _place(location: Location) -> tuple[str, Any]:
+    """An array's folder and its file system, which is None for a local one."""
+    filesystem, path = location.filesystem()
+    return path.rstrip("/"), None if location.is_local else filesystem
 
 
 def _refuse_pickle(array: Location) -> None:
@@ -102,6 +136,10 @@ def _find(group: Location, name: str | None) -> str:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Object at .* is not recognized")  # such as a README
         members = _open_node(group).members(max_depth=None)
+    return _pick(group, members, name)
+
+
+def _pick(group: Location, members: Iterable[tuple[str, Any]], name: str | None) -> str:
     arrays = {}
     for key, node in members:
         if hasattr(node, "dtype"):
@@ -111,12 +149,14 @@ def _find(group: Location, name: str | None) -> str:
     return pick_matrix(arrays, name and name.strip("/"))
 
 
-def _read_tile(location: Location, written: int | None, rows: slice, cols: slice) -> NDArray[Any]:
+def _read_tile(
+    location: Location, stamps: ChunkStamps | None, rows: slice, cols: slice
+) -> NDArray[Any]:
     array = _open_node(location)
     try:
         return np.asarray(array[rows, cols])
     finally:
-        if written is not None and last_write(chunk_files(array, rows, cols)) > written:
+        if stamps and not stamps.hold(array, *_place(location), rows, cols):
             raise Refusal("the array has changed since it was opened; load it again")
 
 
