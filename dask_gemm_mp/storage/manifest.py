@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp import maps
+from dask_gemm_mp.array.labels import UNLABELLED, Labels
 from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.formats import FORMATS, NAMES, WIDER, Codes, Format
 from dask_gemm_mp.graph.meant import Meant, Probes
@@ -184,6 +185,7 @@ class Manifest:
     norms: Floats
     tol: float | None = None
     meant: Meant | None = None
+    labels: Labels = UNLABELLED
 
     @classmethod
     def read(cls, store: Location, head: Head) -> Manifest:
@@ -209,7 +211,8 @@ class Manifest:
             codes = maps.resolve(document["map"], shape)
             tol = float(document["tol"]) if "tol" in document else None
             meant = _read_meant(document["meant"]) if "meant" in document else None
-            return cls((rows, cols), np.dtype(document["dtype"]), codes, records, norms, tol, meant)
+            dtype, labels = np.dtype(document["dtype"]), document.get("labels", UNLABELLED)
+            return cls((rows, cols), dtype, codes, records, norms, tol, meant, _as_tuples(labels))
 
     @property
     def table(self) -> TileTable:
@@ -239,6 +242,7 @@ class Manifest:
             "log2_norms": [list(map(repr, row)) for row in norms],
             **({} if self.tol is None else {"tol": repr(self.tol)}),
             **({} if self.meant is None else {"meant": _meant_document(self.meant)}),
+            **({} if self.labels == UNLABELLED else {"labels": self.labels}),
             **{key: self.records[field].tolist() for key, field in added.items()},
         }
 
@@ -252,6 +256,11 @@ class Manifest:
     def arrays(self) -> dict[str, Kind]:
         """The name of each Zarr array, with the kind of one of its tiles."""
         return {kind.name: kind for _, kind in self.files()}
+
+
+def _as_tuples(labels: Any) -> Any:
+    """JSON turns tuples into lists, which cannot be labels."""
+    return tuple(map(_as_tuples, labels)) if isinstance(labels, list) else labels
 
 
 def _meant_document(meant: Meant) -> dict[str, Any]:

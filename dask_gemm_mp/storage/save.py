@@ -40,7 +40,7 @@ from dask_gemm_mp.storage.manifest import (
 )
 from dask_gemm_mp.storage.npy_output import NpyOutput
 from dask_gemm_mp.storage.permissions import TreePermissions
-from dask_gemm_mp.storage.save_checks import check_extension, check_unlabelled
+from dask_gemm_mp.storage.save_checks import check_extension, check_unlabelled, storable_labels
 from dask_gemm_mp.storage.store import Generation, Store
 
 _PENDING, _COMMITTING = "pending", "committing"
@@ -76,8 +76,8 @@ def save(
     FileExistsError
         If `path` is taken, or another save replaces the store during this one.
     ValueError
-        If `array` has labels, which a store does not hold, or `path` is named as a file of
-        another format, such as ``.nc``.
+        If `array` is a labelled DataArray or DataFrame, which would not load as one, or `path` is
+        named as a file of another format, such as ``.nc``.
 
     Examples
     --------
@@ -136,6 +136,7 @@ class StoreOutput:
     def staged(self, array: Any, watch: blockwise.Watch | None = None) -> Iterator[MixedArray]:
         """Write `array` and yield it as written. It becomes the store if the block succeeds."""
         matrix, location = to_matrix(array_like(array)), self.location
+        labels = storable_labels(array)
         self.check()
         existed = location.exists()
         earlier = generations(location)
@@ -144,7 +145,7 @@ class StoreOutput:
             _begin(generation)
             try:
                 write_group(generation.folder, {}, generation.permissions.files)
-                manifest = _write_tiles(generation, matrix, watch)
+                manifest = replace(_write_tiles(generation, matrix, watch), labels=labels)
                 head = _finish(generation, manifest)
                 yield MixedArray(Store(generation, manifest).matrix())
                 replaced = self._commit(generation, head)

@@ -1,8 +1,10 @@
 """What `save` refuses to write: labels that it would drop, and names of other formats."""
 
+import math
 import os
 from typing import Any
 
+from dask_gemm_mp.array.labels import Labels, labels_of
 from dask_gemm_mp.storage.fs import Location
 
 #: How to write each format that `save` does not, by the extensions that stand for it.
@@ -51,6 +53,30 @@ def check_unlabelled(array: Any) -> None:
         raise ValueError(
             f"save would drop the labels of this {kind.__name__}; keep them with its to_parquet "
             "or to_csv, or pass its .values or .to_numpy() to save the values alone"
+        )
+
+
+def storable_labels(array: Any) -> Labels:
+    """The labels by which products pair an array's rows and columns, if JSON can hold them."""
+    # A range that starts at 0 is pandas' default, and gives only positions.
+    axes = labels_of(array)
+    labels = tuple(
+        None if axis is None or axis == range(len(axis)) else tuple(axis) for axis in axes
+    )
+    _check_storable(labels)
+    return labels
+
+
+def _check_storable(label: Any) -> None:
+    if isinstance(label, tuple):
+        for part in label:
+            _check_storable(part)
+    elif not (
+        math.isfinite(label) if isinstance(label, float) else isinstance(label, str | int | None)
+    ):
+        raise ValueError(
+            f"a store cannot hold the label {label!r}; make the labels text or numbers, or drop "
+            "them with .to_numpy(), or with .to_dask() for a MixedArray"
         )
 
 

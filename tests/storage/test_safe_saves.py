@@ -17,6 +17,8 @@ from numpy.testing import assert_array_equal
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.storage import npy_output
+from dask_gemm_mp.storage.fs import locate
+from dask_gemm_mp.storage.store import Store
 from support import normal
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's locks or access lists")
@@ -158,6 +160,19 @@ def test_labels_are_not_dropped(tmp_path, name, array, remedy):
     with pytest.raises(ValueError, match=remedy):
         mp.save(tmp_path / "new" / name, array)
     assert not os.listdir(tmp_path)
+
+
+def test_a_store_holds_the_labels_of_a_product(tmp_path):
+    rows = pd.MultiIndex.from_tuples([("a", 1), ("a", 2.5)])
+    left = pd.DataFrame(np.eye(2), rows, ["p", "q"])
+    right = pd.DataFrame(np.eye(2), ["p", "q"], ["v", "u"])
+    mp.save(tmp_path / "a", mp.gemm(left, right))
+    stored = Store.open(locate(str(tmp_path / "a"), None))
+    assert stored.manifest.labels == (tuple(rows), ("v", "u"))
+    left.index = pd.date_range("2020", periods=2)
+    with pytest.raises(ValueError, match="cannot hold the label Timestamp"):
+        mp.save(tmp_path / "b", mp.gemm(left, right))
+    assert os.listdir(tmp_path) == ["a"]
 
 
 @pytest.mark.parametrize("wrap", [pd.DataFrame, xr.DataArray])
