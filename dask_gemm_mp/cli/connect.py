@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import shlex
+import socket
 import sys
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -16,6 +18,10 @@ from distributed import Client
 from distributed.exceptions import WorkerStartTimeoutError
 
 from dask_gemm_mp import dashboard
+from dask_gemm_mp.cli.masking import mask_credentials
+from dask_gemm_mp.cli.ranks import refuse_several_ranks
+from dask_gemm_mp.display import text
+from dask_gemm_mp.kernels.threads import cores
 from dask_gemm_mp.launch import cluster
 from dask_gemm_mp.runtime import web
 from dask_gemm_mp.storage.atomic import check_replaceable, replacing
@@ -42,6 +48,8 @@ class ClusterFlags(NamedTuple):
 
         Under MPI `prepare` runs second, so that only one rank does its work and reports an error.
         """
+        if not self.mpi and self.scheduler is None:
+            refuse_several_ranks()
         early = [] if self.mpi else [prepare()]
         with self.connect() as client:
             yield client, early[0] if early else prepare()
@@ -89,9 +97,33 @@ def describe(client: Client) -> list[tuple[str, str]]:
     """The cluster's size and the addresses at which it can be watched."""
     threads = client.nthreads()
     rows = [("workers", f"{len(threads)}, with {sum(threads.values())} threads in all")]
+    rows += _note_shared_cores(client, threads)
     if page := dashboard.add_page(client):
         return [*rows, ("dashboard", client.dashboard_link), ("live page", page)]
     return [*rows, ("dashboard", "none; it needs dask-gemm-mp[dashboard] on the scheduler")]
+
+
+def _note_shared_cores(client: Client, threads: dict[str, int]) -> list[tuple[str, str]]:
+    """A note on the most crowded host, if its workers have more threads than they have cores."""
+    threads_on: Counter[str] = Counter()
+    cores_on: defaultdict[str, set[int]] = defaultdict(set)
+    for address, (host, own) in client.run(_find_cores, on_error="ignore").items():
+        threads_on[host] += threads.get(address, 0)
+        cores_on[host].update(own)
+    crowded = [host for host in threads_on if threads_on[host] > len(cores_on[host])]
+    if not crowded:
+        return []
+    host = max(crowded, key=lambda host: threads_on[host] / len(cores_on[host]))
+    busy, available = threads_on[host], len(cores_on[host])
+    line = (
+        f"{busy} threads of workers share {text.counted(available, 'core')} on {host}, "
+        f"so together they can reach about {available / busy:.0%} efficiency; start fewer workers"
+    )
+    return [("note", line)]
+
+
+def _find_cores() -> tuple[str, tuple[int, ...]]:
+    return socket.gethostname(), cores()
 
 
 def check_report(path: str | None) -> None:
@@ -116,6 +148,7 @@ def reporting(path: str | None) -> Iterator[list[str]]:
         yield []
         return
     dashboard.install(Client.current())
-    command = shlex.join(["dask-gemm-mp", *map(click.format_filename, sys.argv[1:])])
+    words = [mask_credentials(click.format_filename(word)) for word in sys.argv[1:]]
+    command = shlex.join(["dask-gemm-mp", *words])
     with replacing(check_replaceable(path)) as draft, web.offline_report(draft, command) as results:
         yield results

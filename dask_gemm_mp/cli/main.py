@@ -19,10 +19,11 @@ from distributed import KilledWorker
 
 from dask_gemm_mp.cli.bench import bench
 from dask_gemm_mp.cli.describe import info, plan
+from dask_gemm_mp.cli.masking import mask_credentials
 from dask_gemm_mp.cli.multiply import multiply
+from dask_gemm_mp.cli.ranks import SeveralRanks, is_first_rank
 from dask_gemm_mp.runtime.events import AccuracyWarning
 
-_RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 _SECONDS_TO_CLEAN_UP = 5
 #: Exceptions whose message is written for users. Any other also gets its type's name.
 _EXPECTED = (ValueError, TypeError, OSError, RuntimeError, ImportError, MemoryError)
@@ -32,7 +33,7 @@ class Failure(click.ClickException):
     """An error that click prints on one line."""
 
     def __init__(self, message: str, exit_code: int = 1) -> None:
-        super().__init__(" ".join(message.split()))
+        super().__init__(_one_line(message))
         self.exit_code = exit_code  # type: ignore[misc]
 
 
@@ -44,9 +45,7 @@ class OneLineGroup(click.Group):
     """A group whose commands clean up after a signal, and report anything in one line."""
 
     def invoke(self, ctx: click.Context) -> Any:
-        # Under MPI every rank parses the options, and only the first reports a wrong one.
-        rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
-        repeats = "--mpi" in ctx.args and rank != "0"
+        with_mpi = "--mpi" in ctx.args
         if not ctx.params["debug"]:  # This silences Dask until the command ends.
             ctx.call_on_close(partial(logging.disable, logging.root.manager.disable))
             logging.disable(logging.CRITICAL)
@@ -54,7 +53,8 @@ class OneLineGroup(click.Group):
             with _signals_raise(), _warnings_in_one_line():
                 return super().invoke(ctx)
         except click.UsageError as error:
-            if repeats:
+            # Under MPI every rank parses the options, and only the first reports a wrong one.
+            if (with_mpi or isinstance(error, SeveralRanks)) and not is_first_rank():
                 ctx.exit(0)  # A launcher that saw this rank fail might kill the one that explains.
             raise Failure(error.format_message(), error.exit_code) from None
         except Stopped as stop:
@@ -66,6 +66,10 @@ class OneLineGroup(click.Group):
             if ctx.params["debug"]:
                 raise
             raise Failure(_explain(error)) from None
+
+
+def _one_line(message: str) -> str:
+    return mask_credentials(" ".join(message.split()))
 
 
 def _explain(error: Exception) -> str:
@@ -110,7 +114,7 @@ def _signals_raise() -> Iterator[None]:
 @contextmanager
 def _warnings_in_one_line() -> Iterator[None]:
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        click.echo(f"Warning: {' '.join(str(message).split())}", err=True)
+        click.echo(f"Warning: {_one_line(str(message))}", err=True)
 
     with warnings.catch_warnings():
         warnings.simplefilter("default", AccuracyWarning)

@@ -11,10 +11,12 @@ from typing import Any
 import click
 import distributed
 
+from dask_gemm_mp.cli.masking import mask_credentials
+
 
 def show(rows: Iterable[tuple[str, str]]) -> None:
     for label, value in rows:
-        click.echo(f"{label:<10} {value}")
+        click.echo(f"{label:<10} {mask_credentials(value)}")
 
 
 def progress(futures: list[distributed.Future[Any]]) -> None:

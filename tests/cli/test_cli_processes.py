@@ -16,6 +16,8 @@ import psutil
 import pytest
 
 import dask_gemm_mp as mp
+from dask_gemm_mp.cli import connect, ranks
+from dask_gemm_mp.kernels.threads import cores
 from support import error, normal, stock_cluster
 from support.mpi import SEARCH_PATH, run_mpi
 
@@ -171,3 +173,38 @@ def test_a_failure_under_mpi_is_told_once(damaged, ranks, options, message):
     assert job.returncode != 0
     assert message in line
     assert sorted(os.listdir()) == ["A.npy", "A.zarr"]
+
+
+@pytest.mark.parametrize(
+    ("library", "words"),
+    [("mpich", "bench --size 8"), ("openmpi", "multiply A.npy A.npy -o C.npy --workers 1")],
+)
+def test_several_ranks_without_mpi_is_one_error(library, words):
+    job = run_mpi([COMMAND, *words.split()], ranks=2, library=library)
+    assert job.returncode == 2
+    assert job.stderr.count("2 ranks would start its own cluster; add --mpi") == 1
+    assert "workers" not in job.stdout
+    assert os.listdir() == ["A.npy"]
+
+
+def test_only_srun_with_several_tasks_and_no_shell_counts_as_several_ranks(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
+    ranks.refuse_several_ranks()
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    with pytest.raises(ranks.SeveralRanks, match="4 ranks"):
+        ranks.refuse_several_ranks()
+    monkeypatch.setenv("SLURM_PTY_PORT", "1")
+    ranks.refuse_several_ranks()
+
+
+@pytest.mark.parametrize("threads_per_core", [1, 2])
+def test_more_threads_than_cores_get_a_note(threads_per_core):
+    options = {"threads_per_worker": len(cores())}
+    with stock_cluster(threads_per_core, processes=False, **options) as client:
+        note = dict(connect.describe(client)).get("note")
+    if threads_per_core == 1:
+        assert note is None
+    else:
+        assert note.startswith(f"{2 * len(cores())} threads of workers share {len(cores())} core")
+        assert "50% efficiency" in note
