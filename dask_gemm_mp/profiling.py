@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import threading
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dask_gemm_mp.dashboard.timesheet import Timesheet
 from dask_gemm_mp.display import html, legend, text
 from dask_gemm_mp.linalg.summary import Totals
 from dask_gemm_mp.runtime import events
 from dask_gemm_mp.runtime.reporter import Report
+
+#: Reports arrive on other threads than the one that reads a profile.
+_adding = threading.Lock()
 
 
 class Profile:
@@ -30,20 +34,23 @@ class Profile:
         self.wall_time = 0.0
         self.bytes_moved = 0
         self.errors: list[float] = []
-        self._amounts: legend.Amounts = defaultdict(float)
+        self._timesheet = Timesheet()
         self._open = False
 
     def _add(self, report: Report) -> None:
+        with _adding:
+            self._timesheet.add(report)
         for quantity, label, amount in report["totals"]:
-            self._amounts[quantity, label] += amount
-        self.bytes_moved = int(self._amounts["worker", "sent"])
+            if (quantity, label) == ("worker", "sent"):
+                self.bytes_moved += int(amount)
         self.errors += report["errors"]
 
     @property
     def _totals(self) -> legend.Amounts:
         if self._open:
             events.collect()
-        return self._amounts.copy()
+        with _adding:
+            return self._timesheet.totals()
 
     @property
     def flops(self) -> Totals:
@@ -67,6 +74,11 @@ class Profile:
         return legend.total(self._totals, "check")
 
     @property
+    def compile_time(self) -> float:
+        """The seconds that Numba took to load or compile loops, which a process does once."""
+        return legend.total(self._totals, "compile")
+
+    @property
     def waiting_time(self) -> float:
         """The seconds that workers ran no task, for want of a tile in transit."""
         return self._totals["worker", "waiting"]
@@ -84,10 +96,12 @@ class Profile:
         times = self.kernel_time, self.conversion_time, self.check_time, self.waiting_time
         labels = "kernels", "conversions", "checks", "waiting"
         rows += [(label, f"{n:.3f} s") for label, n in zip(labels, times, strict=True)]
+        if seconds := legend.total(totals, "compile"):
+            rows.append(("compiling", f"{seconds:.3f} s"))
         return text.pairs(rows + text.profile_facts(totals, self.error))
 
     def _repr_html_(self) -> str:
-        return html.profile(self._totals, self.wall_time, self.error)
+        return html.profile(self._totals, self.wall_time, self.error, self._timesheet.seconds)
 
 
 @contextmanager

@@ -1,88 +1,38 @@
-"""The running totals of what a cluster's workers report, in memory that does not grow."""
+"""Sorting what a cluster's workers report into runs."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import deque
+from dataclasses import dataclass, field
 
-from dask_gemm_mp.display import html, legend
-from dask_gemm_mp.display.legend import Amounts
+from dask_gemm_mp.dashboard.run import Run
+from dask_gemm_mp.dashboard.timesheet import Timesheet
 from dask_gemm_mp.runtime.reporter import Report, is_new
 
-#: The seconds in one slot of the history of rates, and the slots that it keeps.
-SLOT, SLOTS = 0.25, 480
-#: Work that begins after all workers were idle for this many seconds is a new run.
+#: Work that begins after all workers were idle for this many seconds is a new run. Other Dask work
+#: and transfers count for this long after our last task, as they gather its result.
 PAUSE = 2
-MOST_TASKS, _MOST_RUNS = 1000, 20
+_MOST_RUNS = 20
+#: Reports from before an edge may arrive after another worker's from behind it.
+_MOST_PERIODS = 8
 
 
-class Run:
-    """What the workers did in one stretch of time. A restarted worker keeps its name and totals."""
+@dataclass
+class _Period:
+    """The time from one edge of a profile's block to the next, and its latest run."""
 
-    def __init__(self, number: int = 0) -> None:
-        self.number, self.edge = number, ""
-        #: It stays as it is when an earlier `start` is reported, so that the run keeps its title.
-        self.title = ""
-        self.start, self.stop = math.inf, -math.inf
-        self.errors: list[float] = []
-        self.by_worker: dict[str, Amounts] = defaultdict(lambda: defaultdict(float))
-        self.threads: dict[str, int] = {}
-        #: For the latest tasks, by worker, name and number: start, stop, and seconds by activity.
-        self.tasks: dict[tuple[str, str, float], tuple[float, float, dict[str, float]]] = {}
-        #: Flops by slot of time and by format name.
-        self.history: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        #: When each worker last reported flops in each format.
-        self._counted: dict[tuple[str, str], float] = {}
-
-    @property
-    def seconds(self) -> float:
-        return max(self.stop - self.start, 0)
-
-    def add(self, report: Report) -> None:
-        self.errors = sorted([*self.errors, *report["errors"]])[-1:]
-        worker = report["name"]
-        self.threads[worker] = report["threads"]
-        if span := report["span"]:
-            self.start, self.stop = min(self.start, span[0]), max(self.stop, span[1])
-            self.title = self.title or f"Run {self.number}, at {time.ctime(self.start)[11:19]}"
-        for name, number, start, stop, seconds in report["tasks"]:
-            self.tasks[worker, name, number] = start, stop, seconds
-        while len(self.tasks) > MOST_TASKS:
-            del self.tasks[next(iter(self.tasks))]
-        for quantity, label, amount in report["totals"]:
-            self.by_worker[worker][quantity, label] += amount
-            if quantity == "flops" and span:
-                began = min([span[0], *(task[2] for task in report["tasks"])])
-                since = max(began, self._counted.get((worker, label), self.start))
-                self._counted[worker, label] = span[1]
-                self._spread(label, amount, min(since, span[1] - 1e-3), span[1])
-
-    def _spread(self, name: str, flops: float, start: float, stop: float) -> None:
-        """Share flops out over the time they took, or rates would leap as BLAS calls end."""
-        last = int(stop / SLOT)
-        for slot in range(max(int(start / SLOT), last - SLOTS + 1), last + 1):
-            overlap = min(stop, (slot + 1) * SLOT) - max(start, slot * SLOT)
-            self.history[slot][name] += flops * overlap / (stop - start)
-        while len(self.history) > SLOTS:
-            del self.history[min(self.history)]
-
-    def times(self, worker: str) -> dict[str, float]:
-        """A worker's seconds by activity, which add up to those of the run."""
-        own = legend.activities(self.by_worker.get(worker, {}))
-        # Tasks and their pool may run more threads than the worker has, and so count more time.
-        threads = max(self.threads.get(worker, 1), sum(own.values()) / (self.seconds or 1))
-        own = {label: seconds / threads for label, seconds in own.items()}
-        return own | {"idle": max(self.seconds - sum(own.values()), 0)}
-
-    def table(self, threads: dict[str, int]) -> str:
-        """The totals as HTML. `threads` adds the workers that may have reported nothing."""
-        totals: Amounts = defaultdict(float)
-        for worker, count in (threads | self.threads).items():
-            totals["worker", "idle"] += count * self.times(worker)["idle"]
-            for name, amount in self.by_worker.get(worker, {}).items():
-                totals[name] += amount
-        return html.profile(totals, self.seconds, max(self.errors, default=None))
+    edge: str = ""
+    start: float = -math.inf
+    #: All of a profile's block is one run, so that the page and the profile agree.
+    in_block: bool = False
+    run: Run = field(default_factory=Run)
+    #: Other Dask work since the run's last task. It joins the run only if our tasks go on after it.
+    waiting: Timesheet = field(default_factory=Timesheet)
+    #: The latest moments of one of our tasks, and of anything.
+    last_task: float = -math.inf
+    last_activity: float = -math.inf
 
 
 class Ledger:
@@ -92,21 +42,90 @@ class Ledger:
         self.changes = 0
         #: By the time at which each of Dask's performance reports began.
         self.blocks: deque[tuple[float, Run]] = deque(maxlen=4)
+        #: The threads of each worker that is in the cluster, and when it joined.
+        self.workers: dict[str, tuple[int, float]] = {}
         self._heard: dict[str, int] = {}
+        self._periods = deque([_Period()], _MOST_PERIODS)
         self.reset()
 
     def reset(self) -> None:
-        self.everything, self.runs = Run(), deque([Run(1)], _MOST_RUNS)
+        self.everything = Run()
+        #: The runs that have any of our tasks.
+        self.runs: deque[Run] = deque(maxlen=_MOST_RUNS)
+        #: The latest run that computed something or, until one has, the latest of `runs`.
+        self.latest = Run()
+        for period in self._periods:
+            self._begin_run(period)
         self.changes += 1
+
+    def threads_at(self, moment: float) -> dict[str, int]:
+        """The threads of each present worker that had joined by `moment`."""
+        return {name: threads for name, (threads, since) in self.workers.items() if since <= moment}
 
     def add(self, report: Report) -> None:
         if not is_new(report, self._heard):
             return
-        self.changes, latest = self.changes + 1, self.runs[-1]
-        if span := report["span"]:
-            crossed = report["edge"] not in ("", *(run.edge for run in self.runs))
-            if latest.seconds and (crossed or span[0] > latest.stop + PAUSE):
-                self.runs.append(Run(latest.number + 1))
-            self.runs[-1].edge = self.runs[-1].edge or report["edge"]
-        for run in (self.runs[-1], self.everything, *(run for _, run in self.blocks)):
+        self.changes += 1
+        period = self._period_of(report)
+        if report["totals"] or report["errors"]:
+            self._add_to_period(period, report)
+            self.everything.add(report)
+            for _, run in self.blocks:
+                run.add(report)
+
+    def _period_of(self, report: Report) -> _Period:
+        if not report["edges"]:
+            # This worker has been told of no edge, so it belongs where it joined. Its own clock is
+            # trusted only to within a pause.
+            _, joined = self.workers.get(report["name"], (0, math.inf))
+            since = max(joined, report["covers"][0] - PAUSE)
+            begun = (period for period in reversed(self._periods) if period.start <= since)
+            return next(begun, self._periods[0])
+        known = {period.edge: period for period in self._periods}
+        latest_edge, _ = report["edges"][-1]
+        if latest_edge in known:
+            return known[latest_edge]
+        # A ledger that began inside a block may hear of its end before any report from inside it.
+        for edge, in_block in report["edges"]:
+            if edge not in known:
+                self._begin_period(edge, in_block)
+        return self._periods[-1]
+
+    def _begin_period(self, edge: str, in_block: bool) -> None:
+        if (ended := self._periods[-1]).in_block:
+            ended.run.threads |= self.threads_at(math.inf)
+        self._periods.append(_Period(edge, time.time(), in_block))
+
+    def _add_to_period(self, period: _Period, report: Report) -> None:
+        # A worker that only sent bytes has no span.
+        start, stop = report["span"] or report["covers"]
+        if not period.in_block and start > period.last_activity + PAUSE:
+            self._begin_run(period)
+        period.last_activity = max(period.last_activity, stop)
+        run = period.run
+        if report["tasks"]:
+            period.last_task = max(period.last_task, stop)
+            run.include(period.waiting)
+            period.waiting = Timesheet()
             run.add(report)
+            self._list(run, stop)
+        elif period.in_block or start <= period.last_task + PAUSE:
+            run.add(report)
+        else:
+            period.waiting.add(report)
+
+    @staticmethod
+    def _begin_run(period: _Period) -> None:
+        period.run = Run()
+        period.waiting = Timesheet()
+        period.last_task = -math.inf
+
+    def _list(self, run: Run, moment: float) -> None:
+        """Offer `run` on the page, as one of our tasks has run in it until `moment`."""
+        if not run.number:
+            run.number = self.runs[-1].number + 1 if self.runs else 1
+            run.threads |= self.threads_at(moment)
+            self.everything.threads |= run.threads
+            self.runs.append(run)
+        if run.number > self.latest.number and (run.operations or not self.latest.operations):
+            self.latest = run

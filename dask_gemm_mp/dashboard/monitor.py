@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 import weakref
 from collections.abc import Callable
@@ -14,9 +15,10 @@ from distributed import Scheduler
 from distributed.diagnostics.plugin import SchedulerPlugin
 
 from dask_gemm_mp.dashboard.colours import task_colours
-from dask_gemm_mp.dashboard.ledger import Ledger, Run
+from dask_gemm_mp.dashboard.ledger import Ledger
+from dask_gemm_mp.dashboard.run import Run
 from dask_gemm_mp.runtime import web
-from dask_gemm_mp.runtime.reporter import TOPIC, report_now
+from dask_gemm_mp.runtime.reporter import TOPIC, report_now, start_reporting
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +26,7 @@ logger = logging.getLogger(__name__)
 PAGE = "gemm"
 _TITLE = "Dask: mixed-precision products"
 _REFRESH_MS = 500
-#: It stands beside the summary's short lines. In the flow it would follow all of the calling code.
-_SECTION = (
-    '<div style="position: absolute; top: 1em; left: 36em; width: 56em">'
-    "<h2>Mixed-precision products</h2>{}</div>"
-)
+_SECTION = "<h2>Mixed-precision products</h2>{}"
 
 
 class Monitor(SchedulerPlugin):
@@ -39,6 +37,9 @@ class Monitor(SchedulerPlugin):
 
     def start(self, scheduler: Scheduler) -> None:  # type: ignore[override]
         self.ledger = Ledger()
+        #: The name of each worker, by its address.
+        self._names: dict[str, str] = {}
+        self._enrol(scheduler, list(scheduler.workers), since=-math.inf)
         #: The path of the page, if it is served.
         self.path: str | None = None
         self._stop_page: Callable[[], object] | None = None
@@ -48,12 +49,28 @@ class Monitor(SchedulerPlugin):
             if (prefix := web.dashboard_prefix(scheduler)) is not None:
                 from dask_gemm_mp.dashboard.page import Page
 
-                make = partial(Page, self.ledger, scheduler)
+                make = partial(Page, self.ledger)
                 self._stop_page = web.serve_page(scheduler, prefix, PAGE, _TITLE, make, _REFRESH_MS)
                 self.path = f"{prefix}/{PAGE}"
         except Exception:
             # The page needs the dashboard's internals, and no product should fail over it.
             logger.exception("The dashboard goes without the page of dask_gemm_mp")
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._enrol(scheduler, [worker], since=time.time())
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        if worker in self._names:
+            self.ledger.workers.pop(self._names.pop(worker), None)
+
+    def _enrol(self, scheduler: Scheduler, addresses: list[str], since: float) -> None:
+        for address in addresses:
+            worker = scheduler.workers[address]
+            self._names[address] = str(worker.name)
+            self.ledger.workers[str(worker.name)] = worker.nthreads, since
+        # A product begins with Dask's own tasks, which load its chunks, so workers report from now.
+        # Nothing waits for that, as a worker that is joining is itself waiting for the scheduler.
+        scheduler.loop.add_callback(web.run_on_workers, scheduler, start_reporting, addresses)
 
     def customize(self, scheduler: Scheduler) -> None:
         """Add our section to reports and colour our tasks, until this plugin is removed."""
@@ -97,7 +114,9 @@ class _ReportBlocks:
 
     async def begin(self) -> None:
         await self._catch_up()
-        self.ledger.blocks.append((time.time(), Run()))
+        run = Run()
+        run.threads |= self.ledger.threads_at(math.inf)
+        self.ledger.blocks.append((time.time(), run))
 
     async def section(self, start: float) -> str:
         await self._catch_up()
@@ -105,4 +124,4 @@ class _ReportBlocks:
         if blocks:  # The nearest is taken, as `start` is by the client's clock.
             blocks.remove(block := min(blocks, key=lambda block: abs(block[0] - start)))
             run = block[1]
-        return _SECTION.format(run.table({})) if run.tasks else ""
+        return _SECTION.format(run.table()) if run.tasks else ""

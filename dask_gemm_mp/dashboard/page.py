@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,10 +13,10 @@ from bokeh.models.widgets.buttons import Button
 from bokeh.models.widgets.inputs import Select
 from bokeh.models.widgets.markups import Div
 from bokeh.plotting import figure
-from distributed import Scheduler
 
-from dask_gemm_mp.dashboard.ledger import SLOT, Ledger, Run
-from dask_gemm_mp.display import legend
+from dask_gemm_mp.dashboard.ledger import PAUSE, Ledger
+from dask_gemm_mp.dashboard.run import SLOT, Run
+from dask_gemm_mp.display import legend, text
 
 #: Left, right, bottom, top, activity and tooltip.
 _Box = tuple[float, float, float, float, str, str]
@@ -57,10 +58,10 @@ def _stack(amounts: dict[str, float]) -> Iterator[tuple[str, float, float]]:
 class Page:
     """The charts that one visitor sees. `update` redraws them if the ledger has changed."""
 
-    def __init__(self, ledger: Ledger, scheduler: Scheduler) -> None:
-        self._ledger, self._scheduler = ledger, scheduler
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._shown: object = None
-        self._choice, reset = Select(value=_LATEST), Button(label="Reset")
+        self._choice, reset = Select(value=_LATEST, width=420), Button(label="Reset")
         reset.on_click(lambda: ledger.reset())
         self._table = Div(sizing_mode="stretch_width")
         lanes, since = Range1d(), "seconds since the start"
@@ -77,19 +78,24 @@ class Page:
         )
 
     def update(self) -> None:
-        ledger, workers = self._ledger, self._scheduler.workers
-        if (state := (ledger.changes, self._choice.value, tuple(workers))) == self._shown:
+        ledger, present = self._ledger, tuple(self._ledger.workers)
+        growing = [run.number for run in ledger.runs if time.time() < run.stop + PAUSE]
+        state = ledger.changes, self._choice.value, present, growing
+        if state == self._shown:
             return
-        runs = {_LATEST: ledger.runs[-1], _EVERYTHING: ledger.everything}
-        runs |= {run.title: run for run in reversed(ledger.runs) if run.seconds}
+        self._shown = state
+        runs = {_LATEST: ledger.latest, _EVERYTHING: ledger.everything}
+        menu = [(title, title) for title in runs]
+        for run in reversed(ledger.runs):
+            runs[str(run.number)] = run
+            menu.append((str(run.number), _title(run, run.number in growing)))
         chosen = self._choice.value if self._choice.value in runs else _LATEST
-        self._choice.update(options=list(runs), value=chosen)
-        self._shown, run = state, runs[chosen]
-        present = {str(worker.name): worker.nthreads for worker in workers.values()}
+        self._choice.update(options=menu, value=chosen)
+        run = runs[chosen]
         # Shorter names first, so that worker 2 comes before worker 10.
-        names = sorted({*present, *run.threads}, key=lambda name: (len(name), name))
-        self._table.text = run.table(present)
-        self._label([name if name in present else f"{name} (left)" for name in names])
+        names = sorted(run.threads or present, key=lambda name: (len(name), name))
+        self._table.text = run.table()
+        self._label([name if name in ledger.workers else f"{name} (left)" for name in names])
         _draw(self._loads, _loads(run, names))
         _draw(self._tasks, _tasks(run, names))
         _draw(self._rates, _rates(run))
@@ -101,6 +107,15 @@ class Page:
             chart.y_range.update(start=max(len(names), 1) - 0.5, end=-0.5)
             chart.yaxis.ticker = FixedTicker(ticks=list(range(0, len(names), step)))
             chart.yaxis.major_label_overrides = dict(enumerate(names))
+
+
+def _title(run: Run, is_growing: bool) -> str:
+    """A run's line in the menu. Figures that change would redraw the menu while it is open."""
+    began = time.strftime("%H:%M:%S", time.localtime(run.start))
+    parts = list(run.operations) or ["making or fetching tiles"]
+    if not is_growing and (flops := legend.total(run.totals(), "flops")):
+        parts.append(f"{text.flops(flops)} in {run.seconds:.2f} s")
+    return f"Run {run.number}, at {began}: {', '.join(parts)}"
 
 
 def _loads(run: Run, names: list[str]) -> Iterator[_Box]:

@@ -69,8 +69,13 @@ def plan(
     return _render("plan", facts=facts, rows=rows, picture=heatmap.draw(codes, chunks))
 
 
-def profile(amounts: legend.Amounts, seconds: float, error: float | None) -> str:
-    """What ran: overall facts, the time by activity, and the work by format."""
+def profile(
+    amounts: legend.Amounts, seconds: float, error: float | None, on_workers: float = 0.0
+) -> str:
+    """What ran: overall facts, the time by activity, and the work by format.
+
+    `on_workers` is the part of `seconds` that the activities share, if that is not all of it.
+    """
     times, flops = legend.activities(amounts), legend.total(amounts, "flops")
     activities = [_LegendRow(k, n / sum(times.values()), [f"{n:.3f} s"]) for k, n in times.items()]
     formats = []
@@ -79,7 +84,10 @@ def profile(amounts: legend.Amounts, seconds: float, error: float | None) -> str
         if done or sent:
             cells = [text.flops(done), text.gflops(done, kernel), text.size(sent) if sent else ""]
             formats.append(_LegendRow(name, done / (flops or 1), cells))
-    facts = [("wall time", f"{seconds:.3f} s"), ("flops", text.flops(flops))]
+    facts = [("wall time", f"{seconds:.3f} s")]
+    if on_workers:
+        facts.append(("on workers", f"{on_workers:.3f} s"))
+    facts.append(("flops", text.flops(flops)))
     facts += text.profile_facts(amounts, error)
     return _render("profile", facts=facts, activities=activities, formats=formats)
 

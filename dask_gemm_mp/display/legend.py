@@ -23,6 +23,7 @@ ACTIVITIES = {
     "conversion": "#444444",
     "compression": "#7C46B8",
     "checks": "#8C6D31",
+    "compiling": "#00757A",
     "other work": "#999999",
     "waiting for tiles": "#C1121F",
     "idle": "#E3E3E3",
@@ -47,6 +48,7 @@ def activities(amounts: Amounts) -> dict[str, float]:
     compression = amounts.get(("convert", "compression"), 0)
     found["conversion"] = total(amounts, "convert") - compression
     found |= {"compression": compression, "checks": total(amounts, "check")}
+    found["compiling"] = total(amounts, "compile")
     found["other work"] = amounts.get(("worker", "busy"), 0) - sum(found.values())
     found["waiting for tiles"] = amounts.get(("worker", "waiting"), 0)
     found["idle"] = amounts.get(("worker", "idle"), 0)

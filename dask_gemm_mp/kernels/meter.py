@@ -11,13 +11,14 @@ from contextvars import ContextVar
 from typing import Any
 
 from dask_gemm_mp import devices
+from dask_gemm_mp.tile import compiling
 
 
 class Reading:
     """What one task has done so far."""
 
     def __init__(self) -> None:
-        #: By (quantity, label). "kernel", "convert" and "check" are seconds, and others are counts.
+        #: By (quantity, label). "kernel", "convert", "check" and "compile" are seconds.
         self.totals: defaultdict[tuple[str, str], float] = defaultdict(float)
         #: The measured relative error of a product, from the task that audits it.
         self.error: float | None = None
@@ -73,11 +74,23 @@ def timed(quantity: str, label: str) -> Iterator[None]:
         after.record()
         own.events.append((quantity, label, before, after))
     else:
-        outer = own.switch((quantity, label))
-        try:
-            yield
-        finally:
-            own.switch(outer)
+        yield from _time_on_host(own, quantity, label)
+
+
+def _time_on_host(own: Reading, quantity: str, label: str) -> Iterator[None]:
+    outer = own.switch((quantity, label))
+    try:
+        yield
+    finally:
+        own.switch(outer)
+
+
+@contextmanager
+def _timed_compiling() -> Iterator[None]:
+    yield from _time_on_host(reading(), "compile", "loops")
+
+
+compiling.timers.append(_timed_compiling)
 
 
 def count_gpu_times() -> None:

@@ -81,13 +81,13 @@ def follow(client: Client, *, always: bool = False) -> None:
         _followed.add(client)
         client.subscribe_topic(TOPIC, lambda event: _hear(event[1]))
         # A cluster that appears inside a profile's block may close before the block can `collect`.
-        _ask(client, tell=False, edge=uuid.uuid4().hex, each_task=bool(_listeners))
+        _ask(client, tell=False, edge=uuid.uuid4().hex, in_block=True, each_task=bool(_listeners))
 
 
 @contextmanager
 def listening(listener: Callable[[Report], None]) -> Iterator[None]:
     """Call `listener` with the reports of what runs in the block, here or on the cluster."""
-    collect(edge=uuid.uuid4().hex)
+    collect(edge=uuid.uuid4().hex, in_block=True)
     if client := live_client():
         follow(client, always=True)
     _listeners.append(listener)
@@ -95,7 +95,8 @@ def listening(listener: Callable[[Report], None]) -> Iterator[None]:
         yield
     finally:
         try:
-            collect(edge=uuid.uuid4().hex, each_task=None if _listeners[1:] else False)
+            nested = len(_listeners) > 1
+            collect(edge=uuid.uuid4().hex, in_block=nested, each_task=None if nested else False)
         finally:
             _listeners.remove(listener)
             while _followed and not _listeners:

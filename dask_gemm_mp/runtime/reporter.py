@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import heapq
 import time
 from collections import defaultdict, deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +20,8 @@ from dask_gemm_mp.runtime import gauges
 TOPIC = "dask-gemm-mp"
 #: A report lists only this many of its tasks, the longest. Its totals cover all.
 MOST_TASKS = 20
+#: A worker that is closing waits no longer than this for the scheduler to take its last report.
+_SECONDS_FOR_LAST_REPORT = 1
 
 #: `Reporter.send` shows its fields. Without a cluster, it has only "totals" and "errors".
 Report = dict[str, Any]
@@ -45,10 +49,12 @@ class Reporter:
     """
 
     def __init__(self, worker: Worker) -> None:
-        #: Whether to report at the end of each task too, and the latest edge of a profile's block.
-        self.each_task, self.edge = False, ""
+        #: Whether to report at the end of each task too.
+        self.each_task = False
+        #: The two latest edges of profiles' blocks, each with whether a block is open behind it.
+        self.edges: deque[tuple[str, bool]] = deque(maxlen=2)
         #: The latest reports, which may still be on their way.
-        self.recent: deque[Report] = deque(maxlen=4)
+        self.recent: deque[Report] = deque(maxlen=6)
         self._worker, self._bytes_sent = worker, gauges.bytes_sent(worker)
         self._tasks: deque[_Task] = deque()
         self._totals: Amounts = defaultdict(float)
@@ -56,6 +62,7 @@ class Reporter:
         self._state, self._since = "", 0.0
         #: The first and last moments of those states since the previous report.
         self._span: list[float] = []
+        self._last_sent = time.perf_counter()
 
     @classmethod
     def of(cls, worker: Worker) -> Reporter:
@@ -83,8 +90,16 @@ class Reporter:
         self._state = "busy" if state.executing_count else "waiting" if state.waiting else ""
         self._since = now
 
-    def send(self) -> None:
-        """Report what has happened since the previous report, if anything has."""
+    async def teardown(self, worker: Worker) -> None:
+        """Dask calls this as the worker closes. The scheduler may have shut its stream by then."""
+        if not self.send():
+            return
+        with suppress(OSError, asyncio.TimeoutError):
+            delivery = worker.scheduler.log_event(topic=TOPIC, msg=self.recent[-1])
+            await asyncio.wait_for(delivery, _SECONDS_FOR_LAST_REPORT)
+
+    def send(self, even_if_empty: bool = False) -> bool:
+        """Report what has happened since the previous report, and return whether anything has."""
         self.transition()
         worker, now, tasks, errors = self._worker, self._since, [], []
         clock = time.time() + worker.scheduler_delay - now
@@ -108,21 +123,34 @@ class Reporter:
             "errors": errors,
             "name": str(worker.name),
             "threads": worker.state.nthreads,
-            "edge": self.edge,
+            "edges": list(self.edges),
+            "covers": [clock + self._last_sent, clock + now],
             "span": [clock + moment for moment in self._span],
             "tasks": heapq.nlargest(MOST_TASKS, tasks, lambda task: task[3] - task[2]),
         }
         self._totals, self._span = defaultdict(float), []
-        if rows or errors:
+        self._last_sent = now
+        if rows or errors or even_if_empty:
             self.recent.append(report)
             worker.log_event(TOPIC, report)
+        return bool(rows or errors)
 
 
-def report_now(dask_worker: Worker, edge: str = "", each_task: bool | None = None) -> list[Report]:
+def start_reporting(dask_worker: Worker) -> None:
+    """Have a worker report from now on, and not only from the first of our tasks."""
+    Reporter.of(dask_worker)
+
+
+def report_now(
+    dask_worker: Worker, edge: str = "", in_block: bool = False, each_task: bool | None = None
+) -> list[Report]:
     """Have a worker report at once, and return the reports that may not have arrived yet."""
     reporter = Reporter.of(dask_worker)
     reporter.send()
-    reporter.edge = edge or reporter.edge
+    if edge:
+        reporter.edges.append((edge, in_block))
+        # This tells the live page of the edge, and a profile of the workers that did nothing.
+        reporter.send(even_if_empty=True)
     reporter.each_task = reporter.each_task if each_task is None else each_task
     # Reports of single tasks may outrun `recent`, and they arrive before the tasks' results anyway.
     return [] if reporter.each_task and not edge else list(reporter.recent)

@@ -19,6 +19,20 @@ from tornado.ioloop import IOLoop
 
 #: Calling code with this mark brings its own results, and gets no section of totals.
 _HAS_RESULTS = "<!-- dask-gemm-mp: results -->"
+#: Dask fixes its navigation over a margin of one row, and in a narrow window it takes two.
+_PAGE_TEMPLATE = """{% extends "simple.html" %}
+{% block extra_resources %}
+<style>
+  body { padding-top: 0; height: auto }
+  .navbar { position: sticky; margin: 0 -10px 4px }
+</style>
+{% endblock %}"""
+#: This moves the calling code, and Dask's heading for it, below our section of a report.
+_SECTION_STYLE = """<style>
+  :has(> .gemm-mp) { display: flex !important; flex-direction: column }
+  h2:has(+ pre), .gemm-mp + pre { order: 1 }
+  pre:has(+ .gemm-mp) { display: none }
+</style>"""
 #: The names under which Dask's charts have imported its function from task prefix to colour.
 _COLOURINGS = (
     (progress_stream.__name__, "color_of"),
@@ -55,7 +69,7 @@ def serve_page(
         add_periodic_callback(doc, page, period)
         doc.title = title
         doc.add_root(page.root)
-        doc.template = env.get_template("simple.html")
+        doc.template = env.from_string(_PAGE_TEMPLATE)
         doc.template_variables.update(extra)
         doc.theme = BOKEH_THEME
 
@@ -88,9 +102,9 @@ def extend_reports(
 
     async def report(start: float, code: str = "", **kwargs: Any) -> Any:
         # Dask's report has no place for custom metrics. Its summary ends with the calling code,
-        # unescaped in a <pre>, so a section can follow that.
+        # unescaped in a <pre>, so a section can break into that.
         if (html := await section(start)) and _HAS_RESULTS not in code:
-            code += f"</pre>{html}<pre>"
+            code = f'</pre><div class="gemm-mp">{_SECTION_STYLE}{html}</div><pre>{code}'
         return await stock["performance_report"](start=start, code=code, **kwargs)
 
     def undo() -> None:
@@ -101,12 +115,15 @@ def extend_reports(
     return undo
 
 
-async def run_on_workers(scheduler: Scheduler, function: Callable[..., Any]) -> list[Any]:
+async def run_on_workers(
+    scheduler: Scheduler, function: Callable[..., Any], addresses: list[str] | None = None
+) -> list[Any]:
     """Like `Client.run`, from the scheduler. Workers that fail are left out."""
     from distributed.protocol.serialize import _nested_deserialize
 
     message = {"op": "run", "function": pickle.dumps(function)}
-    answers = _nested_deserialize(await scheduler.broadcast(msg=message, on_error="ignore"))
+    packed = await scheduler.broadcast(msg=message, workers=addresses, on_error="ignore")
+    answers = _nested_deserialize(packed)
     return [answer["result"] for answer in answers.values() if answer["status"] == "OK"]
 
 

@@ -8,19 +8,22 @@ and products, and differ from it only in how their sums round.
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import ml_dtypes
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core import event
 from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from dask_gemm_mp.devices import Array, Floats
 from dask_gemm_mp.formats import E4M3, FLOAT16, Format
+from dask_gemm_mp.tile import compiling
 from dask_gemm_mp.tile.low_rank import LIFTS
 
 #: How to move a narrow format into float32's fields: the shift that lines up the significands, and
@@ -47,6 +50,24 @@ class _SharedCache(FunctionCache):
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(Exception):  # It reads the index too.
             super().save_overload(sig, data)  # type: ignore[no-untyped-call]
+
+
+class _CompilerTimer(event.Listener, threading.local):
+    """Times each thread while it holds or awaits the lock under which Numba loads and compiles."""
+
+    def __init__(self) -> None:
+        self._open: list[AbstractContextManager[None]] = []
+
+    def on_start(self, _: Any) -> None:
+        self._open.append(compiling.timed())
+        self._open[-1].__enter__()
+
+    def on_end(self, _: Any) -> None:
+        if self._open:  # The thread may have taken the lock before this module was imported.
+            self._open.pop().__exit__(None, None, None)
+
+
+event.register("numba:compiler_lock", _CompilerTimer())  # type: ignore[no-untyped-call]
 
 
 def _loop(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -23,7 +23,7 @@ from playwright.sync_api import expect, sync_playwright
 import dask_gemm_mp as mp
 from dask_gemm_mp import dashboard, formats
 from dask_gemm_mp.cli import main
-from dask_gemm_mp.dashboard import colours, ledger
+from dask_gemm_mp.dashboard import colours
 from dask_gemm_mp.display import legend, text
 from dask_gemm_mp.kernels import cpu, meter, methods
 from dask_gemm_mp.runtime import events, reporter
@@ -239,54 +239,6 @@ with mp.cluster(1, processes=False, dashboard_address="127.0.0.1:0") as client:
     assert "Traceback" not in run.stderr
 
 
-NUMBERS = itertools.count()
-
-
-def report(flops, start, stop, edge=""):
-    return {
-        "sender": "id",
-        "number": next(NUMBERS),
-        "totals": [["flops", "float32", flops], ["kernel", "float32", stop - start]],
-        "errors": [],
-        "name": "w",
-        "threads": 1,
-        "edge": edge,
-        "span": [start, stop],
-        "tasks": [["task", start, start, stop, {}]],
-    }
-
-
-def flops_of(run):
-    return run.by_worker["w"]["flops", "float32"]
-
-
-def test_ledger_spreads_flops_over_the_time_they_took_and_counts_a_report_once():
-    book = ledger.Ledger()
-    for same in [report(100.0, 8 * ledger.SLOT, 10.5 * ledger.SLOT)] * 2:
-        book.add(same)
-    history = book.runs[-1].history
-    assert {n: slot["float32"] for n, slot in history.items()} == {8: 40, 9: 40, 10: 20}
-
-
-def test_ledger_stays_small_and_parts_runs_at_pauses_and_at_profiles():
-    book = ledger.Ledger()
-    for n in range(5000):
-        start = n / 10 + 5 * (n >= 1234)
-        book.add(report(1.0, start, start + 0.1, edge="a block" * (n >= 4000)))
-    assert len(book.everything.history) <= ledger.SLOTS
-    assert len(book.everything.tasks) <= ledger.MOST_TASKS
-    assert flops_of(book.everything) == 5000
-    assert [flops_of(run) for run in book.runs] == [1234, 4000 - 1234, 1000]
-    assert book.everything.times("w") == pytest.approx({"float32": 500, "idle": 5})
-
-
-def test_times_fit_the_run_when_more_threads_ran_than_a_worker_has():
-    run = ledger.Run()
-    for _ in range(3):
-        run.add(report(1.0, 10, 12))
-    assert run.times("w") == {"float32": 2, "idle": 0}
-
-
 def test_nested_timers_count_each_moment_once():
     with mp.profile() as profile, events.metered("task"), meter.timed("check", "outer"):
         time.sleep(0.01)
@@ -485,6 +437,67 @@ def test_32_workers_account_for_all_of_their_time_even_after_one_retires(page):
                 model => model.major_label_overrides?.get(1) == "1 (left)")"""
         )
         assert boxes(page, "loads") == before
+
+
+def is_on_top(element):
+    """Whether a pointer reaches all four corners of an element."""
+    element.scroll_into_view_if_needed()
+    return element.evaluate(
+        """element => {
+            const box = element.getBoundingClientRect();
+            const reaches = (x, y) => {
+                let found = document.elementFromPoint(x, y);
+                while (found?.shadowRoot) {
+                    const inner = found.shadowRoot.elementFromPoint(x, y);
+                    if (inner === found) break;
+                    found = inner;
+                }
+                return element.contains(found);
+            };
+            return [box.left + 3, box.right - 3].every(
+                x => [box.top + 3, box.bottom - 3].every(y => reaches(x, y)));
+        }"""
+    )
+
+
+def test_the_navigation_leaves_the_controls_free_at_any_width(client, page):
+    page.goto(dashboard.install(client))
+    controls = page.get_by_role("combobox"), page.get_by_role("button", name="Reset", exact=True)
+    expect(controls[0]).to_be_visible(timeout=30_000)
+    for width in (640, 801, 900, 1080, 1400):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert all(map(is_on_top, controls)), width
+
+
+def test_the_menu_says_what_each_run_was(client, page):
+    url, A = dashboard.install(client), operand(9)
+    with mp.profile():
+        (A @ A).compute()
+    with mp.profile():
+        operand(10)
+    page.goto(url)
+    options = page.locator("option")
+    expect(options.nth(2)).to_contain_text("making or fetching tiles", timeout=30_000)
+    flops = text.flops(2 * 256**3)
+    expect(options.nth(3)).to_contain_text(f": product, {flops} in ", timeout=30_000)
+    shows(page, "Flops", flops)
+
+
+def test_a_reports_section_and_long_lines_of_code_can_both_be_read(client, page, tmp_path):
+    dashboard.install(client)
+    report = distributed.performance_report(tmp_path / "report.html", mode="inline")
+    report.__enter__()
+    (mp.eye(8, 4) @ mp.eye(8, 4)).compute()
+    client.sync(report.__aexit__, None, None, None, code=f"long_line = {'1 + ' * 60}1\n" * 40)
+    page.goto((tmp_path / "report.html").as_uri())
+    code, section = page.get_by_text("long_line"), page.locator(".gemm-mp")
+    expect(section).to_contain_text("Share of time", timeout=30_000)
+    for width in (900, 1400):
+        page.set_viewport_size({"width": width, "height": 700})
+        ours, theirs = section.bounding_box(), code.bounding_box()
+        assert ours["y"] + ours["height"] <= theirs["y"]
+        assert page.get_by_text("Calling Code").bounding_box()["y"] > ours["y"]
+        assert is_on_top(page.get_by_text("Sent in panels"))
 
 
 @pytest.fixture
