@@ -11,18 +11,26 @@ import numpy as np
 
 from dask_gemm_mp import maps
 from dask_gemm_mp.devices import Floats, Mask
-from dask_gemm_mp.formats import E5M2, FLOAT32, WIDER, ZERO
-from dask_gemm_mp.graph import low_rank_sums
+from dask_gemm_mp.formats import E5M2, FLOAT32, WIDER, ZERO, exact_format
+from dask_gemm_mp.graph import blockwise, low_rank_sums
 from dask_gemm_mp.graph.fitting import fitted, in_formats
 from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, dtype_for
 from dask_gemm_mp.graph.meant import of_sum
 from dask_gemm_mp.graph.recipes import Call, Source
 from dask_gemm_mp.graph.steady import held
-from dask_gemm_mp.kernels import arithmetic
+from dask_gemm_mp.kernels import arithmetic, probes
 from dask_gemm_mp.maps import Chunks
 from dask_gemm_mp.runtime.workers import find_workers
 from dask_gemm_mp.tile import Region
-from dask_gemm_mp.tile.table import TileTable, diagonal_entries, smallest_tol
+from dask_gemm_mp.tile.table import (
+    Summand,
+    TileTable,
+    diagonal_entries,
+    log2_times,
+    log2_total,
+    smallest_tol,
+    tol_of_sum,
+)
 from dask_gemm_mp.tolerance.budget import LARGEST_TOL
 from dask_gemm_mp.tolerance.remembered import widened_map
 
@@ -90,23 +98,76 @@ def without_empty_tiles(matrix: LazyMatrix, given: Any) -> LazyMatrix:
 
 def elementwise(name: str, left: LazyMatrix | float, right: LazyMatrix | float) -> LazyMatrix:
     """The operator `name` on two matrices with the same tiles, or on one and a scalar."""
-    result, meant = _elementwise(name, left, right), None
-    tol = result.table.tol or 0.0
     if isinstance(left, float) or isinstance(right, float):
-        number, matrix = sorted((left, right), key=lambda x: isinstance(x, LazyMatrix))
-        assert isinstance(number, float)
-        assert isinstance(matrix, LazyMatrix)
-        if matrix.meant and 0 < abs(number) < math.inf:
-            meant = matrix.meant.times(number if name == "mul" else 1 / number, tol)
-    elif name != "mul":
-        meant = of_sum(left, 1.0 if name == "add" else -1.0, right, tol)
-    return result.meaning(meant)
+        return _scale(name, left, right)
+    if name == "mul":
+        return _elementwise(name, left, right, smallest_tol(left.table, right.table))
+    return _add(name, left, right)
 
 
-def _elementwise(name: str, left: LazyMatrix | float, right: LazyMatrix | float) -> LazyMatrix:
+def _scale(name: str, left: LazyMatrix | float, right: LazyMatrix | float) -> LazyMatrix:
+    """A matrix times a scalar, or divided by one."""
+    number, matrix = sorted((left, right), key=lambda x: isinstance(x, LazyMatrix))
+    assert isinstance(number, float)
+    assert isinstance(matrix, LazyMatrix)
+    tol = matrix.table.tol
+    result = _elementwise(name, left, right, tol)
+    if not 0 < abs(number) < math.inf:
+        return result.meaning(None)
+    factor = number if name == "mul" else 1 / number
+    table = replace(result.table, log_size=log2_times(matrix.table.log_norm, factor))
+    meant = matrix.meant and matrix.meant.times(factor, tol or 0.0)
+    return replace(result, table=table, meant=meant)
+
+
+def _add(name: str, left: LazyMatrix, right: LazyMatrix) -> LazyMatrix:
+    """A sum or a difference, in which each term's ``tol`` counts by the term's norm."""
+    exact = [x for x in (left, right) if x.table.tol is None]
+    if len(exact) == 1 and _is_sparse(exact[0].table):
+        # The sum can stay as compact as the other term, which is worth a pass to find the norms.
+        left, right = _with_norm(left), _with_norm(right)
+    tol = tol_of_sum([Summand(x.table.tol, x.table.log_norm, x.dtype) for x in (left, right)])
+    result = _elementwise(name, left, right, tol)
+    meant = of_sum(left, 1.0 if name == "add" else -1.0, right, tol or 0.0)
+    first, second = left.table.log_norm, right.table.log_norm
+    if first is not None and second is not None:
+        table = replace(result.table, log_size=float(np.logaddexp2(first, second)))
+    elif any(x.table.log_norm != -np.inf for x in exact) and _is_full_width(result):
+        table = replace(result.table, tol=None)
+    else:
+        table = result.table
+    return replace(result, table=table, meant=meant)
+
+
+def _is_sparse(table: TileTable) -> bool:
+    """Whether some of its tiles are zero, but not all."""
+    zero = table.codes == ZERO.code
+    return bool(zero.any() and not zero.all())
+
+
+def _is_full_width(matrix: LazyMatrix) -> bool:
+    """Whether all tiles are dense and in its dtype, so that no ``tol`` need protect later work."""
+    in_dtype = matrix.table.codes == exact_format(matrix.dtype).code
+    return bool(in_dtype.all()) and not matrix.table.may_have_factors
+
+
+def _with_norm(matrix: LazyMatrix) -> LazyMatrix:
+    """`matrix` with a known norm, if it is finite. This blocks if that must be measured."""
+    if matrix.table.log_norm is not None or matrix.table.norms is not None:
+        return matrix
+    if matrix.fits:
+        matrix = held(matrix)
+    norms = blockwise.per_tile(matrix, blockwise.map_blocks(matrix, "norms", probes.tile_norms))
+    if np.isnan(norms).any():
+        return matrix
+    return replace(matrix, table=replace(matrix.table, log_size=log2_total(norms)))
+
+
+def _elementwise(
+    name: str, left: LazyMatrix | float, right: LazyMatrix | float, tol: float | None
+) -> LazyMatrix:
     matrices = [x for x in (left, right) if isinstance(x, LazyMatrix)]
     codes = WIDER[matrices[0].table.codes, matrices[-1].table.codes]
-    tol = smallest_tol(*(x.table for x in matrices))
     scalar = next((x for x in (left, right) if isinstance(x, float)), None)
     if scalar is not None and (not math.isfinite(scalar) or (name == "truediv" and not scalar)):
         codes = np.where(codes == ZERO.code, np.uint8(FLOAT32.code), codes)  # Zeros become NaN.

@@ -109,10 +109,19 @@ def noted(array: da.Array, tol: float | None) -> da.Array:
     return array
 
 
+def _as_absolute(meant: Meant, matrix: LazyMatrix) -> Meant:
+    """`meant` with no error relative to `matrix`, if its norm is known, as a sum has another."""
+    log_norm = matrix.table.log_norm
+    if log_norm is None:
+        return meant
+    error = meant.error + meant.relative * 2.0 ** min(log_norm, 1023)
+    return replace(meant, error=error, relative=0.0)
+
+
 def of_sum(left: LazyMatrix, sign: float, right: LazyMatrix, tol: float) -> Meant | None:
     """That of ``left + sign·right``, which is rounded within `tol`."""
     pairs = [(x, weight, meant_by(x)) for x, weight in ((left, 1.0), (right, sign))]
-    parts = [meant.times(weight, 0) for _, weight, meant in pairs if meant]
+    parts = [_as_absolute(meant, x).times(weight, 0) for x, weight, meant in pairs if meant]
     if not parts:
         return None
     bound = Meant(sum(x.error for x in parts), sum(x.relative for x in parts) + tol)

@@ -104,7 +104,12 @@ class _Builder:
         choice = schedule.choice
         structure: Structure = "symmetric" if choice.symmetric else "general"
         table = TileTable(
-            layout.chunks, choice.result, tol=choice.tol, structure=structure, exact=self.exact
+            layout.chunks,
+            choice.result,
+            tol=choice.tol,
+            structure=structure,
+            exact=self.exact,
+            log_size=choice.log_size,
         )
         blueprint = Blueprint(table, self.dtype, layout, layer.workers)
         return blueprint.holding(f"gemm-{layer.token}", layer, keys)

@@ -14,7 +14,7 @@ from dask_gemm_mp.formats import Codes, Format
 from dask_gemm_mp.kernels.method import Facts
 from dask_gemm_mp.placement import BlockSize, Grid, Ints, Layout
 from dask_gemm_mp.planning.machine import Machine
-from dask_gemm_mp.tile.table import TileTable, smallest_tol
+from dask_gemm_mp.tile.table import Summand, TileTable, log2_times, smallest_tol, tol_of_sum
 
 #: The operands of αAB + βC, as positions in `Problem.operands`.
 A, B, C = range(3)
@@ -110,7 +110,16 @@ class Problem:
         """The ``tol`` that the operands remember, if the caller named no formats."""
         if self.precision is not None or self.compute is not None:
             return None
-        return smallest_tol(*(x.table for x in (self.a, self.b, self.c) if x is not None))
+        terms = []
+        if self.alpha:
+            a, b = self.a.table, self.b.table
+            left, right = a.log_norm, b.log_norm
+            bound = None if left is None or right is None else left + right
+            dtype = np.result_type(self.a.dtype, self.b.dtype)
+            terms.append(Summand(smallest_tol(a, b), log2_times(bound, self.alpha), dtype))
+        if (c := self.added) is not None:
+            terms.append(Summand(c.table.tol, log2_times(c.table.log_norm, self.beta), c.dtype))
+        return tol_of_sum(terms)
 
     @property
     def b_is_a_transposed(self) -> bool:
@@ -160,6 +169,7 @@ class Choice:
     tolerance: Tolerance | None = None
     warning: str | None = None
     tol: float | None = None  #: The ``tol`` that the result remembers.
+    log_size: float | None = None  #: log2 of the estimate of ‖exact‖, if it was probed.
     #: Whether the result's dtype is float64 for a format that was chosen, even for a zero tile.
     wide: bool = False
 

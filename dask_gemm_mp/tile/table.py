@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.formats import Codes
+from dask_gemm_mp.formats import ZERO, Codes
 from dask_gemm_mp.maps import Chunks, tile_bytes
 from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
 
 Structure = Literal["general", "symmetric", "lower", "upper", "diagonal"]
 _TRANSPOSED: dict[Structure, Structure] = {"lower": "upper", "upper": "lower"}
+#: For each dtype, a ``tol`` that its own rounding is sure to meet. It stands for an exact matrix.
+_TOL_OF_DTYPE = {"float64": 1e-14, "float32": 1e-6}
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,18 @@ class TileTable:
     #: False if tasks decide how to hold the tiles. Each may then be zero, or factors of any rank
     #: and formats, in place of what is stated here, as long as that takes no more bytes.
     exact: bool = True
+    #: log2 of the norm that `tol` is relative to, where that is known without `norms`. It is an
+    #: estimate for a product, and the size of the terms for a sum. Read it through `log_norm`.
+    log_size: float | None = None
+
+    @property
+    def log_norm(self) -> float | None:
+        """log2 of the norm of the whole matrix, or of its size; None if neither is known."""
+        if self.norms is not None and not np.isnan(self.norms).any():
+            return log2_total(self.norms)
+        if (self.codes == ZERO.code).all():
+            return -np.inf
+        return self.log_size
 
     @property
     def widest(self) -> Codes:
@@ -106,7 +121,7 @@ class TileTable:
         structure = _TRANSPOSED.get(self.structure, self.structure)
         ceilings = None if self.ceilings is None else self.ceilings.T
         facts = self.codes.T, norms, self.tol, factors, structure, ceilings, self.exact
-        return TileTable(self.chunks[::-1], *facts)
+        return TileTable(self.chunks[::-1], *facts, log_size=self.log_size)
 
 
 def factor_bytes(counts: Any, sides: Any) -> NDArray[np.int64]:
@@ -125,6 +140,39 @@ def diagonal_entries(chunks: Chunks) -> NDArray[np.int64]:
 def smallest_tol(*tables: TileTable) -> float | None:
     """The ``tol`` that work on these matrices is held to, if any remembers one."""
     return min((table.tol for table in tables if table.tol is not None), default=None)
+
+
+class Summand(NamedTuple):
+    """What decides how much a term of a sum counts towards the sum's ``tol``."""
+
+    tol: float | None  #: None if the term is exact.
+    log_norm: float | None  #: log2 of its norm, if that is known.
+    dtype: np.dtype[Any]
+
+
+def tol_of_sum(terms: Sequence[Summand]) -> float | None:
+    """The ``tol`` of a sum of up to two terms.
+
+    A term with a ``tol`` may be off by tol·‖term‖. Beside a larger exact term, that error is a
+    smaller share of the sum. If a norm is unknown, the sum is as accurate as the exact term.
+    """
+    inexact = [term for term in terms if term.tol is not None]
+    exact = [term for term in terms if term.tol is None and term.log_norm != -np.inf]
+    tol = min((term.tol for term in inexact if term.tol is not None), default=None)
+    if tol is None or not exact:
+        return tol
+    finest = min(tol, _TOL_OF_DTYPE[exact[0].dtype.name])
+    own, other = inexact[0].log_norm, exact[0].log_norm
+    if own is None or other is None:
+        return finest
+    return max(float(tol * 2.0 ** min(own - other, 0)), finest)
+
+
+def log2_times(log_norm: float | None, number: float) -> float | None:
+    """log2 of the norm of a matrix times `number`, from log2 of its own if that is known."""
+    if log_norm is None or not np.isfinite(number):
+        return None
+    return log_norm + float(np.log2(abs(number))) if number else -np.inf
 
 
 def log2_total(norms: NDArray[np.float64]) -> float:

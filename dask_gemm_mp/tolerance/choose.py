@@ -35,6 +35,12 @@ _SMALLEST, _LARGEST = -1020, 1024
 
 def choose_for_tol(problem: Problem, probed: Probed) -> Choice:
     """The cheapest methods and formats that are expected to meet the problem's tolerance."""
+    exact, _, scale = _combine(problem, probed)
+    log_size = log2_norm(exact) + scale
+    return replace(_choose(problem, probed), log_size=log_size if log_size < math.inf else None)
+
+
+def _choose(problem: Problem, probed: Probed) -> Choice:
     problem = _with_norms(problem, probed)
     if any(norms is not None and np.isnan(norms).any() for norms in probed.norms):
         return _in_float64(problem, "an operand holds NaN or inf, so all products run in float64")

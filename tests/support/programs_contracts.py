@@ -137,6 +137,19 @@ def least_tol(*operands):
     return min((a.tol for a in operands if a.tol is not None), default=None)
 
 
+def tol_of_sum(result, *terms):
+    """The `tol` that a sum remembers, given that of each term. An exact term may lower it."""
+    tols = [tol for tol in terms if tol is not None]
+    if len(tols) in (0, len(terms)):
+        return min(tols, default=None)
+    found = result.array.tol
+    assert (found or 0) <= tols[0], f"tol has grown to {found}"
+    if found is None:
+        full = "S" if result.computed.dtype == np.float32 else "D"
+        assert (result.letters == full).all(), "formats that tol chose are taken for named ones"
+    return found
+
+
 def compare(result, exact, *, each=0, total=None, terms=None, dtype=None, keeps_inf=True):
     """Check that the error is within `each` for every entry, or else within `total` in norm.
 
@@ -252,6 +265,8 @@ def elementwise(result, *operands, form):
     names = dict(zip("ab", (a.x for a in operands), strict=False))
     exact = eval(form.format(*names), names)
     result.tol, keeps_inf = least_tol(*operands), result.letters != "Q"
+    if len(operands) == 2 and "*" not in form:
+        result.tol = tol_of_sum(result, *(a.tol for a in operands))
     if result.tol is not None:
         norms = [norm(a.x) for a in operands]
         terms = norm(exact) if len(norms) == 1 else np.prod(norms) if "*" in form else sum(norms)
@@ -295,8 +310,11 @@ def product(result, a, b, c=None, *, alpha=1, beta=1, **options):
         else:
             total, ours = max((tol or 0) * norm(exact), atol or 0), (inner + 3) * U_LONG * terms
             compare(result, exact, each=ours + play, total=total, dtype=np.float64, **common)
-    elif not options and least_tol(*operands):
-        result.tol = least_tol(*operands)
+    elif not options and least_tol(*read):
+        tols = [least_tol(a, b)] if alpha else []
+        if c is not None and beta:
+            tols.append(c.tol)
+        result.tol = tol_of_sum(result, *tols)
         compare(result, exact, each=play, total=max(result.tol * norms, norm(in_float64)), **common)
     else:
         if precision is not None:

@@ -6,6 +6,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.tolerance import coarse
@@ -16,11 +17,65 @@ def test_tol_is_kept_by_everything_but_named_formats(tmp_path):
     a, b = (mp.asarray(normal(8, 8), 4, tol=tol) for tol in (1e-3, 1e-9))
     mp.save(tmp_path / "a", a)
     plain = mp.asarray(normal(8, 8), 4)
-    kept = [a, a.T, a[1:], a.rechunk(3), -a, a / 3, a + plain, a @ plain, a.persist()]
+    kept = [a, a.T, a[1:], a.rechunk(3), -a, a / 3, a + mp.eye(8, 4), a @ plain, a.persist()]
     assert {x.tol for x in [*kept, mp.load(tmp_path / "a"), mp.gemm(b, b, tol=1e-3)]} == {1e-3}
     assert {x.tol for x in [a * b, a - b, b @ a, mp.gemm(a, a, b)]} == {1e-9}
     named = [plain, a.with_precision(a.precision), mp.gemm(a, a, precision="S")]
     assert {x.tol for x in [*named, mp.gemm(a, a, compute="S")]} == {None}
+
+
+@pytest.fixture(scope="module")
+def exact_and_tiny():
+    """An exact, positive definite matrix, and a tiny product whose own tol is 0.5."""
+    k = mp.testing.covariance(128, "exponential", 0.1, chunks=32).persist()
+    tiny = mp.gemm(k, k, alpha=1e-12, atol=1e-6)
+    assert tiny.tol == 0.5
+    return k, tiny
+
+
+SUMS = {
+    "sum": lambda k, tiny: k + tiny,
+    "difference": lambda k, tiny: -(tiny - k),
+    "slice": lambda k, tiny: (k + tiny)[:64, :64],
+    "of slices": lambda k, tiny: k[:64, :64] + tiny[:64, :64],
+    "scaled": lambda k, tiny: 3 * (k + 0.1 * tiny.T),
+    "banded": lambda k, tiny: mp.asarray(0.7 * scipy.sparse.eye_array(128), 32) + tiny[::-1, ::-1],
+    "product": lambda k, tiny: (k + tiny) @ mp.eye(128, 32),
+    "as C": lambda k, tiny: mp.gemm(k, mp.eye(128, 32), tiny),
+    "as A": lambda k, tiny: mp.gemm(tiny, k, k),
+    "unread C": lambda k, tiny: mp.gemm(k, mp.eye(128, 32), tiny, beta=0),
+    "unread A": lambda k, tiny: mp.gemm(tiny, tiny, k, alpha=0),
+}
+
+
+@pytest.mark.parametrize("form", SUMS)
+def test_a_tiny_terms_tol_does_not_spread(exact_and_tiny, form):
+    total = SUMS[form](*exact_and_tiny)
+    assert (total.tol or 0) < 1e-9
+    values, b = total.compute(), normal(total.shape[0])
+    symmetric = np.tril(values) + np.tril(values, -1).T
+    factor = mp.linalg.cholesky(total)
+    assert error(factor.solve(b), np.linalg.solve(symmetric, b)) < 1e-9
+    assert error(total * 0.3, values * 0.3) < 1e-9
+
+
+def test_a_tiny_term_does_not_spoil_a_likelihood(exact_and_tiny):
+    k, tiny = exact_and_tiny
+    assert (k + tiny).tol is None
+    expected = np.linalg.slogdet(k.compute())[1]
+    assert mp.linalg.cholesky(k + tiny).logdet() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_terms_tol_counts_by_its_norm():
+    x = normal(64, 64)
+    a, eye = mp.asarray(x, 16, tol=1e-4), mp.eye(64, 16)
+    share = np.linalg.norm(x) / np.linalg.norm(1e6 * np.eye(64))
+    with dask.config.set(scheduler=lambda *_, **__: pytest.fail("something was computed")):
+        assert (3 * a + 0.1 * eye).tol == mp.gemm(a, a, eye).tol == 1e-4
+        assert (a + 1e6 * eye).tol == pytest.approx(1e-4 * share, rel=1e-3)
+        assert mp.gemm(eye, eye, a, alpha=1e6 / 8).tol == pytest.approx(1e-4 * share, rel=1e-3)
+    assert (a[::-1] + 0.1 * eye).tol == 1e-4
+    assert (a[::-1] + 1e6 * eye).tol == pytest.approx(1e-4 * share, rel=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
