@@ -22,10 +22,15 @@ from dask.tokenize import tokenize
 
 from dask_gemm_mp.array.inputs import as_chunks, chunk_values, in_chunks
 from dask_gemm_mp.array.tiling import resolve_chunks
-from dask_gemm_mp.formats import FLOAT64, exact_format
+from dask_gemm_mp.formats import FLOAT32, FLOAT64, exact_format
+from dask_gemm_mp.kernels import probes
 from dask_gemm_mp.linalg.arguments import ProductOptions
 from dask_gemm_mp.runtime.collection import as_dask_array
 from dask_gemm_mp.runtime.events import AccuracyWarning
+from dask_gemm_mp.tile.dense import log2_norm
+from dask_gemm_mp.tolerance.budget import AUDITED_SHARE
+from dask_gemm_mp.tolerance.error_model import FINAL_ROUNDINGS
+from dask_gemm_mp.tolerance.result import FLOAT32_TOL
 
 Shape = tuple[int, ...]
 #: αAB + βC for real operands.
@@ -115,14 +120,20 @@ def _reshaped(x: Any, chunks: tuple[Shape, ...]) -> da.Array:
     return as_dask_array(graph, name, chunks, x.dtype)
 
 
+def _for_each_part(options: ProductOptions, parts: int) -> ProductOptions:
+    """The options under which each of so many parts runs, for the whole to meet its tolerance."""
+    if not options.atol:
+        return options
+    # Squares of errors add up, and some parts may spend tol while the others spend atol.
+    share = math.sqrt(0.5) if options.tol else 1.0
+    atol = share * options.atol / math.sqrt(parts)
+    return replace(options, tol=options.tol and share * options.tol, atol=atol)
+
+
 def _one_by_one(
     a: Any, b: Any, c: Any, batch: Shape, options: ProductOptions, multiply: MatrixProduct
 ) -> da.Array:
-    if options.atol:
-        # Squares of errors add up, and some members may spend tol while the others spend atol.
-        share = math.sqrt(0.5) if options.tol else 1.0
-        atol = share * options.atol / math.sqrt(math.prod(batch))
-        options = replace(options, tol=options.tol and share * options.tol, atol=atol)
+    options = _for_each_part(options, math.prod(batch))
 
     def tiled(x: Any, index: Shape) -> Any:
         # Members of one tile would all go to the same worker.
@@ -140,7 +151,9 @@ def _one_by_one(
 
 
 def _in_groups(a: Any, b: Any, c: Any, batch: Shape, options: ProductOptions) -> da.Array:
-    dtype = np.dtype(np.float64) if options.has_tolerance else product_dtype(a, b, c)
+    dtype = product_dtype(a, b, c)
+    if options.has_tolerance and (options.tol or 0.0) < FLOAT32_TOL:
+        dtype = np.dtype(np.float64)
     (m, k), n = a.shape[-2:], b.shape[-1]
     entries = max(m * k, k * n, m * n)
     # Cutting chunks of a moderate size would cost more than multiplying them.
@@ -153,13 +166,14 @@ def _in_groups(a: Any, b: Any, c: Any, batch: Shape, options: ProductOptions) ->
         pairs = zip(groups, x.shape, strict=False)
         return in_chunks(x, (*(g if size > 1 else -1 for g, size in pairs), -1, -1))
 
-    atol = (options.atol or 0.0) / math.sqrt(math.prod(map(len, groups)))
+    options = _for_each_part(options, math.prod(map(len, groups)))
+    tol, atol = options.tol or 0.0, options.atol or 0.0
     operands = [grouped(x) for x in (a, b, c if options.beta else None) if x is not None]
     axes = [f"stack{axis}" for axis in range(len(batch))]
     pairs = zip(operands, ("ik", "kj", "ij"), strict=False)
     return da.blockwise(  # type: ignore[no-any-return]
         _multiply_group, (*axes, "i", "j"),
-        options.alpha, None, options.beta, None, dtype, None, options.tol, None, atol, None,
+        options.alpha, None, options.beta, None, dtype, None, tol, None, atol, None,
         *itertools.chain(*((x, (*axes, *own)) for x, own in pairs)),
         concatenate=True, align_arrays=False, token="matmul_group",
         adjust_chunks=dict(zip(axes, groups, strict=True)), meta=np.empty((0,) * a.ndim, dtype),
@@ -167,9 +181,10 @@ def _in_groups(a: Any, b: Any, c: Any, batch: Shape, options: ProductOptions) ->
 
 
 def _multiply_group(
-    alpha: float, beta: float, dtype: Any, tol: float | None, atol: float, *chunks: Any
+    alpha: float, beta: float, dtype: Any, tol: float, atol: float, *chunks: Any
 ) -> Any:
-    a, b, *c = (chunk_values(x).astype(dtype, copy=False) for x in chunks)
+    work = np.float64 if tol or atol else dtype
+    a, b, *c = (chunk_values(x).astype(work, copy=False) for x in chunks)
     with np.errstate(all="ignore"):
         result = np.matmul(a, b)
         # The scalars may lie outside float32's range, though the result does not.
@@ -177,15 +192,51 @@ def _multiply_group(
             result = np.float64(alpha) * result
         if c:
             result = result + np.float64(beta) * c[0]
+        result = result.astype(dtype, copy=False)
         if tol or atol:
-            _warn_of_a_miss(alpha, a, b, result, tol or 0.0, atol)
-        return result.astype(dtype, copy=False)
+            _audit_group(alpha, a, b, beta, c[0] if c else None, result, tol, atol)
+        return result
 
 
-def _warn_of_a_miss(alpha: float, a: Any, b: Any, result: Any, tol: float, atol: float) -> None:
-    """Each term a·b is off by about a roundoff, and those errors add in squares."""
-    terms = np.vecdot(np.square(a).sum(-2), np.square(b).sum(-1)).sum()
-    norm = float(np.linalg.norm(result))
-    if FLOAT64.roundoff * (abs(alpha) * math.sqrt(terms) + norm) > max(tol * norm, atol):
-        message = "members of the stack may miss tol, and float64 can do no better; raise tol"
-        distributed.warn(message, AccuracyWarning)
+def _audit_group(
+    alpha: float, a: Any, b: Any, beta: float, c: Any, result: Any, tol: float, atol: float
+) -> None:
+    """Warn if a group that ran in float64 misses its tolerance.
+
+    Nearly always the worst case of rounding is within it. Otherwise the error is measured.
+    """
+    allowed = max(tol * _norm(result), atol)
+    terms = abs(alpha) * _norm(_member_norms(a) * _member_norms(b))
+    if c is not None:
+        terms += abs(beta) * _norm(c)
+    worst = FLOAT64.roundoff * (a.shape[-1] + FINAL_ROUNDINGS) * terms
+    if result.dtype == np.float32:
+        worst += FLOAT32.roundoff * _norm(result)
+    # Underflow adds up to half of the least number for each term, and for each entry.
+    least = np.finfo(result.dtype).smallest_subnormal + abs(alpha) * a.shape[-1] * 2.0**-1074
+    if worst + least * math.sqrt(result.size) <= allowed < math.inf:
+        return
+
+    omega = np.random.default_rng(probes.RESULT_SEED).normal(size=(b.shape[-1], probes.COUNT))
+    omega = omega.astype(np.longdouble) / math.sqrt(probes.COUNT)
+    exact = alpha * (a @ (b @ omega))
+    if c is not None:
+        exact = exact + beta * (c @ omega)
+    # Rows that an operand's NaN or inf reaches are not finite in any precision.
+    rows = np.isfinite(exact).all(-1)
+    error = np.linalg.norm((result @ omega - exact)[rows])
+    if not error <= max(tol * np.linalg.norm(exact[rows]), atol) * AUDITED_SHARE:
+        remedy = "float64 can do no better on this data; raise tol"
+        if result.dtype == np.float32:
+            remedy = "float32 cannot hold them; make an operand float64"
+        distributed.warn(f"members of the stack may miss tol, and {remedy}", AccuracyWarning)
+
+
+def _member_norms(x: Any) -> Any:
+    """A bound on each member's norm, even where squares underflow. It is inf if they overflow."""
+    squares = np.einsum("...ij,...ij->...", x, x)
+    return np.sqrt(squares + x.shape[-2] * x.shape[-1] * 2.0**-1074)
+
+
+def _norm(x: Any) -> float:
+    return float(np.exp2(log2_norm(x.reshape(-1, x.shape[-1]).astype(np.float64, copy=False))))

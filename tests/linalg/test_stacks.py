@@ -174,7 +174,41 @@ def test_on_a_cluster(client):
 
 
 def test_small_members_that_cancel_warn():
-    a, b = np.ones((4, 3, 2)), np.ones((4, 2, 3)) * [[1], [1e-12 - 1]]
+    a, b = np.full((4, 3, 2), 0.1), np.ones((4, 2, 3)) * [[0.7], [1e-12 - 0.7]]
     with pytest.warns(mp.AccuracyWarning, match="may miss tol"):
         mp.gemm(a, b, tol=1e-8).compute()
     np.testing.assert_allclose(mp.gemm(a, b, tol=1e-8, atol=1e-10).compute(), a @ b, atol=1e-15)
+
+
+def test_small_members_are_audited_where_rounding_errors_do_not_cancel():
+    a = np.full((2, 1, 200_000), 0.1)[..., ::2]
+    b = np.full((2, 100_000, 1), 0.7)
+    exact = a.astype(np.longdouble) @ b
+    missed = error(mp.gemm(a, b, tol=1e-10), exact)
+    assert missed > 4e-16
+    with pytest.warns(mp.AccuracyWarning, match="may miss tol"):
+        mp.gemm(a, b, tol=missed / 2).compute()
+
+
+@pytest.mark.parametrize("value", [1e200, 1e-200, np.float32(1e30), np.float32(1e-30)])
+def test_small_members_that_leave_the_range_warn(value):
+    a = np.full((2, 3, 3), value)
+    with pytest.warns(mp.AccuracyWarning, match="may miss tol"):
+        mp.gemm(a, a, tol=1e-4).compute()
+
+
+def test_small_members_that_are_exact_or_hold_nan_do_not_warn():
+    a, b = np.ones((4, 3, 2)), np.ones((4, 2, 3)) * [[1], [-1]]
+    assert not mp.gemm(a, b, tol=1e-8).compute().any()
+    a[0, 0, 0] = np.nan
+    np.testing.assert_array_equal(mp.gemm(a, abs(b), tol=1e-8).compute(), a @ abs(b))
+
+
+@pytest.mark.parametrize(("tol", "dtype"), [(1e-4, "f4"), (1e-7, "f4"), (1e-10, "f8")])
+def test_small_float32_members_run_in_float64_and_keep_their_dtype(tol, dtype):
+    a = normal((3, 8, 2), "f4")
+    a[..., 1] = a[..., 0]
+    b = (np.ones((3, 2, 8)) * [[0.7], [1e-5 - 0.7]]).astype("f4")
+    result = mp.gemm(a, b, tol=tol)
+    assert result.dtype == result.compute().dtype == dtype
+    assert error(result, a.astype(np.longdouble) @ b) <= tol
