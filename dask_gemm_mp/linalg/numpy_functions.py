@@ -21,6 +21,9 @@ from dask_gemm_mp.linalg.cholesky import cholesky
 from dask_gemm_mp.linalg.contraction import einsum, tensordot
 from dask_gemm_mp.linalg.gemm import gemm
 
+#: The options with which opt_einsum calls NumPy's `tensordot` and `einsum`.
+_NUMPY_OPTIONS = {"axes", "casting", "dtype", "order", "out"}
+
 
 def _cholesky(a: Any, *, upper: bool = False) -> Any:
     # Like NumPy, read only the triangle that the factor replaces.
@@ -106,7 +109,7 @@ def _step_for_opt_einsum(name: str, backend: str, *operands: Any, **options: Any
     """One step of `opt_einsum.contract`, which passes on the options that it does not know."""
     if backend == "dask" and not any(isinstance(x, MixedArray) for x in operands):
         return getattr(da, name)(*operands, **options)
-    if options.keys() - {"axes", "casting", "dtype", "order", "out"}:
+    if options.keys() - _NUMPY_OPTIONS:
         return as_dask(einsum(*operands, **options))
     result = (_einsum if name == "einsum" else _tensordot)(*operands, **options)
     return getattr(np, name)(*as_dask(operands), **options) if result is NotImplemented else result
@@ -122,11 +125,39 @@ opt_einsum.backends.dispatch._cached_funcs.update(
 _CONTRACT: Any = sys.modules["opt_einsum.contract"]
 
 
-def _tensordot_step(x: Any, y: Any, backend: str, **options: Any) -> Any:
-    """opt_einsum hands options such as ``tol`` to its own `_tensordot`, which takes none."""
-    if backend == "dask_gemm_mp" and options.keys() - {"axes"}:
-        return as_dask(tensordot(x, y, **options))
-    return _their_step(x, y, backend=backend, **options)
+def _contract_for_opt_einsum(
+    operands: Sequence[Any], steps: Sequence[Any], backend: str = "auto", **options: Any
+) -> Any:
+    """The loop of `opt_einsum.contract`, which would give options such as ``tol`` to every step.
+
+    They are for the whole result, so `einsum` gets the whole contraction.
+    """
+    ours = options.keys() - {*_NUMPY_OPTIONS, "evaluate_constants"}
+    if not ours or options.get("evaluate_constants"):
+        return _their_loop(operands, steps, backend, **options)
+    backend = _CONTRACT.parse_backend(operands, backend)
+    has_matrix = any(isinstance(x, MixedArray) for x in operands)
+    if backend != "dask_gemm_mp" and not (backend == "dask" and has_matrix):
+        return _their_loop(operands, steps, backend, **options)
+    options.pop("evaluate_constants", None)
+    if options.get("out") is None:
+        options.pop("out", None)
+    path = [step[0] for step in steps]
+    return as_dask(einsum(_equation_of(steps, len(operands)), *operands, optimize=path, **options))
 
 
-_their_step, _CONTRACT._tensordot = _CONTRACT._tensordot, _tensordot_step
+def _equation_of(steps: Sequence[Any], count: int) -> str:
+    """The equation that opt_einsum has split into `steps`, for `count` operands."""
+    subscripts, output = [""] * count, ""
+    # A step takes its operands out of this list, and appends its result, here as None.
+    waiting: list[int | None] = list(range(count))
+    for positions, _, equation, *_ in steps:
+        inputs, output = equation.split("->")
+        for position, own in zip(positions, inputs.split(","), strict=True):
+            if (number := waiting.pop(position)) is not None:
+                subscripts[number] = own
+        waiting.append(None)
+    return ",".join(subscripts) + "->" + output
+
+
+_their_loop, _CONTRACT._core_contract = _CONTRACT._core_contract, _contract_for_opt_einsum

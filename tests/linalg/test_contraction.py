@@ -280,6 +280,30 @@ def test_dask_backed_dataarrays_reach_our_product_only_when_asked():
         assert error(values, exact) <= 1e-4
 
 
+def chain_of_dataarrays(wrap=da.from_array):
+    shapes = {"ij": (6, 7), "jk": (7, 8), "kl": (8, 2)}
+    values = [normal(*shape, seed=len(shapes) + shape[0]) for shape in shapes.values()]
+    arrays = [xr.DataArray(wrap(x), dims=tuple(s)) for x, s in zip(values, shapes, strict=True)]
+    return arrays, np.linalg.multi_dot(values)
+
+
+@pytest.mark.parametrize("name", ["tol", "atol"])
+@pytest.mark.parametrize("how", [{}, {"use_blas": False}])
+def test_xarray_refuses_a_tolerance_for_three_arrays(name, how):
+    with pytest.raises(ValueError, match="cannot be promised for 3 operands"):
+        xr.dot(*chain_of_dataarrays()[0], backend="dask_gemm_mp", **{name: 1e-4}, **how)
+    with pytest.raises(ValueError, match="cannot be promised for 3 operands"):
+        xr.dot(*chain_of_dataarrays(mp.asarray)[0], **{name: 1e-4}, **how)
+
+
+def test_xarray_applies_alpha_and_precision_once():
+    arrays, exact = chain_of_dataarrays()
+    assert error(xr.dot(*arrays, backend="dask_gemm_mp", alpha=3).values, 3 * exact) < 1e-14
+    rounded = xr.dot(*arrays, backend="dask_gemm_mp", precision="float16").values
+    once = mp.einsum("ij,jk,kl", *(x.data for x in arrays), precision="float16").compute()
+    np.testing.assert_array_equal(rounded, once)
+
+
 @pytest.mark.parametrize("dim", ["time", "place"])
 def test_sums_along_one_axis_of_equal_arrays_move_no_chunks(dim):
     x = xr.DataArray(normal(40, 6), dims=("time", "place")).chunk(time=10, place=3)
