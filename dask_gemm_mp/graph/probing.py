@@ -95,7 +95,9 @@ def _probe(
                 marked = partial(tile_marks, transposed=x.transposed)
                 with_norms = marked if may_change(x) else probes.tile_norms
             right = b_rows if side == A else None
-            found = _probe_blocks(layer, name, x, with_norms, scales[side], right, remake)
+            is_gram = side == A and problem.is_gram
+            multiply = probes.probe_with_squares if is_gram else probes.probe
+            found = _probe_blocks(layer, name, x, multiply, with_norms, scales[side], right, remake)
             for i, tiles in enumerate(x.layout.rows.groups):
                 row = ((i, j) for j in range(len(x.layout.cols.groups)))
                 parts = listed(found[block] for block in row if block in found)
@@ -133,7 +135,10 @@ def _probe(
         return values if read[twin].transposed == read[side].transposed else values.T
 
     marks = {read[s].name: (read[s], x) for s, x in found_by_side.items() if x.ndim == 3}
-    return Probed(rows(A), rows(C), scales, (norms(A), norms(B), norms(C))), marks
+    product, squares = np.hsplit(rows(A), [probes.COUNT])
+    diagonal = squares[:, 0] if squares.size else None
+    all_norms = norms(A), norms(B), norms(C)
+    return Probed(product, rows(C), scales, all_norms, diagonal=diagonal), marks
 
 
 def _repeats_b(read: Mapping[int, LazyMatrix], scales: Sequence[int]) -> bool:
@@ -145,6 +150,7 @@ def _probe_blocks(
     layer: Layer,
     name: str,
     matrix: LazyMatrix,
+    multiply: probes.Multiply,
     with_norms: Callable[[Block], Floats] | None,
     scale: int,
     right: Mapping[int, TaskRef] | None,
@@ -161,7 +167,7 @@ def _probe_blocks(
         return right and listed({right[t].key: right[t] for t in tiles}.values())
 
     def call(block: BlockId) -> tuple[Any, ...]:
-        return probes.probe_with_norms, with_norms, scale, vectors_for(block)
+        return probes.probe_with_norms, multiply, with_norms, scale, vectors_for(block)
 
     filled = layout.per_block(matrix.table.widest != ZERO.code) > 0
     filled[:, 0] |= ~filled.any(1)
@@ -173,13 +179,15 @@ def _probe_blocks(
         rows[block[0], int(layout.owners[block])].append(block)
     for (_, owner), own in rows.items():
         key, blocks = layer.key(f"probe_{name}", *own[0]), (matrix.ref(b, layer) for b in own)
-        task = _probe_row, listed(blocks), scale, vectors_for(*own)
+        task = _probe_row, listed(blocks), multiply, scale, vectors_for(*own)
         found[own[0]] = layer.add(key, owner, *task, round=URGENT, workers=matrix.workers)
     return found
 
 
-def _probe_row(blocks: list[Block], scale: int, x: Any) -> tuple[probes.Rows, None]:
-    return probes.add_rows([probes.probe(block, scale, x) for block in blocks]), None
+def _probe_row(
+    blocks: list[Block], multiply: probes.Multiply, scale: int, x: Any
+) -> tuple[probes.Rows, None]:
+    return probes.add_rows([multiply(block, scale, x) for block in blocks]), None
 
 
 def _sum(parts: list[Any], scramble: bool) -> probes.Rows:

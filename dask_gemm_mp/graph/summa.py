@@ -10,6 +10,7 @@ import numpy as np
 from dask.task_spec import TaskRef
 from dask.typing import Key
 
+from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.formats import FLOAT64
 from dask_gemm_mp.graph.matrix import (
     Blueprint,
@@ -75,6 +76,7 @@ class _Builder:
         self.rows, self.cols = spans_of(schedule.layout)
         self._span = functools.cache(lambda chunks, tiles: Span.of(chunks, [tiles])[0])
         self._steps = functools.cache(self._steps_uncached)
+        self._weights = functools.cache(self._weights_uncached)
         self._remade = functools.cache(self._remade_uncached)
         self.in_round: dict[Round, list[TaskRef]] = defaultdict(list)
         # The blocks of one row read the same A, and those of one column the same B.
@@ -225,6 +227,13 @@ class _Builder:
             lengths[where] += sizes[tile]
         return tuple(self._span(sizes, tuple(run)) for own in runs.values() for run in own)
 
+    def _weights_uncached(self, span: Span) -> Floats | float:
+        """The weights by which the checks count errors in the rows or columns `span`."""
+        tolerance = self.schedule.choice.tolerance
+        if tolerance is None or tolerance.log_weights is None:
+            return 1.0
+        return np.exp2(tolerance.log_weights[span.entries()])[:, None]
+
     def _output(self, output: Output) -> Key:
         schedule, block = self.schedule, output.block
         region = Region(self.rows[block[0]], self.cols[block[1]])
@@ -261,11 +270,12 @@ class _Builder:
         for number, step in enumerate(chain.updates):
             steps, when = self._steps(step.inner), (chain.worker, step.round)
             methods = cubes.part(chain.methods, None, [t for s in steps for t in s.tiles], None)
-            budget = (
-                Budget(budgets[number], tolerance.scales[:2], tolerance.log_cutoff)
-                if budgets and tolerance
-                else None
-            )
+            budget = None
+            if budgets and tolerance:
+                weights = self._weights(region.rows), self._weights(region.cols)
+                budget = Budget(
+                    budgets[number], tolerance.scales[:2], tolerance.log_cutoff, weights
+                )
             work = Work(region, steps, methods, symmetric, budget, chain.threaded, rivals, narrow)
             head = last if number == len(chain.updates) - 1 else (update,)
             a = self._operand(A, step.a, region.rows, steps)

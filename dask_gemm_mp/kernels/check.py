@@ -24,6 +24,8 @@ class Budget(NamedTuple):
     scales: tuple[int, int]
     #: log2 of the error that a product of factors may have, without any scale.
     log_cutoff: float = -np.inf
+    #: The weights by which the errors in the block's rows and columns count, each as a column.
+    weights: tuple[Floats | float, Floats | float] = (1.0, 1.0)
 
 
 class Check:
@@ -31,7 +33,8 @@ class Check:
 
     def __init__(self, budget: Budget, region: Region) -> None:
         self._budget, self._region = budget, region
-        self._omega = move(probes.vectors(region.cols, probes.CHECK_SEED))
+        omega = probes.vectors(region.cols, probes.CHECK_SEED)
+        self._omega = move(omega * budget.weights[1])
         self._error = library().zeros((region.shape[0], probes.COUNT))
 
     def subtract_exact(self, step: Step) -> None:
@@ -55,7 +58,7 @@ class Check:
         self._add_held(1, {k: t for k, t in sums.held.items() if t is not sums.carried.get(k)})
         self._add_held(-1, {k: t for k, t in sums.carried.items() if t is not sums.held.get(k)})
         before = np.zeros(self._error.shape) if before is None else before
-        after = before + move(self._error, "cpu")
+        after = before + move(self._error, "cpu") * budget.weights[0]
 
         def squares(residual: Floats) -> Floats:
             by_row = np.square(residual / budget.error).sum(1)

@@ -13,14 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.devices import Floats, library_of, move
 from dask_gemm_mp.formats import FORMATS, STORED, ZERO, Format, holds
 from dask_gemm_mp.kernels import backend, meter
-from dask_gemm_mp.tile import Block, Span, Tile, scaling
+from dask_gemm_mp.tile import AnyTile, Block, Span, Tile, scaling
 from dask_gemm_mp.tile.dense import find_gpu_extents, log2_norm
 
 #: Some tile rows of a matrix with few columns, and their values.
 Rows = tuple[Span, Floats]
+#: `probe`, or `probe_with_squares`.
+Multiply = Callable[[Block, int, Sequence[Rows] | None], Rows]
 
 #: The number p of vectors.
 COUNT = 16
@@ -105,11 +107,35 @@ def probe(block: Block, scale: int, x: Sequence[Rows] | None) -> Rows:
         return block.region.rows, block.apply(right, scale)
 
 
+def probe_with_squares(block: Block, scale: int, x: Sequence[Rows] | None) -> Rows:
+    """`probe`, with one more column: the sum of squares of each row of ``block / 2**scale``."""
+    rows, values = probe(block, scale, x)
+    squares = np.zeros(len(values))
+    with meter.timed("check", "norms"), np.errstate(all="ignore"):
+        for at, index in block.region:
+            if index in block.tiles:
+                squares[rows.packed(at[0])] += _row_squares(block.tiles[index], scale)
+    return rows, np.column_stack([values, squares])
+
+
+def _row_squares(tile: AnyTile, scale: int) -> Floats:
+    if isinstance(tile, Tile):
+        values = tile.values(np.float64, scale)
+        return move(library_of(values).einsum("ij,ij->i", values, values), "cpu")  # type: ignore[no-any-return]
+    left, right = (move(x, "cpu") for x in tile.directions())
+    right = right * np.ldexp(tile.weights, tile.exponent - scale)[:, None]
+    return ((right @ right.T @ left) * left).sum(0).clip(0)  # type: ignore[no-any-return]
+
+
 def probe_with_norms(
-    block: Block, norms: Callable[[Block], Floats] | None, scale: int, x: Sequence[Rows] | None
+    block: Block,
+    multiply: Multiply,
+    norms: Callable[[Block], Floats] | None,
+    scale: int,
+    x: Sequence[Rows] | None,
 ) -> tuple[Rows, Floats | None]:
-    """`probe`, and ``norms(block)`` if that is given, in one task."""
-    return probe(block, scale, x), None if norms is None else norms(block)
+    """``multiply(block, scale, x)``, and ``norms(block)`` if that is given, in one task."""
+    return multiply(block, scale, x), None if norms is None else norms(block)
 
 
 def add_rows(parts: Sequence[Rows]) -> Rows:

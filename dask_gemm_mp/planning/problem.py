@@ -126,6 +126,11 @@ class Problem:
         return self.a.name == self.b.name and self.a.transposed != self.b.transposed
 
     @property
+    def is_gram(self) -> bool:
+        """Whether AB is a matrix times its transpose, and not just a symmetric one squared."""
+        return self.b_is_a_transposed and not self.a.table.is_symmetric
+
+    @property
     def symmetric(self) -> bool:
         """Whether the form of the product alone makes its result symmetric."""
         return self.b_is_a_transposed and self.added is None
@@ -155,6 +160,9 @@ class Tolerance:
     #: The error that compressing a finished tile may add, in root mean square over its entries.
     #: It is 0 if all tiles stay dense.
     per_entry: float = 0.0
+    #: For a Gram matrix with an uneven diagonal, log2 of a weight for each variable.
+    #: The checks multiply the error of an entry by the weights of its row and of its column.
+    log_weights: Floats | None = None
 
 
 @dataclass(frozen=True, eq=False)

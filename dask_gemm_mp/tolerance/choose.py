@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import FLOAT64, WIDER, ZERO
+from dask_gemm_mp.formats import FLOAT32, FLOAT64, WIDER, ZERO
 from dask_gemm_mp.kernels import probes
 from dask_gemm_mp.kernels.choosing import choose
 from dask_gemm_mp.kernels.methods import SKIP, in_format
@@ -27,10 +27,20 @@ from dask_gemm_mp.tolerance import budget as constants
 from dask_gemm_mp.tolerance.budget import ERROR_MARGIN, HEADROOM
 from dask_gemm_mp.tolerance.coarse import coarsened
 from dask_gemm_mp.tolerance.error_model import ErrorModel, Probed, from_logs, scale_for
-from dask_gemm_mp.tolerance.result import choose_result, compressible_entries
+from dask_gemm_mp.tolerance.gram import Weights, weigh_by_diagonal, weigh_by_rows
+from dask_gemm_mp.tolerance.result import (
+    choose_result,
+    compressible_entries,
+    float32_error,
+    stays_float32,
+)
 
 #: log2 of the least error that float64 can still tell, and of the least number that it overflows.
 _SMALLEST, _LARGEST = -1020, 1024
+#: A product whose bound from `_skew` is below this is symmetric but for its operands' rounding.
+_NEARLY_SYMMETRIC = 1e-4
+#: With ``atol`` alone, a float32 result that was not measured remembers at most this ``tol``.
+_UNMEASURED_TOL = 1e-6
 
 
 def choose_for_tol(problem: Problem, probed: Probed) -> Choice:
@@ -60,12 +70,11 @@ def _choose(problem: Problem, probed: Probed) -> Choice:
     if log2_norm(exact) + scale > _LARGEST + math.log2(ERROR_MARGIN**2 * entries) / 2:
         return _beyond_float64(problem, tolerance, "the result overflows")
 
-    skew = _skew(problem, exact, scale - log_exact) if problem.find_symmetry else math.inf
-    if found_symmetric := skew <= constants.SKEW_SHARE * tol:
-        # Mirroring copies the error of one triangle, also within the tiles on the diagonal.
-        products = np.maximum(products, products.T) + 0.5 * np.eye(len(addend))[:, None, :]
-        addend = np.maximum(addend, addend.T)
-    model = ErrorModel(coarse, products, addend, log_product, log_exact)
+    weights, skew = _weights(problem, probed), math.inf
+    if problem.find_symmetry and problem.shape[0] > 1:
+        skew = _skew(problem, exact, scale - log_exact + (weights.log_largest if weights else 0))
+    found_symmetric = skew <= constants.SKEW_SHARE * tol
+    model = _model(coarse, log_product, log_exact, found_symmetric)
 
     floor = model.float64_error()
     if probed.scrambled is not None:
@@ -94,8 +103,58 @@ def _choose(problem: Problem, probed: Probed) -> Choice:
     budget = spendable * max(min(tol, constants.LARGEST_TOL) - fixed, 0.0)
     dense = (problem.a.table.ranks < 0).sum(0) @ (problem.b.table.ranks < 0).sum(1)
     factored = math.prod(problem.shape) - int(dense)
-    choice = _spend(model, budget, found_symmetric or problem.symmetric, tolerance, factored)
+    if weights is not None:
+        # Float64's own rounding is the same in any units, so only the other errors are weighted.
+        worst, _ = coarsened(_weighted(problem, weights.largest))
+        problem = _weighted(problem, weights.typical)
+        coarse, _ = coarsened(problem)
+        log_growth = log2_total(_log_terms(coarse)[0]) - log2_total(products)
+        model = _model(coarse, log_product + log_growth, log_exact, found_symmetric)
+        model.take_bounds(_model(worst, log_product, log_exact, found_symmetric))
+    single = stays_float32(problem, tol, log_exact) and float32_error(model, weights) < tol
+    symmetric = found_symmetric or problem.symmetric
+    choice = _spend(model, budget, symmetric, tolerance, factored, weights, single)
     return _for_each_tile(problem, replace(choice, tol=problem.tol or tol), groups, model)
+
+
+def _model(problem: Problem, log_product: float, log_exact: float, mirrors: bool) -> ErrorModel:
+    products, addend = _log_terms(problem)
+    if mirrors:
+        # Mirroring copies the error of one triangle, also within the tiles on the diagonal.
+        products = np.maximum(products, products.T) + 0.5 * np.eye(len(addend))[:, None, :]
+        addend = np.maximum(addend, addend.T)
+    return ErrorModel(problem, products, addend, log_product, log_exact)
+
+
+def _weights(problem: Problem, probed: Probed) -> Weights | None:
+    """The weights of the tiles, if AB is a Gram matrix whose diagonal is uneven.
+
+    A symmetric product of two different matrices, such as XᵀW times X, is taken for one too.
+    With ``atol`` alone there are none, as that is in the result's own units.
+    """
+    if not (problem.tol and problem.alpha):
+        return None
+    log_scale = sum(probed.scales[:2]) + math.log2(abs(problem.alpha))
+    if probed.diagonal is not None:
+        return weigh_by_diagonal(probed.diagonal, probed.product, problem.sizes[0], log_scale)
+    if problem.a.name == problem.b.name:
+        return None
+    if not _skew(problem, probed.product, -log2_norm(probed.product)) <= _NEARLY_SYMMETRIC:
+        return None
+    return weigh_by_rows(probed.product, problem.sizes[0], log_scale)
+
+
+def _weighted(problem: Problem, logs: Floats) -> Problem:
+    """`problem` with the norms that it would have if the result's tiles were weighted."""
+
+    def times(x: Matrix | None, factors: Floats) -> Matrix | None:
+        if x is None or x.table.norms is None:
+            return x
+        return replace(x, table=replace(x.table, norms=x.table.norms + factors))
+
+    rows, cols = logs[:, None], logs[None, :]
+    a, b, c = times(problem.a, rows), times(problem.b, cols), times(problem.c, rows + cols)
+    return problem.with_operands(a, b, c)
 
 
 def compression_tol(problem: Problem, probed: Probed) -> float:
@@ -113,6 +172,8 @@ def compression_tol(problem: Problem, probed: Probed) -> float:
     if not math.isfinite(log_exact - log_terms):
         return 0.0
     allowed = constants.COMPRESSION_SHARE * min(tol, constants.LARGEST_TOL) / constants.NORM_MARGIN
+    if (weights := _weights(problem, probed)) is not None:
+        log_terms += weights.log_largest
     return float(allowed * 2.0 ** min(log_exact - log_terms, 0) / 2.1)
 
 
@@ -134,18 +195,28 @@ def _relative(problem: Problem, log_exact: float) -> tuple[float, float]:
 
 
 def _spend(
-    model: ErrorModel, budget: float, symmetric: bool, tolerance: Tolerance, factored: int
+    model: ErrorModel,
+    budget: float,
+    symmetric: bool,
+    tolerance: Tolerance,
+    factored: int,
+    weights: Weights | None,
+    single: bool,
 ) -> Choice:
     """Spend `budget` on methods, then on the result's formats, and leave the rest to the checks.
 
-    `factored` is the number of products that multiply factors.
+    `factored` is the number of products that multiply factors. If the result is to be `single`,
+    its rounding to float32 is paid for first.
     """
     problem = model.problem
     c = problem.added
     adds_factors = c is not None and (factored or c.table.factors is not None)
-    for_result = constants.RESULT_SHARE * budget if adds_factors else 0.0
-    for_factors = constants.FACTORS_SHARE * budget - for_result if factored else 0.0
-    for_methods = (budget - for_factors - for_result) * (1 - constants.STORAGE_SHARE)
+    reserved = min(float32_error(model, weights) * (1 + budget), budget) if single else 0.0
+    free = budget - reserved
+    for_result = constants.RESULT_SHARE * free if adds_factors else 0.0
+    for_factors = constants.FACTORS_SHARE * free - for_result if factored else 0.0
+    rest = budget - for_factors - for_result
+    for_methods = max(min(rest * (1 - constants.STORAGE_SHARE), rest - reserved), 0.0)
     margins = constants.NORM_MARGIN, ERROR_MARGIN * HEADROOM
     methods = choose(model.facts, dict(problem.machine.device.rates), for_methods, margins)
     if symmetric:
@@ -157,15 +228,18 @@ def _spend(
         - model.skip_error(methods)
         - ERROR_MARGIN * HEADROOM * model.rounding(methods)
     )
-    result, narrowing = choose_result(model, methods, left * constants.STORAGE_LIMIT / (1 + budget))
-    left -= narrowing * (1 + budget)
+    for_formats = left * constants.STORAGE_LIMIT / (1 + budget)
+    result, narrowing = choose_result(model, methods, for_formats, weights, single)
+    left = max(left - narrowing * (1 + budget), 0.0)
     if symmetric:
         result = WIDER[result, result.T]
     # The products of a tile that the result drops are skipped. `narrowing` has paid for that.
     methods = np.where((result == ZERO.code)[:, None, :], np.uint8(SKIP.code), methods)
+    # Compression allows all tiles the same error, which must suit those that count most.
+    log_norm = model.log_exact - (weights.log_largest if weights else 0.0)
     if entries := compressible_entries(model, result):
         for_result, left = for_result + left / 2, left / 2
-        per_entry = for_result / ERROR_MARGIN * 2.0**model.log_exact / math.sqrt(entries)
+        per_entry = for_result / ERROR_MARGIN * 2.0**log_norm / math.sqrt(entries)
         tolerance = replace(tolerance, per_entry=per_entry)
     else:
         left += for_result
@@ -173,14 +247,16 @@ def _spend(
     for_checks = left / ERROR_MARGIN + for_rounding + for_factors
     if for_factors and problem.alpha:
         each = constants.CUTOFF * for_factors / math.sqrt(factored)
-        cutoff = math.log2(each) + model.log_exact - math.log2(abs(problem.alpha))
+        cutoff = math.log2(each) + log_norm - math.log2(abs(problem.alpha))
         share = 1 / (1 + (for_rounding / for_factors) ** 2)
         tolerance = replace(tolerance, factors_share=share, log_cutoff=cutoff)
     if problem.alpha:
         # The checks see AB before α applies, and in the scales of A and B.
         power = model.log_exact - math.log2(abs(problem.alpha)) - sum(tolerance.scales[:2])
         for_checks *= 2.0 ** min(power, 1000)
-    return Choice(methods, result, symmetric, tolerance=replace(tolerance, budget=for_checks))
+    log_weights = weights.variables if weights else None
+    tolerance = replace(tolerance, budget=for_checks, log_weights=log_weights)
+    return Choice(methods, result, symmetric, tolerance=tolerance)
 
 
 def _for_each_tile(
@@ -237,7 +313,7 @@ def _skew(problem: Problem, exact: Floats, shift: float) -> float:
     relative when they are multiplied by 2**shift.
     """
     rows, _, cols = problem.sizes
-    if not np.array_equal(rows, cols) or len(rows) == 1:
+    if not np.array_equal(rows, cols) or not rows.sum():
         return math.inf
     omega = probes.vectors(Span.of(rows.tolist(), [range(len(rows))])[0], probes.RESULT_SEED)
     sketch = omega.T @ exact
@@ -245,9 +321,21 @@ def _skew(problem: Problem, exact: Floats, shift: float) -> float:
 
 
 def _in_float64(problem: Problem, note: str) -> Choice:
-    result = np.full(problem.shape[::2], FLOAT64.code, np.uint8)
+    """All products in float64. The result has the operands' dtype, if that can hold it."""
+    a, b, c = (None if x is None else x.table.norms for x in problem.operands)
+    log_terms = -math.inf
+    if problem.alpha and a is not None and b is not None:
+        log_terms = log2_total(a) + log2_total(b) + math.log2(abs(problem.alpha))
+    if c is not None:
+        log_terms = max(log_terms, log2_total(c) + math.log2(abs(problem.beta))) + 1
+    tol = problem.tol or 0.0
+    if problem.atol:
+        log_tol = min(math.log2(problem.atol) - log_terms, math.log2(_UNMEASURED_TOL))
+        tol = max(tol, 2.0**log_tol)
+    single = stays_float32(problem, tol, log_terms)
+    result = np.full(problem.shape[::2], (FLOAT32 if single else FLOAT64).code, np.uint8)
     methods = skip_zeros(problem, np.full((1, 1, 1), in_format(FLOAT64).code, np.uint8), result)
-    tol = problem.tol or FLOAT64.roundoff
+    tol = problem.tol or (tol if single else FLOAT64.roundoff)
     return Choice(methods, result, problem.symmetric, (note,), tol=tol)
 
 

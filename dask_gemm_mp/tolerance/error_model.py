@@ -35,6 +35,8 @@ class Probed:
     scrambled: Floats | None = None
     #: A bound on the error of having compressed operands since, relative to the tolerance.
     spent: float = 0.0
+    #: The diagonal of AB, in the scale of `product`, if that is a Gram matrix.
+    diagonal: Floats | None = None
 
 
 def scale_for(norms: Floats | None) -> int:
@@ -65,6 +67,11 @@ class ErrorModel:
         self._coherence = size / max(_norm(bounds), 1e-150)
         typical = bounds * self._typical_shares(problem)[:, None]
         self.facts = replace(problem.facts, bounds=bounds, typical=typical)
+
+    def take_bounds(self, other: ErrorModel) -> None:
+        """Take the worst cases from `other`, and keep the typical sizes."""
+        self.facts = replace(self.facts, bounds=other.facts.bounds)
+        self.addend = other.addend
 
     def _typical_shares(self, problem: Problem) -> Floats:
         """For each inner tile, the expected norm of its products over their bounds."""

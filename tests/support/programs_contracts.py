@@ -286,7 +286,7 @@ def elementwise(result, *operands, form):
 def product(result, a, b, c=None, *, alpha=1, beta=1, **options):
     """``@`` and `gemm`."""
     precision, tol, atol = (options.get(key) for key in ("precision", "tol", "atol"))
-    operands, inner = [x for x in (a, b, c) if x is not None], len(b.x)
+    inner = len(b.x)
     exact, terms = np.zeros((2, len(a.x), b.x.shape[1]), np.longdouble)
     norms, read = 0, []
     if alpha:
@@ -306,10 +306,16 @@ def product(result, a, b, c=None, *, alpha=1, beta=1, **options):
         result.tol = tol or result.array.tol
         assert result.tol > 0
         if result.warned or not all(np.isfinite(x.x).all() for x in read):
-            compare(result, exact, each=in_float64 + play, dtype=np.float64, **common)
+            # The sums are in float64, and the result is then rounded to its dtype.
+            each = in_float64 + play + result.rounding(size(exact) + in_float64)
+            compare(result, exact, each=each, **common)
         else:
             total, ours = max((tol or 0) * norm(exact), atol or 0), (inner + 3) * U_LONG * terms
             compare(result, exact, each=ours + play, total=total, dtype=np.float64, **common)
+        given = [x for x in (a, b, c) if x is not None]
+        if all(x.computed.dtype == np.float32 for x in given) and (tol or 0) >= 1e-6:
+            ordinary = norm(exact) > 1e-9 and norms < 1e9 and not is_uneven(exact)
+            assert result.computed.dtype == np.float32 or not ordinary, "tol has changed the dtype"
     elif not options and least_tol(*read):
         tols = [least_tol(a, b)] if alpha else []
         if c is not None and beta:
@@ -332,6 +338,12 @@ def product(result, a, b, c=None, *, alpha=1, beta=1, **options):
         each += 3 * U32 * terms * (result.letters != "D")  # The sum αAB + βC itself.
         each += result.rounding(size(exact) + each)
         compare(result, exact, each=np.where(result.letters == "Z", 0, each), **common)
+
+
+def is_uneven(x):
+    """Whether its rows differ so much in size that float32 may not hold the smallest."""
+    rows = size(x).max(1, initial=0)
+    return bool((rows[rows > 0] < 1e-5 * rows.max(initial=0)).any())
 
 
 def below_float64(result, a, b, compute):
