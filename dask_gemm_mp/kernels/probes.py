@@ -111,7 +111,7 @@ def probe_with_squares(block: Block, scale: int, x: Sequence[Rows] | None) -> Ro
     """`probe`, with one more column: the sum of squares of each row of ``block / 2**scale``."""
     rows, values = probe(block, scale, x)
     squares = np.zeros(len(values))
-    with meter.timed("check", "norms"), np.errstate(all="ignore"):
+    with meter.timed("check", "probes"), np.errstate(all="ignore"):
         for at, index in block.region:
             if index in block.tiles:
                 squares[rows.packed(at[0])] += _row_squares(block.tiles[index], scale)

@@ -19,8 +19,8 @@ from dask_gemm_mp.tile.scaling import BAND_WIDTH, KEPT, SMALL
 #: If no entry's error counts more than this many times, the margins of `budget` cover that.
 _EVEN = 1.5
 #: Where the diagonal is not measured, it counts as uneven once a row's norm is this far below the
-#: root mean square. The probes' own noise stays above that.
-_SMALL_ROW = 1 / 8
+#: root mean square. Products of covariance matrices, and the probes' noise, stay above that.
+_SMALL_ROW = 1 / 32
 
 
 class Weights(NamedTuple):

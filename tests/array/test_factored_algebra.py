@@ -51,7 +51,9 @@ def bounded(a):
     """`a` with a table that tells nothing of its zero tiles and factors, as a product's does."""
     old = a._matrix.table
     codes = np.full_like(old.codes, exact_format(a.dtype).code)
-    table = TileTable(old.chunks, codes, tol=old.tol, structure=old.structure, exact=False)
+    table = TileTable(
+        old.chunks, codes, tol=old.tol, structure=old.structure, exact=False, log_size=old.log_norm
+    )
     # Its dense tiles have the stated format.
     wide = mp.asarray(a.compute(), a.chunks)._matrix
     held = tiles_of(a)

@@ -11,6 +11,7 @@ import scipy.sparse
 import dask_gemm_mp as mp
 from dask_gemm_mp.tolerance import coarse
 from support import error, normal
+from support.spies import uncopied
 
 
 def test_tol_is_kept_by_everything_but_named_formats(tmp_path):
@@ -168,7 +169,9 @@ def test_leaving_float64s_range_is_never_silent(value, alpha, length):
 
 
 SOURCES = {
-    "function": lambda x, **options: mp.from_function(lambda r, c: x[r, c], x.shape, 4, **options),
+    "function": lambda x, **options: mp.from_function(
+        uncopied(lambda r, c: x[r, c]), x.shape, 4, **options
+    ),
     "dask": lambda x, **options: mp.asarray(
         da.zeros(x.shape, chunks=4).map_blocks(
             lambda _, block_id: x[4 * block_id[0] :, 4 * block_id[1] :][:4, :4].copy(), dtype=float

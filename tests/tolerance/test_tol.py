@@ -15,6 +15,7 @@ from dask_gemm_mp.kernels import cpu, probes
 from dask_gemm_mp.tolerance import budget
 from dask_gemm_mp.tolerance.knapsack import cheapest
 from support import FORMATS, error, normal
+from support.spies import uncopied
 
 N = 192
 COVARIANCES = [("exponential", 0.03), ("exponential", 0.1), ("squared_exponential", 0.1)]
@@ -312,6 +313,7 @@ def test_storage_keeps_tiles_that_are_not_finite():
 def test_dropped_tiles_are_never_made_again():
     calls = []
 
+    @uncopied
     def diagonal(rows, cols):
         calls.append(rows == cols)
         return np.full((4, 4), float(rows == cols))
