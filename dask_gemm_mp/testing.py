@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dask_gemm_mp import maps
 from dask_gemm_mp.array.creation import asarray, from_function
+from dask_gemm_mp.array.labels import align_for_product
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.tile.dense import log2_norm
 
@@ -111,6 +112,7 @@ def relative_error(
     >>> 1e-8 < mp.testing.relative_error(mp.gemm(A, A, compute="float32"), A, A) < 1e-6
     True
     """
+    B = align_for_product(A, B)
     result, A, B = (asarray(x) for x in (result, A, B))
     if A.shape[1] != B.shape[0] or result.shape != (A.shape[0], B.shape[1]):
         raise ValueError(f"shape {result.shape} is not the product of {A.shape} and {B.shape}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from dask_gemm_mp.array.labels import align_for_product
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.array.tiling import resolve_chunks
 from dask_gemm_mp.maps import Chunks
@@ -70,8 +69,6 @@ class InputFiles:
             if key not in loaded:
                 loaded[key] = as_array(member.opened, tiles, options.get("precision"))
             arrays.append(loaded[key].T if member.transposed else loaded[key])
-        # The product and the measurement of its error must pair the same rows and columns.
-        arrays[1] = align_for_product(arrays[0], arrays[1])
         return arrays
 
     def _tiles(self, member: InputFile, chunks: int | None, for_tol: bool) -> Chunks:
