@@ -25,6 +25,9 @@ Mask = NDArray[np.bool_]
 #: The device of the running task: "cpu" or "gpu".
 current: ContextVar[str] = ContextVar("dask_gemm_mp_device", default="cpu")
 
+#: The ordinal of the GPU that this process was given, of several that it can see.
+_own_gpu: int | None = None
+
 
 @functools.cache
 def gpu_available() -> bool:
@@ -33,6 +36,39 @@ def gpu_available() -> bool:
         return bool(importlib.import_module("cupy").cuda.runtime.getDeviceCount())
     except (ImportError, RuntimeError):
         return False
+
+
+def assign_gpu(ordinal: int) -> None:
+    """Make a GPU that of this thread, and of all our work in this process."""
+    global _own_gpu
+    _own_gpu = ordinal
+    use_own_gpu()
+
+
+def use_own_gpu() -> None:
+    """Move this thread to the GPU of `assign_gpu`, if there is one. Threads start on GPU 0."""
+    if _own_gpu is not None:
+        library("gpu").cuda.Device(_own_gpu).use()
+
+
+def current_gpu() -> int:
+    """The ordinal of this thread's GPU."""
+    return int(library("gpu").cuda.runtime.getDevice())
+
+
+@contextmanager
+def using_gpu(ordinal: int | None = None) -> Iterator[None]:
+    """Work on a GPU, by default the process's own, and wait for that work at the end.
+
+    Other threads, on other streams, can then read the results and reuse the memory.
+    """
+    # This is never undone, as a return to GPU 0 would make a context there, which takes memory.
+    use_own_gpu()
+    with library("gpu").cuda.Device(ordinal):
+        try:
+            yield
+        finally:
+            synchronize()
 
 
 def is_column_major(array: Array) -> bool:
@@ -55,13 +91,19 @@ def library_of(array: Array) -> Any:
 
 
 def move(array: Array, device: str | None = None) -> Array:
-    """`array` on `device`, or else on the running task's; not copied if it is there."""
+    """`array` on `device`, or else on the running task's; not copied if it is there.
+
+    Of several GPUs, "gpu" is this thread's.
+    """
     device = device or current.get()
     if device_of(array) == device:
-        return array
+        return array if device == "cpu" else library("gpu").asarray(array)
     if is_column_major(array):  # CuPy would download it in row-major order.
         return move(array.T, device).T
-    return array.get() if device == "cpu" else library("gpu").asarray(array)
+    if device == "gpu":
+        return library("gpu").asarray(array)
+    with array.device:
+        return array.get()
 
 
 def synchronize() -> None:
@@ -76,7 +118,8 @@ def scalar(value: Any) -> Any:
 
 
 @functools.cache
-def _copy_stream() -> Any:
+def _copy_stream(ordinal: int) -> Any:
+    """A stream belongs to the GPU on which it was made."""
     return library("gpu").cuda.Stream(non_blocking=True)
 
 
@@ -86,7 +129,8 @@ def beside_tasks() -> Iterator[None]:
 
     It may read the results of finished tasks, as each task waits for its own work.
     """
-    with _copy_stream():
+    use_own_gpu()
+    with _copy_stream(current_gpu()):
         try:
             yield
         finally:

@@ -10,8 +10,9 @@ import contextvars
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import scipy.linalg  # noqa: F401  Its BLAS must be loaded before the libraries are listed.
@@ -35,6 +36,25 @@ current: contextvars.ContextVar[Threads] = contextvars.ContextVar(
     "dask_gemm_mp_threads",
     default=Threads(),  # noqa: B039  It is immutable.
 )
+#: A task on a GPU queues its work from one thread. It has these only inside `on_host_cores`.
+host: contextvars.ContextVar[Threads | None] = contextvars.ContextVar(
+    "dask_gemm_mp_host_threads", default=None
+)
+#: What a thread enters to work for the running task: on a GPU, the device, which it leaves idle.
+on_device: contextvars.ContextVar[Callable[[], AbstractContextManager[None]]] = (
+    contextvars.ContextVar("dask_gemm_mp_on_device", default=nullcontext)
+)
+
+
+@contextmanager
+def on_host_cores(entries: float) -> Iterator[None]:
+    """Give a task on a GPU its share of the host's cores, to draw or read that many `entries`."""
+    threads = host.get() if entries >= _LEAST_ENTRIES else None
+    previous = current.set(threads or current.get())
+    try:
+        yield
+    finally:
+        current.reset(previous)
 
 
 @functools.cache
@@ -82,9 +102,16 @@ def each(func: Callable[[T], R], items: Iterable[T], entries: float = _LEAST_ENT
     if threads.number == 1 or len(items) < 2 or entries < _LEAST_ENTRIES:
         return [func(item) for item in items]
 
+    enter_device = on_device.get()
+    with enter_device():
+        pass  # This waits for what the task has queued, as the pool's threads have other streams.
+
     def alone(item: T) -> R:
-        current.set(Threads())  # A job that waited for others in the same pool could deadlock.
-        return func(item)
+        # A job that waited for others in the same pool could deadlock.
+        current.set(Threads())
+        host.set(None)
+        with enter_device():
+            return func(item)
 
     submit = _pool(threads)[0].submit
     futures = [submit(contextvars.copy_context().run, alone, item) for item in items]

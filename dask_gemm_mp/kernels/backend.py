@@ -12,6 +12,7 @@ from dask_gemm_mp.devices import Array, Mask
 from dask_gemm_mp.formats import Format
 from dask_gemm_mp.tile import AnyTile, Block, Tile
 from dask_gemm_mp.tile.block import Homes, Index
+from dask_gemm_mp.tile.memory import blas_layout as blas_layout
 
 if TYPE_CHECKING:  # `Sums` calls the backend in its turn.
     from dask_gemm_mp.kernels.method import Step
@@ -101,17 +102,3 @@ def current() -> Backend:
     from dask_gemm_mp.kernels import cpu, cuda  # They import `blas_layout` from here.
 
     return cuda if devices.current.get() == "gpu" else cpu
-
-
-def blas_layout(array: Array) -> tuple[bool, int]:
-    """Whether BLAS must transpose `array`'s memory to see arrayᵀ, and the leading dimension.
-
-    BLAS is column-major. A row-major C = AB is the column-major Cᵀ = BᵀAᵀ, so callers pass B first.
-    """
-    height, width = array.shape
-    down, across = (stride // array.itemsize for stride in array.strides)
-    if (across == 1 or width == 1) and (down >= width or height == 1):
-        return False, max(down, width) if height > 1 else width
-    if (down == 1 or height == 1) and across >= height:
-        return True, across
-    raise ValueError(f"BLAS cannot take shape {array.shape} with strides {array.strides}")

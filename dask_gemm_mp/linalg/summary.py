@@ -15,12 +15,16 @@ from dask_gemm_mp.kernels.methods import FACTORS, FORMAT_OF, NAN_CHECK, methods_
 from dask_gemm_mp.maps import Chunks, PrecisionMap, codes_of, describe, from_codes, tile_bytes
 from dask_gemm_mp.planning import cost
 from dask_gemm_mp.planning.cubes import without_repeats
+from dask_gemm_mp.planning.machine import DIRECT_PROTOCOLS, Machine
 from dask_gemm_mp.planning.problem import Choice
 from dask_gemm_mp.planning.rules import is_exact
 from dask_gemm_mp.planning.schedule import Schedule
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+#: Transfers that take fewer seconds than this are not worth a note.
+_NOTICED_SECONDS = 0.1
 
 
 class Totals(dict[str, float]):
@@ -141,6 +145,8 @@ def summarize(schedule: Schedule, input_tasks: int) -> Plan:
     done, loads = by_worker.sum(0) @ in_format, by_worker * machine.device.costs @ in_format
     flops = Totals({f.name: int(done[f.code]) for f in reversed(FORMATS) if done[f.code]})
     flops["skipped"] = 2 * m * k * n - sum(flops.values())
+    moved = cost.bytes_moved(schedule)
+    transfers = _transfer_notes(machine, moved, float(loads.sum(1).max()))
     return Plan(
         shape=(m, k, n),
         numblocks=problem.shape,
@@ -149,10 +155,10 @@ def summarize(schedule: Schedule, input_tasks: int) -> Plan:
         precision=from_codes(schedule.choice.result),
         n_tasks=cost.task_count(schedule) + input_tasks,
         flops=flops,
-        bytes_moved=cost.bytes_moved(schedule),
+        bytes_moved=moved,
         peak_memory=cost.peak_memory(schedule),
         loads=tuple(loads.sum(1).tolist()),
-        notes=_notes(schedule, schedule.choice),
+        notes=_notes(schedule, schedule.choice) + transfers,
         _chunks=schedule.layout.chunks,
         _loads=loads,
         _result=_result_row(schedule),
@@ -208,6 +214,23 @@ def _notes(schedule: Schedule, choice: Choice) -> tuple[str, ...]:
     elif strategy.out_of_core:
         notes.append("out of core: blocks are finished in turn, and lazy operands made for each")
     return tuple(notes)
+
+
+def _transfer_notes(machine: Machine, moved: int, load: float) -> tuple[str, ...]:
+    """A note if GPUs will wait for `moved` bytes longer than the busiest works on its `load`."""
+    if machine.protocol is None:
+        return ()
+    moving = moved / machine.workers / machine.bandwidth
+    working = load / machine.device.peak
+    if moving < max(working, _NOTICED_SECONDS):
+        return ()
+    advice = "fewer GPUs may be faster"
+    if machine.protocol not in DIRECT_PROTOCOLS:
+        advice += ", and so may a cluster with mpi=True"
+    return (
+        f"transfers will dominate: about {moving:.3g} s over {machine.protocol} at an assumed "
+        f"{machine.bandwidth / 1e9:g} GB/s, against {working:.3g} s of arithmetic; {advice}",
+    )
 
 
 def why_too_large(schedule: Schedule) -> str | None:

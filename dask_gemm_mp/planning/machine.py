@@ -16,6 +16,13 @@ from dask_gemm_mp.kernels.methods.dense import stand_in
 
 #: The bytes of a worker process that holds no data.
 _INTERPRETER = 200 * 10**6
+#: The protocols that take tiles from GPU to GPU without Dask's sockets.
+DIRECT_PROTOCOLS = ("mpi", "ucx", "ucxx")
+#: The bytes that a GPU worker is assumed to receive in a second. The first is a network card of
+#: Frontier, and the second is what Dask's TCP reaches between two processes.
+_DIRECT_BANDWIDTH, _SOCKET_BANDWIDTH = 25e9, 1.5e9
+#: The Tflop/s in float32 that are assumed of an unknown card, as of an A100.
+_SINGLE_PEAK = 19.5
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,13 @@ class Device:
             )
         return cls(name, tuple((f.name, rate / known[FLOAT64]) for f, rate in known.items()))
 
+    @property
+    def peak(self) -> float:
+        """A GPU's flops in a second, in float64."""
+        if self.name in _PEAKS:
+            return 1e12 * _PEAKS[self.name]["float64"]
+        return 1e12 * _SINGLE_PEAK / dict(self.rates)["float32"]
+
     @cached_property
     def runs_as(self) -> Codes:
         """For each format code, the code of the format that this device uses for it."""
@@ -51,7 +65,7 @@ class Device:
 
 CPU = Device.of("cpu", {"float64": 1, "float32": 2})
 
-#: Peak dense Tflop/s with matrix cores, as their makers state them; only the ratios matter.
+#: Peak dense Tflop/s with matrix cores, as their makers state them. Choices go by their ratios.
 #: CuPy passes no bfloat16 to AMD's library.
 _PEAKS: dict[str, dict[str, float]] = {
     "a100": {"float64": 19.5, "float32": 19.5, "tf32": 156, "float16": 312, "bfloat16": 312},
@@ -89,6 +103,12 @@ class Machine:
     threads: int = 1  #: The threads of each worker.
     memory: int | None = None  #: The memory limit of the smallest worker, if known.
     device: Device = CPU
+    protocol: str | None = None  #: What a live cluster's GPU workers send tiles over.
+
+    @property
+    def bandwidth(self) -> float:
+        """The bytes that a GPU worker is assumed to receive in a second."""
+        return _DIRECT_BANDWIDTH if self.protocol in DIRECT_PROTOCOLS else _SOCKET_BANDWIDTH
 
     def holds(self, nbytes: float) -> bool:
         """Whether the workers can keep `nbytes` between them, with as much again to spare."""

@@ -95,6 +95,7 @@ def _to_device_frames(block: Block) -> tuple[Header, list[Array]]:
 def _from_device_frames(header: Header, buffers: Sequence[Any]) -> Block:
     """UCX receives into buffers of rmm or numba, even in a process that has no CuPy."""
     if devices.gpu_available():
+        devices.use_own_gpu()
         return _unpack(header, [devices.library("gpu").asarray(buffer) for buffer in buffers])
     return _from_host_frames(header, [buffer.copy_to_host() for buffer in buffers])
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from dask.base import clone_key
@@ -15,9 +18,11 @@ from dask.typing import Key
 from dask_gemm_mp import devices, parallel
 from dask_gemm_mp.kernels import meter
 from dask_gemm_mp.kernels.threads import share_cores
-from dask_gemm_mp.runtime import events
+from dask_gemm_mp.runtime import events, gpu_turns
 from dask_gemm_mp.runtime.workers import Workers, claim_gpu
 from dask_gemm_mp.tile import Block
+
+T = TypeVar("T")
 
 #: In place of a round, this marks short tasks that others wait for. They go before all arithmetic.
 URGENT = -1
@@ -31,8 +36,9 @@ class Pin(NamedTuple):
     concurrent: int  #: The tasks that may share the worker's cores with it.
     #: URGENT, the round of an update, or None to leave the order to Dask.
     round: int | None = None
-    threads: int = 1  #: The threads that it may spread its work over.
+    threads: int = 1  #: The threads that it may spread its work on the host over.
     product: str | None = None  #: The token of the product that the task is part of.
+    ordinal: int | None = None  #: Its GPU, if it runs without a cluster.
 
 
 class PinnedTask(Task):
@@ -53,26 +59,55 @@ class PinnedTask(Task):
         return PinnedTask(self.key, self.func, *self.args, pin=self.pin, **self.kwargs)
 
     def __call__(self, values: Any = ()) -> Any:
+        pin = self.pin
         # Placement is loose, so a task planned for a GPU may find itself on a CPU worker.
-        device = "gpu" if self.pin.device == "gpu" and claim_gpu() else "cpu"
+        on_gpu = pin.device == "gpu" and claim_gpu()
+        threads = parallel.Threads(pin.threads, pin.worker)
         inputs = {key: values[key] for key in self.dependencies if key in values}
-        previous = devices.current.set(device)
-        threads = parallel.current.set(parallel.Threads(self.pin.threads, self.pin.worker))
-        try:
-            with (
-                events.metered(self.key),
-                share_cores(self.pin.concurrent),
-                np.errstate(all="ignore"),
-            ):
-                moved = {k: v.on(device) if isinstance(v, Block) else v for k, v in inputs.items()}
-                result = super().__call__(moved)  # type: ignore[no-untyped-call]
-                if device == "gpu":
-                    devices.synchronize()  # Other threads, on other streams, will read the result.
-                    meter.count_gpu_times()
-                return result
-        finally:
-            devices.current.reset(previous)
-            parallel.current.reset(threads)
+        with (
+            gpu_turns.turn(pin.ordinal) if on_gpu else nullcontext(),
+            _set(devices.current, "gpu" if on_gpu else "cpu"),
+            _set(parallel.current, threads._replace(number=1) if on_gpu else threads),
+            _set(parallel.host, threads if on_gpu else None),
+            _set(parallel.on_device, _entering_this_gpu() if on_gpu else nullcontext),
+            events.metered(self.key),
+            share_cores(pin.concurrent),
+            np.errstate(all="ignore"),
+        ):
+            moved = {key: _bring(value) for key, value in inputs.items()}
+            result = super().__call__(moved)  # type: ignore[no-untyped-call]
+            if on_gpu:
+                devices.synchronize()
+                meter.count_gpu_times()
+            return result
+
+
+@contextmanager
+def _set(variable: ContextVar[T], value: T) -> Iterator[None]:
+    previous = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(previous)
+
+
+def _entering_this_gpu() -> Callable[[], AbstractContextManager[None]]:
+    return partial(devices.using_gpu, devices.current_gpu())
+
+
+def _bring(value: Any) -> Any:
+    """An input of the running task, with its tiles on the task's device."""
+    device = devices.current.get()
+    if devices.device_of(value) == "gpu" and device == "gpu":
+        return devices.move(value)
+    if not isinstance(value, Block):
+        return value
+    if value.device == "gpu":
+        ordinal = next(iter(value.tiles.values())).data.device.id
+        if device == "cpu" or ordinal != devices.current_gpu():
+            with devices.using_gpu(ordinal):
+                value = value.on("cpu")
+    return value.on(device)
 
 
 class _Tasks(MaterializedLayer):
@@ -119,8 +154,10 @@ class Layer:
         """Add a task for an owner of `workers`, by default the layer's own, or for any worker."""
         workers = workers or self.workers
         worker = None if owner is None else workers.name_of(owner)
-        threads = 1 if workers.device == "gpu" else workers.machine.threads
-        pin = Pin(worker, workers.device, self._sharers, round, threads, self._product)
+        threads = workers.host_threads if workers.device == "gpu" else workers.machine.threads
+        pin = Pin(
+            worker, workers.device, self._sharers, round, threads, self._product, workers.ordinal
+        )
         self.tasks[key] = PinnedTask(key, func, *args, pin=pin)
         return TaskRef(key)
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import dask.config
@@ -39,6 +40,10 @@ class Workers:
     names: tuple[Hashable, ...] = ()
     #: The tasks that may run at once on the same cores, and so must share them.
     concurrent: int = 1
+    #: On GPUs, the threads with which a task may draw or read tiles on the host.
+    host_threads: int = 1
+    #: Without a cluster, the GPU that was current in the caller's thread.
+    ordinal: int | None = None
 
     def name_of(self, owner: int) -> Hashable | None:
         """The worker for an owner; None where there is no choice to make."""
@@ -72,6 +77,8 @@ class _Gpu(NamedTuple):
     single_rate: float  #: Its rate in float32 over that in float64, without matrix cores.
     #: The methods whose rate is measured, each with its rate over float64's on this card.
     timed: tuple[tuple[str, float], ...] = ()
+    bus_id: str = ""  #: Workers on one host that have the same one share the card.
+    host_cores: int = 1  #: Those that its process can use.
 
 
 class _Facts(NamedTuple):
@@ -79,6 +86,7 @@ class _Facts(NamedTuple):
 
     cores: tuple[object, ...]  #: Its host and its cores there, which other workers may share.
     gpu: _Gpu | None  #: For a GPU worker.
+    gpu_fault: str | None = None  #: Why it cannot use the GPU that it was given.
 
 
 _facts: weakref.WeakKeyDictionary[Client, dict[str, _Facts]] = weakref.WeakKeyDictionary()
@@ -139,21 +147,27 @@ def _local(device: str, grid: Grid | None, limited: bool) -> Workers:
     if dask.config.get("scheduler", None) in ("sync", "synchronous", "single-threaded"):
         threads = 1
     machine = Machine(1, threads, MEMORY_LIMIT if limited else None)
+    ordinal = None
     if device == "gpu" and limited and devices.gpu_available():
-        gpu = _this_gpu()
+        # Tasks run on other streams than the caller's, which may still be copying an operand.
+        devices.synchronize()
+        gpu, ordinal = _this_gpu(), devices.current_gpu()
         machine = Machine(1, 1, gpu.memory, _gpu_model(gpu))
     if grid is not None and grid != (1, 1):
         machine = Machine(grid[0] * grid[1], 1, None, machine.device)
-    return Workers(machine, "cpu" if machine.device is CPU else "gpu", (), threads)
+    if machine.device is CPU:
+        return Workers(machine, "cpu", (), threads)
+    return Workers(machine, "gpu", (), threads, threads, ordinal)
 
 
 def _running(client: Client) -> list[tuple[dict[str, Any], _Facts]]:
     """The running workers, in an order that later calls repeat."""
     infos = client.scheduler_info(n_workers=-1)["workers"]
     known = _facts.setdefault(client, {})
-    if new := [address for address in infos if address not in known]:
+    if new := [address for address in infos if address not in known or known[address].gpu_fault]:
+        # The errors that are left are those of workers that have just gone.
         known.update(client.run(_describe, workers=new, on_error="ignore"))
-    alive = [(info, known[address]) for address, info in infos.items() if address in known]
+    alive = [({**info, "address": at}, known[at]) for at, info in infos.items() if at in known]
     alive = [(info, facts) for info, facts in alive if info["status"] in ("running", "paused")]
     return sorted(alive, key=lambda w: (len(str(w[0]["name"])), str(w[0]["name"])))
 
@@ -167,15 +181,41 @@ def _cluster_workers(workers: list[tuple[dict[str, Any], _Facts]], device: str) 
     sharing = Counter[object]()
     for info, facts in workers:
         sharing[facts.cores] += info["nthreads"]
-    workers = [worker for worker in workers if worker[0]["name"] in _only.get()] or workers
-    cards = [facts.gpu for _, facts in workers if facts.gpu and device != "cpu"]
-    chosen = [info for info, facts in workers if bool(facts.gpu) == bool(cards)]
-    chosen = chosen or [info for info, _ in workers]
-    limits = [card.memory for card in cards] or [info["memory_limit"] for info in chosen]
-    threads, memory = max(w["nthreads"] for w in chosen), min(filter(None, limits), default=None)
-    machine = Machine(len(chosen), threads, memory, _gpu_model(*cards) if cards else CPU)
+    wanted = [worker for worker in workers if worker[0]["name"] in _only.get()] or workers
+    concurrent = max(sharing.values())
+    if device != "cpu":
+        _check_gpus(wanted)
+        if any(facts.gpu for _, facts in wanted):
+            return _gpu_workers(wanted, [facts for _, facts in workers], concurrent)
+    chosen = [info for info, facts in wanted if not facts.gpu] or [info for info, _ in wanted]
+    threads = max(info["nthreads"] for info in chosen)
+    memory = min(filter(None, (info["memory_limit"] for info in chosen)), default=None)
     names = tuple(info["name"] for info in chosen)
-    return Workers(machine, "gpu" if cards else "cpu", names, max(sharing.values()))
+    return Workers(Machine(len(chosen), threads, memory), "cpu", names, concurrent)
+
+
+def _check_gpus(workers: list[tuple[dict[str, Any], _Facts]]) -> None:
+    for info, facts in workers:
+        if facts.gpu_fault:
+            raise RuntimeError(
+                f"worker {info['name']} cannot use its GPU ({facts.gpu_fault}); mend or close that "
+                "worker, or give it the resource GPU=0 to use its CPUs"
+            )
+
+
+def _gpu_workers(
+    wanted: list[tuple[dict[str, Any], _Facts]], everyone: list[_Facts], concurrent: int
+) -> Workers:
+    """Those of the `wanted` workers that have a GPU. Each runs one task on it at a time."""
+    on_card = Counter((facts.cores[0], facts.gpu.bus_id) for facts in everyone if facts.gpu)
+    on_cores = Counter(facts.cores for facts in everyone)
+    chosen = [(info, facts, facts.gpu) for info, facts in wanted if facts.gpu]
+    memory = min(gpu.memory // on_card[facts.cores[0], gpu.bus_id] for _, facts, gpu in chosen)
+    host_threads = min(gpu.host_cores // on_cores[facts.cores] for _, facts, gpu in chosen)
+    model = _gpu_model(*(gpu for _, _, gpu in chosen))
+    machine = Machine(len(chosen), 1, memory, model, chosen[0][0]["address"].partition(":")[0])
+    names = tuple(info["name"] for info, _, _ in chosen)
+    return Workers(machine, "gpu", names, concurrent, max(1, host_threads))
 
 
 def claim_gpu(worker: Worker | None = None) -> bool:
@@ -184,18 +224,34 @@ def claim_gpu(worker: Worker | None = None) -> bool:
         worker = worker or get_worker()
     except ValueError:
         return devices.gpu_available()
-    # dask-cuda sets no resource, so its plugins are the sign of its workers.
-    from_dask_cuda = any(
-        type(plugin).__module__.startswith("dask_cuda") for plugin in worker.plugins.values()
-    )
-    if not (worker.state.total_resources.get("GPU", from_dask_cuda) and devices.gpu_available()):
+    if not (_was_given_gpu(worker) and devices.gpu_available()):
         return False
     serialize.keep_blocks_on_gpu()
     return True
 
 
+def _was_given_gpu(worker: Worker) -> bool:
+    # dask-cuda sets no resource, so its plugins are the sign of its workers.
+    from_dask_cuda = any(
+        type(plugin).__module__.startswith("dask_cuda") for plugin in worker.plugins.values()
+    )
+    return bool(worker.state.total_resources.get("GPU", from_dask_cuda))
+
+
 def _describe(dask_worker: Worker) -> _Facts:
-    return _Facts((socket.gethostname(), cores()), _this_gpu() if claim_gpu(dask_worker) else None)
+    place = socket.gethostname(), cores()
+    # Without CuPy, the GPU is meant for some other library.
+    if not (_was_given_gpu(dask_worker) and find_spec("cupy")):
+        return _Facts(place, None)
+    try:
+        with devices.using_gpu():
+            gpu = _this_gpu()
+    except Exception as error:
+        # CuPy wraps a failed import in a page of advice.
+        return _Facts(place, None, repr(error.__cause__ or error))
+    devices.gpu_available.cache_clear()  # It may have been asked while the GPU was not usable.
+    serialize.keep_blocks_on_gpu()
+    return _Facts(place, gpu)
 
 
 def _this_gpu() -> _Gpu:
@@ -209,7 +265,12 @@ def _this_gpu() -> _Gpu:
         attribute = runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio
         single_rate = runtime.deviceGetAttribute(attribute, runtime.getDevice())
     timed = tuple((m.name, rate) for m in METHODS if (rate := m.timed_rate()))
-    return _Gpu(name, int(properties["totalGlobalMem"]), formats, single_rate, timed)
+    memory, bus_id = (
+        int(properties["totalGlobalMem"]),
+        runtime.deviceGetPCIBusId(runtime.getDevice()),
+    )
+    host_cores = min(CPU_COUNT, len(cores()))
+    return _Gpu(name, memory, formats, single_rate, timed, bus_id, host_cores)
 
 
 def _gpu_model(*cards: _Gpu) -> Device:

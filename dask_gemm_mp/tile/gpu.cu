@@ -38,18 +38,14 @@ struct Target {
     double flush, limit;
 };
 
-// A matrix of `inner` columns times some vectors.
+// A matrix, which is a sum of one term, times `count` vectors.
 struct Product {
-    Term matrix;
-    Int inner;
-    View vectors;
+    Sum matrix;
+    Int count;
+    View vectors, out;
 };
 
-struct Probe {
-    Sum sum;
-    View out;
-};
-
+#define FEW_VECTORS 16
 #define SIGN (1ull << 63)
 #define INF (0x7FFull << 52)
 
@@ -200,19 +196,24 @@ extern "C" __global__ void add_squares(const Sum* sums, const Term* terms, doubl
     own[2 * threads] = high;
 }
 
-// Adds to each float64 output the sum of its products, one after the other.
-extern "C" __global__ void add_products(const Probe* probes, const Product* products) {
-    const Probe& probe = probes[blockIdx.y];
-    Int row, col;
-    if (!locate(probe.sum, row, col)) return;
-    double total = from_bits(load(probe.out, row, col));
-    for (Int n = probe.sum.first; n < probe.sum.stop; n++) {
-        const Product product = products[n];
-        double part = 0;
-        Int at = product.vectors.address + col * product.vectors.across;
-        for (Int k = 0; k < product.inner; k++, at += product.vectors.down)
-            part += entry(product.matrix, row, k) * *(const double*)at;
-        total += part;
+// Writes each product in float64. A thread takes a row of the matrix, and keeps its sums with all
+// vectors in registers, so that it decodes each entry once.
+extern "C" __global__ void multiply_vectors(const Product* products, const Term* terms) {
+    const Product product = products[blockIdx.y];
+    const Term term = terms[product.matrix.first];
+    const Int row = (Int)blockIdx.x * blockDim.x + threadIdx.x;
+    if (row >= product.matrix.height) return;
+    const int count = (int)product.count;
+    double sums[FEW_VECTORS] = {};
+    for (Int k = 0; k < product.matrix.width; k++) {
+        const double x = entry(term, row, k);
+        const Int at = product.vectors.address + k * product.vectors.down;
+#pragma unroll
+        for (int col = 0; col < FEW_VECTORS; col++)
+            if (col < count) sums[col] += x * *(const double*)(at + col * product.vectors.across);
     }
-    store(probe.out, row, col, bits_of(total));
+    double* out = (double*)(product.out.address + row * product.out.down);
+#pragma unroll
+    for (int col = 0; col < FEW_VECTORS; col++)
+        if (col < count) out[col] = sums[col];
 }

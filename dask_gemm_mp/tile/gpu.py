@@ -8,8 +8,10 @@ current stream. Only those that return numbers wait for it.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeVar
@@ -19,11 +21,18 @@ import numpy as np
 
 from dask_gemm_mp.devices import Array, is_column_major, library
 from dask_gemm_mp.formats import FLOAT64, Format
+from dask_gemm_mp.tile import gpu_blas
+from dask_gemm_mp.tile.memory import GPU_ALIGNMENT
 
 T = TypeVar("T")
 
 #: Up to this many vectors, `add_products` is used. More are worth widening a tile for BLAS.
+#: gpu.cu has the same number.
 FEW_VECTORS = 16
+#: A float64 tile with a shorter side than this is not worth a further call, of cuBLAS.
+_LEAST_BLAS_SIDE = 128
+#: A term that is scaled by up to this power of two has products that stay within float64's range.
+_LARGEST_BLAS_SHIFT = 400
 #: The threads of a block, and the most rows of a table that one grid can take.
 _THREADS, _MOST_ROWS = 256, 65535
 #: The most blocks of threads that share a tile to measure it.
@@ -68,16 +77,83 @@ def write(targets: Sequence[Target]) -> None:
 
 
 def add_products(probes: Sequence[tuple[Array, Sequence[tuple[Term, Array]]]]) -> None:
-    """For each ``(out, products)``, add Σ term @ vectors to `out`. All but terms are float64."""
-    for batch in _batches([(out, products) for out, products in probes if out.size and products]):
+    """For each ``(out, products)``, add Σ term @ vectors to `out`. All but terms are float64.
+
+    Each product has a part of one array to itself, so that all can run at once. Then one launch
+    adds up the parts, in their order.
+    """
+    probes = [(out, products) for out, products in probes if out.size and products]
+    if not probes:
+        return
+    count = probes[0][0].shape[1]
+    assert count <= FEW_VECTORS
+    # An even number of rows keeps the next part aligned.
+    heights = [len(out) + len(out) % 2 for out, products in probes for _ in products]
+    parts = library("gpu").zeros((sum(heights), count))
+    starts = itertools.accumulate(heights, initial=0)
+    can_batch = gpu_blas.can_batch(FLOAT64)
+    by_kernel: list[_Product] = []
+    by_blas: list[_Product] = []
+    targets = []
+    for out, products in probes:
+        terms = [Term(out, FLOAT64)]
+        for term, vectors in products:
+            assert (*term.data.shape, count) == (len(out), *vectors.shape)
+            start = next(starts)
+            part = parts[start : start + len(out)]
+            if can_batch and _suits_blas(term, vectors):
+                by_blas.append(_Product(term, vectors, part))
+                terms.append(term._replace(data=part))
+            else:
+                by_kernel.append(_Product(term, vectors, part))
+                terms.append(Term(part, FLOAT64))
+        targets.append(Target(out, FLOAT64, terms))
+    _multiply_by_kernel(by_kernel)
+    _multiply_by_blas(by_blas)
+    write(targets)
+
+
+class _Product(NamedTuple):
+    term: Term
+    vectors: Array
+    out: Array
+
+
+def _suits_blas(term: Term, vectors: Array) -> bool:
+    """Whether cuBLAS can read both as they lie, and the term can be scaled after its product."""
+    return (
+        term.format is FLOAT64
+        and not term.mirrored
+        and abs(term.shift) <= _LARGEST_BLAS_SHIFT
+        and min(term.data.shape) >= _LEAST_BLAS_SIDE
+        and all(min(x.strides) == x.itemsize for x in (term.data, vectors))
+        and all(x.data.ptr % GPU_ALIGNMENT == 0 for x in (term.data, vectors))
+    )
+
+
+def _multiply_by_blas(products: Sequence[_Product]) -> None:
+    """Add ``term.data @ vectors`` to each `out`, in one call for each shape and layout."""
+    alike: dict[object, list[_Product]] = defaultdict(list)
+    for product in products:
+        matrix = product.term.data
+        alike[matrix.shape, matrix.strides, product.vectors.strides].append(product)
+    for batch in alike.values():
+        matrices = zip(*((term.data, vectors, out) for term, vectors, out in batch), strict=True)
+        addresses = np.array([[x.data.ptr for x in side] for side in matrices], np.int64)
+        term, vectors, out = batch[0]
+        table = library("gpu").asarray(addresses)
+        gpu_blas.gemm_batched(term.data, vectors, out.shape[1], table, FLOAT64)
+
+
+def _multiply_by_kernel(products: Sequence[_Product]) -> None:
+    """Write ``term @ vectors`` to each `out`, with a thread for each of its rows."""
+    for batch in _batches(products):
         table = _Table()
-        for out, products in batch:
-            assert all(term.data.shape == (len(out), len(x)) for term, x in products)
-            rows = [
-                _term(term) + struct.pack("q", len(x)) + _view(x, FLOAT64) for term, x in products
-            ]
-            table.add(out, False, rows, _view(out, FLOAT64))
-        table.launch_by_entry("add_products", min(FEW_VECTORS, batch[0][0].shape[1]))
+        for term, vectors, out in batch:
+            rest = struct.pack("q", out.shape[1]) + _view(vectors, FLOAT64) + _view(out, FLOAT64)
+            table.add(term.data, False, [_term(term)], rest)
+        height = max(len(product.out) for product in batch)
+        table.launch("multiply_vectors", -(-height // _THREADS), (min(height, _THREADS),))
 
 
 def extents(terms: Sequence[Term]) -> list[tuple[float, float, bool]]:

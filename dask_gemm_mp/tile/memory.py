@@ -84,6 +84,20 @@ def is_aligned(array: Array) -> bool:
     return not (array.data.ptr % GPU_ALIGNMENT or max(array.strides) % GPU_ALIGNMENT)
 
 
+def blas_layout(array: Array) -> tuple[bool, int]:
+    """Whether BLAS must transpose `array`'s memory to see arrayᵀ, and the leading dimension.
+
+    BLAS is column-major. A row-major C = AB is the column-major Cᵀ = BᵀAᵀ, so callers pass B first.
+    """
+    height, width = array.shape
+    down, across = (stride // array.itemsize for stride in array.strides)
+    if (across == 1 or width == 1) and (down >= width or height == 1):
+        return False, max(down, width) if height > 1 else width
+    if (down == 1 or height == 1) and across >= height:
+        return True, across
+    raise ValueError(f"BLAS cannot take shape {array.shape} with strides {array.strides}")
+
+
 def transposed(array: Array) -> Array:
     """``array.T``; on the host in the memory order of `array`, so that the two combine fast."""
     if type(array) is not np.ndarray:

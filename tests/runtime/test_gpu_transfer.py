@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from distributed import wait
 from distributed.protocol import deserialize, deserialize_bytes, serialize, serialize_bytes
 
 import dask_gemm_mp as mp
-from dask_gemm_mp import maps
+from dask_gemm_mp import devices, maps
 from dask_gemm_mp.formats import FLOAT64
 from dask_gemm_mp.kernels.blocks import assemble
 from dask_gemm_mp.kernels.loading import load
@@ -93,6 +94,19 @@ def test_copies_do_not_queue_behind_products(gpu):
     assert gpu.copies_aside == [True, True]
 
 
+def test_the_threads_that_move_blocks_keep_to_their_workers_gpu(monkeypatch):
+    monkeypatch.setattr(ours, "_gpu_worker", threading.Event())
+    with fake_cupy.installed(count=4) as gpu, ThreadPoolExecutor(1) as offloading:
+        devices.assign_gpu(2)
+        ours.keep_blocks_on_gpu()
+        block = one_block(ALL_SIX).on("gpu")
+        loose = Block(block.region, block.tiles)  # It takes a kernel to pack this one.
+        back = offloading.submit(lambda: deserialize(*serialize(loose, on_error="raise"))).result()
+        assert back.device == "gpu"
+        np.testing.assert_array_equal(values(back), values(block))
+        assert gpu.contexts == set(gpu.peak) == {2}
+
+
 def test_ucx_frames_reach_a_process_without_cupy(gpu, monkeypatch):
     block = one_block(ALL_SIX)
     header, frames = serialize(block.on("gpu"), UCX, on_error="raise")
@@ -131,7 +145,8 @@ def test_which_workers_use_their_gpu(gpu, resources, module, expected):
 
 
 async def _become_gpu_worker(dask_worker):
-    fake_cupy.install()
+    fake_cupy.install(count=2)
+    devices.assign_gpu(1)
     await dask_worker.set_resources(GPU=1)
 
 
@@ -203,3 +218,57 @@ def test_a_gpu_task_that_lands_on_a_cpu_worker_runs_there(mixed):
     product = mp.gemm(mp.asarray(X, 16), mp.asarray(Y, 16), compute="float16")
     assert mp.plan(X, Y, compute="float16").flops["float16"]
     assert error(client.compute(product, workers=[cpu_worker]).result(), X @ Y) < 1e-6
+
+
+def test_a_worker_keeps_to_the_gpu_that_it_was_given(mixed):
+    client, gpu_worker, _ = mixed
+    assert error((mp.asarray(X, 16) @ mp.asarray(Y, 16, "50D:50S")).compute(), X @ Y) < 1e-6
+    assert client.run(lambda: set(fake_cupy.Gpu.current.peak), workers=[gpu_worker]) == {
+        gpu_worker: {1}
+    }
+
+
+@pytest.fixture
+def in_process(gpu):
+    """Two workers of two threads, which share this process and so its one GPU."""
+    with stock_cluster(2, processes=False, threads_per_worker=2, resources={"GPU": 1}) as client:
+        yield client
+
+
+def test_workers_on_one_card_plan_for_their_share_and_one_task(gpu, in_process):
+    machine = workers.find_workers().machine
+    assert (machine.workers, machine.threads, machine.memory) == (2, 1, gpu.memory // 2)
+
+
+def test_a_worker_whose_gpu_fails_is_not_left_out_in_silence(in_process, monkeypatch):
+    def fail(device):
+        raise RuntimeError("cudaErrorDevicesUnavailable")
+
+    with monkeypatch.context() as broken:
+        broken.setattr(sys.modules["cupy"].cuda.runtime, "getDeviceProperties", fail)
+        with pytest.raises(RuntimeError, match=r"worker 0 .*cudaErrorDevicesUnavailable"):
+            mp.gemm(X, Y)
+        assert workers.find_workers("cpu").machine.workers == 2
+    assert workers.find_workers().device == "gpu"
+
+
+@pytest.mark.parametrize(
+    ("protocol", "compute", "size", "advice"),
+    [
+        ("tcp", "float64", 32768, "mpi=True"),
+        ("mpi", "float64", 65536, None),
+        ("mpi", "float16", 65536, "fewer GPUs may be faster"),
+        ("tcp", "float64", 1024, None),
+    ],
+)
+def test_a_plan_says_when_transfers_will_dominate(monkeypatch, protocol, compute, size, advice):
+    def worker(n):
+        card = workers._Gpu("NVIDIA H100", 80 * 10**9, ("float64", "float32", "float16"), 2)
+        info = {"name": n, "nthreads": 1, "address": f"{protocol}://127.0.0.1:{n}"}
+        return info, workers._Facts((n,), card)
+
+    four = workers._cluster_workers([worker(n) for n in range(4)], "gpu")
+    monkeypatch.setattr(workers, "_local", lambda *_: four)
+    A, B = (mp.standard_normal((size, size), size // 8, seed=n) for n in range(2))
+    notes = [note for note in mp.plan(A, B, compute=compute).notes if "transfers" in note]
+    assert [note.endswith(advice) for note in notes] == ([True] if advice else [])

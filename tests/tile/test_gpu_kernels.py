@@ -15,7 +15,7 @@ from dask_gemm_mp import devices
 from dask_gemm_mp.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, STORED, ZERO
 from dask_gemm_mp.tile import Tile, frames, gpu, scaling
 from dask_gemm_mp.tile.dense import find_gpu_extents
-from support import fake_cupy, normal
+from support import error, fake_cupy, normal
 from support.blocks import block_of, dense, host, span
 
 
@@ -156,6 +156,31 @@ def test_probes_have_the_bits_of_numpy(cupy, count):
     assert_same_bits(out, wanted, FLOAT64)
 
 
+@pytest.mark.parametrize("count", [1, 3, 16])
+@pytest.mark.parametrize("scale", [0, 300, -1040, 1020])
+def test_large_float64_tiles_are_probed_at_any_scale(cupy, count, scale):
+    x, vectors = np.ldexp(normal(258, 258), scale), normal(258, count, seed=1)
+    whole, right = cupy.asarray(x), cupy.asarray(vectors)
+    for matrix, values in ((whole, x), (whole.T, x.T)):
+        out, cuts = cupy.zeros((258, count)), (slice(0, 128), slice(128, 257), slice(257, 258))
+        gpu.add_products([
+            (out[rows], [(gpu.Term(matrix[rows, k], FLOAT64, -scale, 3.0), right[k]) for k in cuts])
+            for rows in cuts
+        ])  # fmt: skip
+        wanted = 3 * np.ldexp(values, -scale) @ vectors
+        assert error(host(out), wanted) < (1e-14 if scale > -1000 else 1e-9)
+
+
+@pytest.mark.parametrize(("fmt", "calls", "threads"), [(FLOAT64, 1, []), (FLOAT16, 0, [4 * 128])])
+def test_wide_tiles_go_to_cublas_and_each_narrow_row_to_one_thread(counts, fmt, calls, threads):
+    x, tiles = normal(256, 256), span(128, 128)
+    block = block_of(x, tiles, tiles, [fmt])
+    found = block.apply(x[:, :16])
+    assert counts.products == ["float64"] * calls
+    assert counts.threads["multiply_vectors"] == threads
+    assert error(found, dense(block) @ x[:, :16]) < 1e-14
+
+
 def test_a_table_may_be_longer_than_a_grid(counts, monkeypatch):
     monkeypatch.setattr(gpu, "_MOST_ROWS", 5)
     x, tiles = normal(8, 8), span(2, 2, 2, 2)
@@ -173,7 +198,7 @@ def test_the_launches_for_a_block_do_not_grow_with_its_tiles(counts, side):
     block.with_extents()
     product = block.apply(x[:, :2])
     frames.pack(type(block)(block.region, block.tiles))
-    assert (counts.kernels, counts.waits) == (3 + 1 + 2 + 2, 3)
+    assert (counts.kernels, counts.waits) == (3 + 1 + 4 + 2, 3)
     np.testing.assert_allclose(product, dense(block) @ x[:, :2], rtol=0, atol=1e-12)
 
 

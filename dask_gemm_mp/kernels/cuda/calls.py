@@ -13,12 +13,12 @@ import numpy as np
 
 from dask_gemm_mp.devices import Array, Mask, move
 from dask_gemm_mp.kernels import backend, meter
-from dask_gemm_mp.kernels.cuda import blas, gathering
+from dask_gemm_mp.kernels.cuda import gathering
 from dask_gemm_mp.kernels.cuda.packing import DeviceOperand
 from dask_gemm_mp.kernels.cuda.sums import DeviceSums
 from dask_gemm_mp.kernels.packing import Operand
 from dask_gemm_mp.kernels.sums import Sums, product_scale
-from dask_gemm_mp.tile import Span, gpu
+from dask_gemm_mp.tile import Span, gpu, gpu_blas
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.memory import GPU_ALIGNMENT
 
@@ -49,7 +49,7 @@ def _suits_batches(a: Operand, b: Operand, mask: Mask) -> bool:
     spans = a.block.region.rows, a.block.region.cols, b.block.region.cols
     starts = np.concatenate([span.offsets[:-1] for span in spans]) * a.stored.itemsize
     return bool(
-        blas.can_batch(a.format)
+        gpu_blas.can_batch(a.format)
         and mask.sum() < mask.any((1, 2)).sum() * mask.any((0, 2)).sum() * mask.any((0, 1)).sum()
         and not (starts % GPU_ALIGNMENT).any()
         and len(set(spans[0].sizes)) * len(set(spans[2].sizes)) <= 4
@@ -83,7 +83,7 @@ def _run_batches(
     table: Array = move(np.concatenate(addresses, axis=1)) if batches else None
     with meter.timed("kernel", a.format.name):
         for left, right, pitch, count in batches:
-            blas.gemm_batched(left, right, pitch, table[:, :count], a.format, alpha)
+            gpu_blas.gemm_batched(left, right, pitch, table[:, :count], a.format, alpha)
             table = table[:, count:]
 
 

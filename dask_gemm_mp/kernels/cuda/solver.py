@@ -11,7 +11,7 @@ import numpy as np
 from dask_gemm_mp.devices import Array, library
 from dask_gemm_mp.formats import FLOAT32, FLOAT64, Format
 from dask_gemm_mp.kernels.backend import blas_layout
-from dask_gemm_mp.kernels.cuda.blas import plain_handle
+from dask_gemm_mp.tile.gpu_blas import plain_handle
 
 
 def trsm(a: Array, x: Array, fmt: Format, upper: bool = False) -> None:

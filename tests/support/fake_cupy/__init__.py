@@ -1,5 +1,8 @@
 """A strict stand-in for CuPy, whose "device" is host memory that NumPy is not allowed to see.
 
+Each thread has a current device and stream. An array refuses work from another device, and from
+another stream until the one that made it has been waited for. Memory is counted, and runs out.
+
 It has only what this project calls. tests/kernels/cuda holds each name and signature against
 the real package, so what runs here uses nothing that CuPy lacks.
 
@@ -12,13 +15,14 @@ import pkgutil
 import sys
 import time
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
 from dask_gemm_mp import devices
 from dask_gemm_mp.tile import bits
 from dask_gemm_mp.tile.gpu import _kernel
 from support.fake_cupy import arrays, blas, launches, routines
-from support.fake_cupy.hardware import MODELS, Gpu
+from support.fake_cupy.hardware import MODELS, Gpu, Queue
 
 __all__ = ["Gpu", "build", "install", "installed"]
 
@@ -42,24 +46,32 @@ def _modules(gpu):
 
     class Stream:
         def __init__(self, *, non_blocking=False):
-            self.non_blocking = non_blocking
+            self.queue = Queue(gpu.thread.device, non_blocking)
 
         def __enter__(self):
-            gpu.streams.append(self)
+            if self.queue.device != gpu.thread.device:
+                raise RuntimeError("This stream was created on another device")
+            gpu.thread.streams.append(self.queue)
 
         def __exit__(self, *error):
-            gpu.streams.pop()
+            gpu.thread.streams.pop()
 
         def synchronize(self):
-            gpu.waits += 1
+            gpu.waited(self.queue)
+
+    def get_current_stream():
+        stream = Stream()
+        stream.queue = gpu.queue
+        return stream
 
     cupy = ModuleType("cupy")
+    cupy.__spec__ = ModuleSpec("cupy", None)
     vars(cupy).update(launches.PUBLIC, ndarray=arrays.ndarray)
     cupy.random = SimpleNamespace(default_rng=routines.default_rng)
     cupy.cuda = SimpleNamespace(
-        Device=lambda: SimpleNamespace(compute_capability=gpu.capability),
+        Device=arrays.Device,
         get_cublas_handle=lambda: gpu.handle(),
-        get_current_stream=lambda: Stream(),
+        get_current_stream=get_current_stream,
         Event=Event,
         Stream=Stream,
         get_elapsed_time=get_elapsed_time,
@@ -68,12 +80,13 @@ def _modules(gpu):
             is_hip=gpu.is_hip,
             cudaDevAttrSingleToDoublePrecisionPerfRatio=87,
             deviceGetAttribute=lambda attrib, device: {87: gpu.single_rate}[attrib],
-            getDevice=lambda: 0,
-            getDeviceCount=lambda: 1,
-            getDeviceProperties=lambda device: {"name": gpu.name, "totalGlobalMem": 2**33},
+            deviceGetPCIBusId=lambda device: f"0000:{device + 1:02X}:00.0",
+            getDevice=lambda: gpu.thread.device,
+            getDeviceCount=lambda: gpu.count,
+            getDeviceProperties=lambda device: {"name": gpu.name, "totalGlobalMem": gpu.memory},
         ),
     )
-    modules = {"cupy": cupy}
+    modules = {"cupy": cupy, "cupy.cuda.runtime": cupy.cuda.runtime}
     for found in pkgutil.iter_modules(__path__):
         part = importlib.import_module(f"{__name__}.{found.name}")
         if hasattr(part, "extend"):
@@ -81,9 +94,12 @@ def _modules(gpu):
     return modules
 
 
-def install(model="h100"):
-    """Make the double this process's CuPy. Workers call this through ``client.run``."""
-    Gpu.current = Gpu(*MODELS[model])
+def install(model="h100", **node):
+    """Make the double this process's CuPy. Workers call this through ``client.run``.
+
+    `node` may give the `count` of devices, and the `memory` of each.
+    """
+    Gpu.current = Gpu(*MODELS[model], **node)
     modules = _modules(Gpu.current)
     sys.modules.update(modules)
     _forget_device()
@@ -91,10 +107,10 @@ def install(model="h100"):
 
 
 @contextmanager
-def installed(model="h100"):
+def installed(model="h100", **node):
     """The double as CuPy for the length of a block. Yields its `Gpu`."""
     before = dict(sys.modules)
-    names = install(model)
+    names = install(model, **node)
     try:
         yield Gpu.current
     finally:
@@ -106,5 +122,6 @@ def installed(model="h100"):
 
 
 def _forget_device():
+    devices._own_gpu = None
     for cached in (devices.gpu_available, devices._copy_stream, bits.value_table, _kernel):
         cached.cache_clear()

@@ -1,6 +1,7 @@
 """The double's array, which never mixes with NumPy's and flushes float32 subnormals like CuPy."""
 
 import weakref
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +11,40 @@ from support.fake_cupy.hardware import Gpu
 
 #: The allocation that each pointer that was handed out points into.
 allocations = weakref.WeakValueDictionary()
+#: The `Allocation` of each NumPy array that stands for device memory, by its id.
+_owners = weakref.WeakValueDictionary()
+
+
+class Device:
+    def __init__(self, device=None):
+        self.id = Gpu.current.thread.device if device is None else device
+        self._before = []
+
+    def __enter__(self):
+        self._before.append(Gpu.current.thread.device)
+        return self.use()
+
+    def __exit__(self, *error):
+        Gpu.current.use(self._before.pop())
+
+    def use(self):
+        Gpu.current.use(self.id)
+        return self
+
+    @property
+    def compute_capability(self):
+        return Gpu.current.capability
+
+
+@contextmanager
+def _switched_to(device):
+    """CuPy reads an array on its own device, when it copies it to the host or to another."""
+    thread = Gpu.current.thread
+    before, thread.device = thread.device, device.id
+    try:
+        yield
+    finally:
+        thread.device = before
 
 
 def checked(dtype):
@@ -48,7 +83,7 @@ def cast(x, dtype, order="K"):
 
 
 def elementwise(ufunc, inputs, out=None, casting="same_kind", dtype=None):
-    Gpu.current.kernels += 1
+    Gpu.current.launched()
     options = {} if dtype is None else {"dtype": dtype}
     with np.errstate(all="ignore"):
         result = flushed(ufunc(*(flushed(unwrap(x)) for x in inputs), **options))
@@ -62,12 +97,12 @@ def elementwise(ufunc, inputs, out=None, casting="same_kind", dtype=None):
 
 
 def _forwarded(name):
-    return property(lambda self: getattr(self._memory, name))
+    return property(lambda self: getattr(self._bytes, name))
 
 
 def _reduction(name):
     def method(self, axis=None):
-        Gpu.current.kernels += 1
+        Gpu.current.launched()
         with np.errstate(all="ignore"):
             return ndarray(getattr(flushed(self._memory), name)(axis))
 
@@ -78,7 +113,7 @@ def _on_host(convert):
     def method(self):
         if self.ndim and convert is not bool:
             raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
-        Gpu.current.waits += 1
+        Gpu.current.waited()
         return convert(self._memory)
 
     return method
@@ -86,8 +121,22 @@ def _on_host(convert):
 
 class ndarray(NDArrayOperatorsMixin):
     def __init__(self, memory, base=None):
-        self._memory, self._base = np.asarray(memory), base
-        checked(self._memory.dtype)
+        self._bytes, self._base = np.asarray(memory), base
+        checked(self._bytes.dtype)
+        root = _root(self._bytes)
+        with Gpu.current.lock:
+            self._allocation = _owners.get(id(root)) or Gpu.current.allocate(root)
+            _owners[id(root)] = self._allocation
+
+    @property
+    def _memory(self):
+        """The entries, for work that is queued on the current device and stream."""
+        Gpu.current.check_access(self._allocation)
+        return self._bytes
+
+    @property
+    def device(self):
+        return Device(self._allocation.queue.device)
 
     shape, dtype, strides, ndim = map(_forwarded, ("shape", "dtype", "strides", "ndim"))
     size, itemsize, nbytes = map(_forwarded, ("size", "itemsize", "nbytes"))
@@ -96,7 +145,7 @@ class ndarray(NDArrayOperatorsMixin):
 
     def _derived(self, memory):
         memory = np.asarray(memory)
-        shared = _root(memory) is _root(self._memory)
+        shared = _root(memory) is _root(self._bytes)
         return ndarray(memory, (self if self._base is None else self._base) if shared else None)
 
     @property
@@ -105,30 +154,33 @@ class ndarray(NDArrayOperatorsMixin):
 
     @property
     def flags(self):
-        flags = self._memory.flags
+        flags = self._bytes.flags
         return SimpleNamespace(c_contiguous=flags.c_contiguous, f_contiguous=flags.f_contiguous)
 
     @property
     def data(self):
-        allocations[self._memory.ctypes.data] = _root(self._memory)
+        with Gpu.current.lock:
+            allocations[self._memory.ctypes.data] = _root(self._memory)
         return SimpleNamespace(ptr=self._memory.ctypes.data)
 
     @property
     def __cuda_array_interface__(self):
-        return self._memory.__array_interface__
+        return self._bytes.__array_interface__
 
     @property
     def T(self):
-        return self._derived(self._memory.T)
+        return self._derived(self._bytes.T)
 
     def get(self, *, out=None):
         Gpu.current.copied(Gpu.current.downloads, self.nbytes)
-        Gpu.current.waits += 1
+        Gpu.current.waited()
+        with _switched_to(self.device):
+            memory = self._memory
         if out is None:
-            return self._memory.copy("C")
+            return memory.copy("C")
         if (out.shape, out.dtype) != (self.shape, self.dtype):
             raise ValueError("Shape or dtype mismatch")
-        out[...] = self._memory
+        out[...] = memory
         return out
 
     def item(self):
@@ -137,43 +189,46 @@ class ndarray(NDArrayOperatorsMixin):
     def astype(self, dtype, order="K", *, copy=True):
         if not copy and self.dtype == dtype:
             return self
-        Gpu.current.kernels += 1
+        Gpu.current.launched()
         return ndarray(cast(self._memory, checked(dtype), order))
 
     def copy(self, order="C"):
-        Gpu.current.kernels += 1
-        return ndarray(self._memory.copy(order))
+        Gpu.current.launched()
+        with _switched_to(self.device):
+            memory = self._memory
+        return ndarray(memory.copy(order))
 
     def view(self, dtype=None):
         if checked(dtype).itemsize != self.itemsize and not self.flags.c_contiguous:
             raise ValueError("To change to a dtype of a different size, it must be contiguous")
-        return self._derived(self._memory.view(dtype))
+        return self._derived(self._bytes.view(dtype))
 
     def reshape(self, *shape):
         return self._derived(self._memory.reshape(*shape))
 
     def diagonal(self):
-        return self._derived(self._memory.diagonal())
+        return self._derived(self._bytes.diagonal())
 
     def take(self, indices):
-        Gpu.current.kernels += 1
+        Gpu.current.launched()
         return ndarray(self._memory.take(unwrap(indices), mode="wrap"))
 
     def __len__(self):
-        return len(self._memory)
+        return len(self._bytes)
 
     def __iter__(self):
         return (self[n] for n in range(len(self)))
 
     def __getitem__(self, index):
-        part = self._memory[_on_device(index)]
-        if _root(np.asarray(part)) is not _root(self._memory):
-            Gpu.current.kernels += 1
+        part = self._bytes[_on_device(index)]
+        if _root(np.asarray(part)) is not _root(self._bytes):
+            Gpu.current.check_access(self._allocation)
+            Gpu.current.launched()
             part = np.array(part, order="C")
         return self._derived(part)
 
     def __setitem__(self, index, value):
-        Gpu.current.kernels += 1
+        Gpu.current.launched()
         self._memory[_on_device(index)] = cast(unwrap(value), self.dtype)
 
     def __array__(self, dtype=None, copy=None):

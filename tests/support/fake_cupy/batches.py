@@ -26,13 +26,14 @@ def _pointers(array, count):
 def _run(handle, transa, transb, m, n, k, alpha, a, b, beta, c, count, compute, algo):
     """`a`, `b` and `c` are each an array of pointers, a type and a leading dimension."""
     products = Gpu.current.products
-    calls, pointers = len(products), [_pointers(x[0], count) for x in (a, b, c)]
-    # A GPU runs the products at the same time, so no two may add to the same matrix.
-    blas._require(len(set(pointers[2])) == count > 0, "INVALID_VALUE")
-    for x, y, z in zip(*pointers, strict=True):
-        matrices = x, *a[1:], y, *b[1:], beta, z, *c[1:]
-        blas.gemmEx(handle, transa, transb, m, n, k, alpha, *matrices, compute, algo)
-    del products[calls + 1 :]
+    with Gpu.current.lock:
+        calls, pointers = len(products), [_pointers(x[0], count) for x in (a, b, c)]
+        # A GPU runs the products at the same time, so no two may add to the same matrix.
+        blas._require(len(set(pointers[2])) == count > 0, "INVALID_VALUE")
+        for x, y, z in zip(*pointers, strict=True):
+            matrices = x, *a[1:], y, *b[1:], beta, z, *c[1:]
+            blas.gemmEx(handle, transa, transb, m, n, k, alpha, *matrices, compute, algo)
+        del products[calls + 1 :]
 
 
 def gemmBatchedEx(

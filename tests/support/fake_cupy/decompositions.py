@@ -9,7 +9,7 @@ from support.fake_cupy.hardware import Gpu
 
 
 def _on_device(decompose, a, **options):
-    Gpu.current.kernels += 1
+    Gpu.current.launched()
     found = decompose(unwrap(a), **options)
     if isinstance(found, tuple):
         return tuple(ndarray(np.asfortranarray(x)) for x in found)

@@ -15,9 +15,10 @@ def _counted(func, launches):
 
     @functools.wraps(func)
     def call(*args, **options):
-        before, result = Gpu.current.kernels, func(*args, **options)
-        if Gpu.current.kernels == before and launches(result, *args):
-            Gpu.current.kernels += 1
+        thread = Gpu.current.thread
+        before, result = thread.kernels, func(*args, **options)
+        if thread.kernels == before and launches(result, *args):
+            Gpu.current.launched()
         return result
 
     return call

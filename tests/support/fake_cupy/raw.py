@@ -74,6 +74,7 @@ class RawKernel:
         if options != (allowed,):
             raise ValueError(f"the double compiles as with {allowed}, and not with {options}")
         self._launch = getattr(_library(code), f"launch_{name}")
+        self._name = name
         self._count = len(kernels_in(code)[name])
 
     def __call__(self, grid, block, args):
@@ -82,7 +83,8 @@ class RawKernel:
             raise RuntimeError("CUDA_ERROR_INVALID_VALUE")
         if len(args) != self._count or not all(isinstance(x, ndarray) for x in args):
             raise TypeError(f"expected {self._count} arrays on the device")
-        Gpu.current.kernels += 1
+        Gpu.current.launched()
+        Gpu.current.threads[self._name].append(math.prod(grid) * math.prod(block))
         pointers = (ctypes.c_void_p(x.data.ptr) for x in args)
         self._launch((ctypes.c_uint * 6)(*grid, *block), *pointers)
 

@@ -39,7 +39,7 @@ def _dirty(memory):
 @_public
 def asarray(a):
     if isinstance(a, ndarray):
-        return a
+        return a if a.device.id == Gpu.current.thread.device else a.copy("K")
     memory = np.array(a, order="K")
     Gpu.current.copied(Gpu.current.uploads, memory.nbytes)
     return ndarray(memory)
@@ -64,7 +64,7 @@ def empty_like(prototype, dtype=None):
 
 @_public
 def zeros(shape, dtype=float):
-    Gpu.current.kernels += 1
+    Gpu.current.launched()
     return ndarray(np.zeros(shape, checked(dtype)))
 
 
@@ -75,7 +75,7 @@ def tri(N, M=None, k=0, dtype=float):
 
 @_public
 def copyto(dst, src, casting="same_kind", where=None):
-    Gpu.current.kernels += 1
+    Gpu.current.launched()
     source = np.asarray(unwrap(src))
     np.empty(0, source.dtype).astype(dst.dtype, casting=casting)
     mask = True if where is None else unwrap(where)
@@ -84,7 +84,7 @@ def copyto(dst, src, casting="same_kind", where=None):
 
 @_public
 def where(condition, x=None, y=None):
-    Gpu.current.kernels += 1
+    Gpu.current.launched()
     return ndarray(np.where(unwrap(condition), unwrap(x), unwrap(y)))
 
 
@@ -113,13 +113,13 @@ def concatenate(tup, axis=0, out=None, *, dtype=None):
 
 @_public
 def einsum(*operands):
-    Gpu.current.kernels += 1
+    Gpu.current.launched()
     return ndarray(np.einsum(operands[0], *map(unwrap, operands[1:])))
 
 
 @_public
 def fill_diagonal(a, val):
-    Gpu.current.kernels += 1
+    Gpu.current.launched()
     np.fill_diagonal(unwrap(a), cast(unwrap(val), a.dtype))
 
 

@@ -22,7 +22,7 @@ def _trsm(data_type):
         assert modes.math == blas.CUBLAS_DEFAULT_MATH, "this would not run in its own precision"
         a, b = _matrix(Aarray, data_type, (m, m), lda), _matrix(Barray, data_type, (m, n), ldb)
         weight = np.ctypeslib.as_ctypes_type(a.dtype).from_address(alpha).value
-        Gpu.current.kernels += 1
+        Gpu.current.launched()
         b[...] = scipy.linalg.get_blas_funcs("trsm", [a])(weight, a, b, 0, not uplo, trans)
 
     return trsm
@@ -39,7 +39,7 @@ def _potrf(data_type):
             _require(lwork >= _WORK, "INVALID_VALUE")
             _matrix(work, data_type, (lwork, 1), lwork)[...] = np.nan
         a = _matrix(A, data_type, (n, n), lda)
-        Gpu.current.kernels += 1
+        Gpu.current.launched()
         factor, info = scipy.linalg.get_lapack_funcs("potrf", [a])(a, not uplo, clean=False)
         # The manual promises nothing of the matrix after a failure.
         a[...] = np.nan if info else factor
@@ -49,7 +49,7 @@ def _potrf(data_type):
 
 
 def tril(m, k=0):
-    Gpu.current.kernels += 1
+    Gpu.current.launched()
     return ndarray(np.tril(unwrap(m), k))
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from dask_gemm_mp.devices import Array, library
 from dask_gemm_mp.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format
-from dask_gemm_mp.kernels.backend import blas_layout
+from dask_gemm_mp.tile.memory import blas_layout
 
 #: Values of cudaDataType_t.
 DATA_TYPES = {FLOAT64: 1, FLOAT32: 0, TF32: 0, FLOAT16: 2, BFLOAT16: 14}
