@@ -1,27 +1,26 @@
-"""Find this process's GPUs, and narrow them to one, without initialising a GPU runtime."""
+"""Finding a node's GPUs, and dealing them to its workers."""
 
 from __future__ import annotations
 
+import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from dask_gemm_mp import devices
+from dask_gemm_mp.launch import gpu_probe, transport
+
+if TYPE_CHECKING:
+    from dask_gemm_mp.launch.ranks import Job, Node
 
 INSTALL_HINT = "install dask-gemm-mp[cuda12] or dask-gemm-mp[cuda13], to match the CUDA driver"
-
-_PROBE = """
-try:
-    from cupy.cuda import runtime
-    devices = range(runtime.getDeviceCount())
-    sizes = [runtime.getDeviceProperties(n)["totalGlobalMem"] for n in devices]
-    print(len(sizes), int(runtime.is_hip), min(sizes, default=0))
-except Exception as error:
-    # CuPy wraps a failed import in a page of advice.
-    raise SystemExit(repr(error.__cause__ or error))
-"""
-_PROBE_SECONDS = 60
+#: Plans keep their tiles within this share of a GPU, and leave the rest to the running task.
+_TILE_SHARE = 0.6
 
 # In order of precedence. HIP's variable, for which CUDA's stands in, picks among ROCr's devices.
 _AMD_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -30,12 +29,15 @@ _NVIDIA_VARIABLES = ("CUDA_VISIBLE_DEVICES",)
 
 @dataclass(frozen=True)
 class Gpus:
-    """The GPUs that CuPy can use, or the reason why there are none."""
+    """The GPUs that CuPy can use in one process, or the reason why there are none."""
 
     count: int
     amd: bool = False
     memory: int = 0  #: The bytes of the smallest.
+    #: By ordinal. Unlike ordinals, they are the same in all processes of a node.
+    bus_ids: tuple[str, ...] = ()
     reason: str = "CuPy finds no device"
+    broken: bool = False  #: Whether CuPy failed, and not for lack of a GPU or its driver.
 
     def require(self) -> None:
         """Raise RuntimeError if there are none."""
@@ -43,6 +45,16 @@ class Gpus:
             raise RuntimeError(
                 f"device='gpu' needs a usable GPU, but {self.reason}; use device='cpu' or 'auto'"
             )
+
+    def check(self) -> None:
+        """Raise RuntimeError if it is not known whether there are any."""
+        if self.broken:
+            raise RuntimeError(f"{self.reason}; mend that, or use device='cpu'")
+
+    @property
+    def spill_limit(self) -> int:
+        """The bytes of tiles past which a worker that has one of them to itself must spill."""
+        return int(_TILE_SHARE * self.memory)
 
     def memory_share(self, workers: int, environ: Mapping[str, str]) -> int:
         """The bytes of GPU memory for each of a node's `workers`."""
@@ -61,23 +73,75 @@ class Gpus:
         return {variables[-1]: str(choice)}
 
 
+_NO_CUPY = Gpus(0, reason=f"CuPy is missing ({INSTALL_HINT}, or CuPy's ROCm build for AMD)")
+
+
 def find_gpus() -> Gpus:
-    """Ask CuPy in a child process: once a runtime has counted devices, it cannot be rebound."""
+    """Ask CuPy in a child process, which leaves this one without a runtime. Raise if it is broken.
+
+    This waits for as long as it takes, as an import from a shared file system can take minutes.
+    """
     if find_spec("cupy") is None:
-        return Gpus(0, reason=f"CuPy is missing ({INSTALL_HINT}, or CuPy's ROCm build for AMD)")
-    try:
-        probe = subprocess.run(
-            [sys.executable, "-c", _PROBE],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=_PROBE_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return Gpus(0, reason=f"CuPy did not answer within {_PROBE_SECONDS} s")
+        return _NO_CUPY
+    probe = subprocess.run(
+        [sys.executable, "-P", gpu_probe.__file__],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
     if probe.returncode:
         last_line = probe.stderr.strip().rpartition("\n")[2] or f"status {probe.returncode}"
-        return Gpus(0, reason=f"CuPy failed ({last_line})")
-    count, amd, memory = map(int, probe.stdout.split()[-3:])
-    return Gpus(count, bool(amd), memory)
+        gpus = Gpus(0, reason=f"CuPy failed ({last_line})", broken=True)
+    else:
+        gpus = Gpus(**json.loads(probe.stdout.splitlines()[-1]))
+    gpus.check()
+    return gpus
+
+
+def _find_own_gpus() -> Gpus:
+    """Ask CuPy in this process, where MPI may have started the runtime already."""
+    if find_spec("cupy") is None:
+        return _NO_CUPY
+    gpus = Gpus(**gpu_probe.probe())
+    bus_ids = (devices.library("gpu").cuda.runtime.deviceGetPCIBusId(n) for n in range(gpus.count))
+    return replace(gpus, bus_ids=tuple(bus_ids))
+
+
+def gather_gpus(job: Job, node: Node, device: str) -> dict[int, Gpus]:
+    """The GPUs that each worker of a job can see, by its rank. Collective."""
+    own = _find_own_gpus() if job.rank in node.workers and device in ("gpu", "auto") else None
+    return {rank: gpus for rank, gpus in enumerate(job.comm.allgather(own)) if gpus}
+
+
+def take_gpu(job: Job, node: Node, device: str, seen: Mapping[int, Gpus]) -> int | None:
+    """Give a worker its GPU of those `seen`, and return its bytes there. None if it gets none."""
+    if (own := seen.get(job.rank)) is None:
+        return None
+    own.check()
+    if device == "gpu":
+        own.require()
+    if not own.count:
+        if any(gpus.count for gpus in seen.values()):
+            raise RuntimeError(
+                f"other workers have a GPU, but here {own.reason}; "
+                "give each worker one, or use device='cpu'"
+            )
+        return None
+    dealt = deal_gpus({rank: seen[rank] for rank in node.workers if rank in seen})
+    bus_id = dealt[job.rank]
+    devices.assign_gpu(own.bus_ids.index(bus_id))
+    if job.link is not None:
+        job.link.gpu_aware = transport.is_gpu_aware(job.mpi, own.amd)
+    return own.memory // list(dealt.values()).count(bus_id)
+
+
+def deal_gpus(seen: Mapping[int, Gpus]) -> dict[int, str]:
+    """The bus id of a GPU for each of a node's workers: the least used of those that it sees."""
+    dealt: dict[int, str] = {}
+    # Ranks with the least choice go first.
+    for rank in sorted(seen, key=lambda rank: (seen[rank].count, rank)):
+        if seen[rank].count:
+            users = Counter(dealt.values())
+            dealt[rank] = min(seen[rank].bus_ids, key=users.__getitem__)
+    return dealt

@@ -11,6 +11,7 @@
 #SBATCH --account=YOUR_PROJECT
 #SBATCH --job-name=dask-gemm-mp
 #SBATCH --nodes=65
+#SBATCH --constraint=nvme
 #SBATCH --time=01:30:00
 
 set -eo pipefail
@@ -23,16 +24,26 @@ export ROCM_HOME=$ROCM_PATH
 # CuPy compiles kernels as it runs. Keep them on scratch, and not in the home directory.
 export CUPY_CACHE_DIR=$MEMBERWORK/$SLURM_JOB_ACCOUNT/cupy-cache
 
-# An environment with dask-gemm-mp[mpi,plot], built under the lines above. Only then does cc link
+# A conda environment with dask-gemm-mp[mpi,plot], built under the lines above. Only then does cc link
 # mpi4py to Cray's GPU transport library, without which a GPU-aware job stops at once.
 #   MPICC="cc -shared" pip install --no-cache-dir --no-binary=mpi4py mpi4py
 #   CUPY_INSTALL_USE_HIP=1 HCC_AMDGPU_TARGET=gfx90a CC=gcc CXX=g++ \
 #       pip install --no-binary=cupy "cupy>=14"
-source "$HOME/dask-gemm-mp-env/bin/activate"
+#   conda pack --output "$MEMBERWORK/YOUR_PROJECT/dask-gemm-mp-env.tar.gz"
+#
+# Hundreds of ranks that import it from a shared file system take minutes, so each node gets a copy
+# on its own drive. If sbcast fails, `set -e` ends the job before a partial copy is used.
+environment=/mnt/bb/$USER/dask-gemm-mp-env
+on_each_node=(srun --nodes="$SLURM_NNODES" --ntasks-per-node=1)
+sbcast --force "$MEMBERWORK/$SLURM_JOB_ACCOUNT/dask-gemm-mp-env.tar.gz" "$environment.tar.gz"
+"${on_each_node[@]}" mkdir -p "$environment"
+"${on_each_node[@]}" tar -xzf "$environment.tar.gz" -C "$environment"
+source "$environment/bin/activate"
+"${on_each_node[@]}" conda-unpack
 
 export OMP_NUM_THREADS=1
 export MALLOC_ARENA_MAX=1
-# Tiles go from GPU to GPU. MPI starts the GPU runtime, so srun must bind each rank to one GPU.
+# Tiles go from GPU to GPU. Below, srun gives each rank the GPU that is nearest to its cores.
 export MPICH_GPU_SUPPORT_ENABLED=1
 
 # Packed in blocks, a rank's 14 cores are one NUMA domain, by which Cray MPICH picks its network

@@ -16,6 +16,7 @@ import dask_gemm_mp as mp
 from dask_gemm_mp import devices, formats
 from dask_gemm_mp.kernels import cuda
 from dask_gemm_mp.kernels.blocks import assemble
+from dask_gemm_mp.launch import gpu_probe
 from dask_gemm_mp.launch.cluster import ClusterOptions
 from dask_gemm_mp.launch.local import local_arguments
 from dask_gemm_mp.runtime import workers
@@ -65,7 +66,9 @@ def cupy_has_all_that_the_double_has():
     assert "non_blocking" in parameters(cupy.cuda.Stream.__init__)
     check_signature(double.cuda.get_elapsed_time, cupy.cuda.get_elapsed_time)
     check_signature(double.cuda.Event.record, cupy.cuda.Event.record)
-    assert hasattr(cupy.cuda.Device, "compute_capability")
+    assert public(arrays.Device).keys() | {"id", "__enter__"} <= set(dir(cupy.cuda.Device))
+    check_signature(double.cuda.runtime.deviceGetPCIBusId, cupy.cuda.runtime.deviceGetPCIBusId)
+    assert not gpu_probe.probe().get("broken")  # A machine without a driver just has no GPU.
     assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
     assert devices.gpu_available() in (True, False)  # A missing driver must not raise.
 
@@ -108,6 +111,9 @@ def nvrtc_compiles_our_kernels():
     # The host's run stands for the GPU's only if nothing is flushed, fused or shared by threads.
     assert not re.findall(r"\.ftz|\.f32|fma\.|(?:add|mul)\.f64|\.shared|shfl|bar\.", ptx)
     assert set(re.findall(r"(?:atom|red)\.\S*?(\w+\.\w+)\s", ptx)) == {"max.u64", "min.u64"}
+    # The sums of all vectors stay in registers.
+    (multiplying,) = (part for part in ptx.split(".entry ") if part.startswith("multiply_vectors"))
+    assert ".local" not in multiplying
     assert compiled("cubin", "-arch=sm_90")
 
 
@@ -144,7 +150,8 @@ def dask_cuda_takes_our_arguments():
     options = ClusterOptions(1, 1, "1GB", "gpu", "lo", "127.0.0.1:0", {})
     # Each of these passes the keywords that it does not know on to the next.
     known = {n for c in (LocalCUDACluster, LocalCluster, Worker) for n in parameters(c.__init__)}
-    assert {"n_workers", "threads_per_worker"} <= set(parameters(LocalCUDACluster.__init__))
+    own = {"n_workers", "threads_per_worker", "device_memory_limit"}
+    assert own <= set(parameters(LocalCUDACluster.__init__))
     assert {*local_arguments(options), "resources"} <= known
 
 
