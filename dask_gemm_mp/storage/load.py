@@ -99,7 +99,8 @@ def as_array(
 ) -> MixedArray:
     """The lazy matrix of an opened store or file, on the workers that there are now."""
     if isinstance(opened, Store):
-        return MixedArray(to_matrix(opened.matrix(), chunks, precision, tol, seed))
+        array = MixedArray(to_matrix(opened.matrix(), chunks, precision, tol, seed))
+        return with_labels(array, *opened.manifest.labels)
     if isinstance(table := opened.in_memory, Table):
         array = MixedArray(to_matrix(array_like(table.values), chunks, precision, tol, seed))
         return with_labels(array, table.rows, table.columns)

@@ -75,7 +75,7 @@ def test_a_signal_leaves_nothing_behind(send, number, output):
     np.save("C.npy", A)
     arguments = ["multiply", "A.npy", "A.npy", "-o", output, "--workers", "1", "--chunks", "16"]
     with subprocess.Popen(
-        [COMMAND, *arguments],
+        [COMMAND, *arguments, "--overwrite"],
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,

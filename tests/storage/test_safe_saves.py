@@ -175,6 +175,14 @@ def test_a_store_holds_the_labels_of_a_product(tmp_path):
     assert os.listdir(tmp_path) == ["a"]
 
 
+def test_saved_tables_are_still_paired_by_their_labels(tmp_path):
+    (tmp_path / "a.csv").write_text(",p,q\nmix,1.0,10.0\n")
+    (tmp_path / "b.csv").write_text(",cost\nq,2.0\np,1.0\n")
+    for name in "ab":
+        mp.save(tmp_path / name, mp.load(tmp_path / f"{name}.csv"))
+    assert (mp.load(tmp_path / "a") @ mp.load(tmp_path / "b")).compute() == 21
+
+
 @pytest.mark.parametrize("wrap", [pd.DataFrame, xr.DataArray])
 def test_an_array_without_labels_is_saved(tmp_path, wrap):
     mp.save(tmp_path / "run.1", wrap(X))
