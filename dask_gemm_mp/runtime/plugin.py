@@ -1,4 +1,4 @@
-"""The scheduler's side of placement: restrictions, priorities, stealing and spans.
+"""The scheduler's side of placement: restrictions, priorities, stealing, spans and dead workers.
 
 All of it rests on the scheduler's internals. If those change, tasks run wherever Dask puts them and
 give the same answer, and each client that uses our graphs is warned once.
@@ -6,6 +6,7 @@ give the same answer, and each client that uses our graphs is warned once.
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import warnings
 import weakref
@@ -18,7 +19,7 @@ from dask.typing import Key
 from distributed import Client, Scheduler
 from distributed.diagnostics.plugin import SchedulerPlugin
 
-from dask_gemm_mp.runtime import events
+from dask_gemm_mp.runtime import events, imports
 from dask_gemm_mp.runtime.task import URGENT, Pin
 from dask_gemm_mp.runtime.workers import live_client
 
@@ -31,10 +32,14 @@ logger = logging.getLogger(__name__)
 FAILURES = "dask-gemm-mp-placement-failed"
 #: Tasks with these names were made with a pin, so they show whether pins reach the scheduler.
 _PINNED = ("gemm_panel-", "gemm_gate-", "gemm_fetch-", "gemm_sum-")
+#: The tasks of a dead worker run again once no other worker has died for this long.
+CALM_SECONDS = 2.0
+#: No worker has this address, so a task that is restricted to it waits.
+_NOWHERE = "dask-gemm-mp-waits-for-calm"
 
 
 class Placement(SchedulerPlugin):
-    """Applies the pins of our tasks, and touches no other task."""
+    """Applies the pins of our tasks. Of other tasks, it only delays inputs whose worker died."""
 
     name = "dask-gemm-mp-placement"
     idempotent = True
@@ -43,6 +48,11 @@ class Placement(SchedulerPlugin):
         self._scheduler = scheduler
         #: Tasks that idle workers may not steal, until a worker joins or leaves.
         self._held: set[Key] = set()
+        #: Tasks of dead workers, which wait until `_calm` goes off.
+        self._parked: set[Key] = set()
+        self._calm: asyncio.TimerHandle | None = None
+        #: Tasks that were found to feed none of ours since a worker last died.
+        self._unrelated: set[Key] = set()
         self._saw_a_graph = False
         #: Whether a failure has been reported since the latest graph came.
         self._reported = False
@@ -79,6 +89,8 @@ class Placement(SchedulerPlugin):
                 logger.exception("A product of dask_gemm_mp goes without a span")
 
     def _restrict(self, task: TaskState, pin: Pin) -> None:
+        if task.key in self._parked:
+            return
         if (address := self._scheduler.aliases.get(pin.worker)) and not _placed_by_user(task):
             # Loose, because a strict restriction to a dead worker would stall for ever.
             task.loose_restrictions, task.worker_restrictions = True, {address}
@@ -107,12 +119,58 @@ class Placement(SchedulerPlugin):
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         if finish == "forgotten":
             self._held.discard(key)
-        elif finish == "no-worker":
+            self._parked.discard(key)
+        elif (start, finish) == ("processing", "released"):
+            self._attempt(self._park, key)
+        elif finish == "no-worker" and key not in self._parked:
             self._attempt(self._free, key)
         elif finish == "processing" and key in self._held:
             self._attempt(self._forbid_stealing, key)
         elif finish == "processing" and type(key) is tuple and str(key[0]).startswith(_PINNED):
             self._attempt(self._check_pin_arrived, key)
+
+    def _park(self, key: Key) -> None:
+        """Keep the task of a dead worker from going to another that may be dead too.
+
+        The scheduler learns of deaths one at a time. Each counts against all tasks that the worker
+        was sent, and the fourth makes a task fail. A task that does kill its workers still fails.
+        """
+        task = self._scheduler.tasks[key]
+        restricted = _placed_by_user(task) or (task.worker_restrictions and not _pin_of(task))
+        if task.suspicious and not restricted and self._is_ours_or_input(task):
+            task.loose_restrictions, task.worker_restrictions = False, {_NOWHERE}
+            self._parked.add(key)
+            self._wait_for_calm()
+
+    def _is_ours_or_input(self, task: TaskState) -> bool:
+        seen, stack = {task.key}, [task]
+        while stack:
+            if _pin_of(current := stack.pop()):
+                return True
+            for dependent in current.dependents:
+                if dependent.key not in seen and dependent.key not in self._unrelated:
+                    seen.add(dependent.key)
+                    stack.append(dependent)
+        self._unrelated |= seen
+        return False
+
+    def _wait_for_calm(self) -> None:
+        if self._calm is not None:
+            self._calm.cancel()
+        loop = asyncio.get_running_loop()
+        self._calm = loop.call_later(CALM_SECONDS, self._attempt, self._unpark)
+
+    def _unpark(self) -> None:
+        tasks = [self._scheduler.tasks[key] for key in self._parked]
+        self._parked.clear()
+        for task in tasks:
+            task.worker_restrictions = None
+            if self._scheduler.running and (pin := _pin_of(task)):
+                self._attempt(self._restrict, task, pin)
+        ready = [task for task in tasks if task.state == "no-worker"]
+        # The scheduler takes the last of these first.
+        ready.sort(key=lambda task: task.priority or (), reverse=True)
+        self._scheduler.transitions({task.key: "processing" for task in ready}, "gemm-calm")
 
     def _free(self, key: Key) -> None:
         # No worker is running. Dask wakes a task with a restriction, even a loose one, only for a
@@ -151,6 +209,9 @@ class Placement(SchedulerPlugin):
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self._held.clear()
+        self._unrelated.clear()
+        if self._parked:
+            self._wait_for_calm()
 
 
 def _pin_of(task: TaskState) -> Pin | None:
@@ -184,6 +245,7 @@ def prepare_cluster() -> None:
     if (client := live_client()) is None:
         return
     if client not in _prepared:
+        imports.check_cluster(client)
         causes: list[str] = []
         client.subscribe_topic(FAILURES, lambda event: _warn_once(event[1], causes))
         for plugin in scheduler_plugins:

@@ -1,16 +1,17 @@
 """Workers that die or join, and products larger than memory."""
 
 import os
+import signal
 
 import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Status, futures_of, wait
+from distributed import KilledWorker, Status, futures_of, wait
 
 import dask_gemm_mp as mp
 from support import normal, stock_cluster
-from support.midway import kill, stalling, until
+from support.midway import forking, kill, stalling, until
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +45,38 @@ def test_the_bits_survive_any_change_of_workers():
         cluster.scale(1)  # The graph names workers that are gone before it is submitted.
         until(lambda: len(cluster.scheduler.workers) == 1)
         np.testing.assert_array_equal(product.compute(), expected)
+
+
+def test_a_product_outlives_all_of_six_workers_but_a_deadly_task_does_not(monkeypatch):
+    with (
+        forking(),
+        stock_cluster(6, memory_limit=0, silence_logs=60) as client,
+        dask.config.set({"gemm-mp.block-side": 32}),
+    ):
+        scheduler = client.cluster.scheduler
+        a = da.random.default_rng(0).normal(size=(384, 384), chunks=32)
+        product = a.mp_matmul(mp.standard_normal((384, 384), 32))
+        expected = product.compute()
+        until(lambda: not scheduler.tasks)
+        with stalling(client, UPDATES, 1) as stalled:
+            running = product.persist()
+            until(stalled)
+            # All stop at once, but the scheduler learns of one death after another.
+            pids = client.run(os.getpid)
+            for pid in pids.values():
+                os.kill(pid, signal.SIGSTOP)
+            for address, pid in pids.items():
+                os.kill(pid, signal.SIGKILL)
+                until(lambda address=address: address not in scheduler.workers)
+            client.wait_for_workers(6, 60)
+        np.testing.assert_array_equal(running.compute(), expected)
+
+        monkeypatch.setattr("dask_gemm_mp.runtime.plugin.CALM_SECONDS", 0.05)
+        before = set(scheduler.workers)
+        with pytest.raises(KilledWorker, match="on 4 different workers"):
+            mp.from_function(lambda rows, cols: os._exit(1), (1, 1)).compute()
+        assert len(before & set(scheduler.workers)) >= 2
+        client.wait_for_workers(6, 60)
 
 
 def set_status(client, address, status):

@@ -1,5 +1,7 @@
 """Placement on a real scheduler: order, stealing, and what happens when Dask's internals change."""
 
+import subprocess
+import sys
 import time
 import warnings
 from collections import defaultdict
@@ -101,6 +103,27 @@ def test_a_successor_gets_the_tasks_of_its_name_but_a_users_restriction_stays(cl
             assert {at for task in tasks for at in task.worker_restrictions} == addresses
     finally:
         cluster.sync(successor.close)
+
+
+def test_a_worker_that_lacks_the_package_is_named_at_the_call_and_lives(cluster):
+    program = (
+        "import sys; sys.modules['dask_gemm_mp'] = None; "
+        "from distributed.cli.dask_worker import main; main()"
+    )
+    options = "--no-nanny --no-dashboard --host 127.0.0.1 --nthreads 1 --name bare".split()
+    command = [sys.executable, "-c", program, cluster.scheduler.address, *options]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            cluster.wait_for_workers(3, 120)
+            address = cluster.cluster.scheduler.aliases["bare"]
+            for _ in range(2):
+                with pytest.raises(ImportError, match=f"{address} cannot import dask_gemm_mp"):
+                    mp.gemm(VALUES, VALUES).persist()
+            assert cluster.submit(abs, -1, workers=[address]).result(60) == 1
+        finally:
+            process.kill()
+    until(lambda: address not in cluster.cluster.scheduler.workers)
+    multiply()
 
 
 def gone(*args, **kwargs):

@@ -7,7 +7,9 @@ import threading
 import time
 from contextlib import contextmanager
 
+import dask
 from distributed import WorkerPlugin
+from distributed.utils import get_mp_context
 
 
 class _Stall(WorkerPlugin):
@@ -53,6 +55,20 @@ def stalling(client, prefixes, count):
         yield stalled
     finally:
         client.unregister_worker_plugin(_Stall.name)
+
+
+@contextmanager
+def forking():
+    """Clusters that are started in the block replace their dead workers quickly, and always."""
+    settings = {
+        # A forked successor is ready in a fraction of the seconds that its imports would take.
+        "distributed.worker.multiprocessing-method": "forkserver",
+        # A LocalCluster closes a nanny whose worker happens to be absent again after this time.
+        "distributed.deploy.lost-worker-timeout": "1000h",
+    }
+    with dask.config.set(settings):
+        get_mp_context().set_forkserver_preload(["support.programs", "dask_gemm_mp", "zarr"])
+        yield
 
 
 def kill(client, *addresses):

@@ -7,24 +7,14 @@ import signal
 from contextlib import contextmanager
 from unittest import mock
 
-import dask
 import numpy as np
 from distributed import SchedulerPlugin, Status
-from distributed.utils import get_mp_context
 
-from dask_gemm_mp.runtime import workers
+from dask_gemm_mp.runtime import plugin, workers
 from support import stock_cluster
-from support.midway import until
+from support.midway import forking, until
 
 WORKERS = 2
-SETTINGS = {
-    # A forked successor is ready in a fraction of the seconds that its imports would take.
-    "distributed.worker.multiprocessing-method": "forkserver",
-    # Dask blames the tasks of a dead worker, and here they are innocent.
-    "distributed.scheduler.allowed-failures": 100,
-    # A LocalCluster closes a nanny whose worker happens to be absent again after this time.
-    "distributed.deploy.lost-worker-timeout": "1000h",
-}
 
 
 class _Killer(SchedulerPlugin):
@@ -60,8 +50,8 @@ class LosingCluster:
     @classmethod
     @contextmanager
     def started(cls):
-        with dask.config.set(SETTINGS):
-            get_mp_context().set_forkserver_preload(["support.programs", "dask_gemm_mp", "zarr"])
+        # These workers die at once, so their tasks need not wait long for further deaths.
+        with forking(), mock.patch.object(plugin, "CALM_SECONDS", 0.2):
             with stock_cluster(WORKERS, silence_logs=60, memory_limit=0) as client:
                 client.register_plugin(_Killer())
                 killer = client.cluster.scheduler.plugins[_Killer.name]

@@ -1,0 +1,34 @@
+"""Refusing a cluster that cannot import the package, as our tasks would kill its workers."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from distributed import Client
+
+
+def check_cluster(client: Client) -> None:
+    """Raise an `ImportError` unless the scheduler and all workers can import the package."""
+    # The function is Python's own, as they might not be able to load one of ours.
+    call = pkgutil.resolve_name, "dask_gemm_mp:__version__"
+    try:
+        client.run_on_scheduler(*call)
+    except ImportError as error:
+        raise _missing("the scheduler", error) from error
+    check_answers(client.run(*call, on_error="return"))
+
+
+def check_answers(answers: Mapping[str, Any]) -> None:
+    """Raise if a worker answered with an `ImportError`. Other errors come from lost workers."""
+    for address, answer in answers.items():
+        if isinstance(answer, ImportError):
+            raise _missing(f"the worker {address}", answer) from answer
+
+
+def _missing(who: str, error: ImportError) -> ImportError:
+    return ImportError(
+        f"{who} cannot import dask_gemm_mp ({error}). Install dask-gemm-mp for the scheduler and "
+        "all workers, or start them with this program's Python"
+    )
