@@ -110,7 +110,16 @@ def test_a_worker_that_lacks_the_package_is_named_at_the_call_and_lives(cluster)
         "import sys; sys.modules['dask_gemm_mp'] = None; "
         "from distributed.cli.dask_worker import main; main()"
     )
-    options = "--no-nanny --no-dashboard --host 127.0.0.1 --nthreads 1 --name bare".split()
+    options = [
+        "--no-nanny",
+        "--no-dashboard",
+        "--host",
+        "127.0.0.1",
+        "--nthreads",
+        "1",
+        "--name",
+        "bare",
+    ]
     command = [sys.executable, "-c", program, cluster.scheduler.address, *options]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
