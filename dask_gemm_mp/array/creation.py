@@ -101,7 +101,8 @@ def standard_normal(
     True
     """
     seed = maps.check_seed(seed)
-    source = Source("standard_normal", str(seed), FLOAT64, functools.partial(_draw, seed))
+    draw = functools.partial(_draw, seed)
+    source = Source("standard_normal", str(seed), FLOAT64, draw, cheap=True)
     return MixedArray(from_source(source, resolve_chunks(chunks, shape), precision, None, seed))
 
 
@@ -126,7 +127,7 @@ def eye(
     ones = diagonal_entries(tiles)
     codes = maps.resolve(fmt.name if precision is None else precision, ones.shape)
     codes = np.where(ones > 0, codes, np.uint8(ZERO.code))
-    source = Source("eye", fmt.name, fmt, functools.partial(_identity, fmt.name))
+    source = Source("eye", fmt.name, fmt, functools.partial(_identity, fmt.name), cheap=True)
     with np.errstate(divide="ignore"):
         norms = np.log2(ones * (codes != ZERO.code)) / 2
     matrix = from_source(source, tiles, maps.from_codes(codes))

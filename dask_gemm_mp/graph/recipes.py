@@ -11,7 +11,8 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import TaskRef
+from dask.task_spec import DataNode, TaskRef
+from distributed import Future
 
 from dask_gemm_mp.formats import ZERO, Codes, Format
 from dask_gemm_mp.kernels.loading import KernelTiles, LazyBlock, SparseTiles, TileFunction, load
@@ -38,6 +39,8 @@ class Recipe:
     size: int = 1  #: The number of recipes nested in it, itself included.
     #: For a function's values in their own format, gives the call that makes a `LazyBlock`.
     by_tile: Callable[[Region], Call] | None = None
+    #: Whether it runs a user's code or reads files, and so may take any time.
+    costly: bool = False
 
 
 class SparseEntries:
@@ -79,6 +82,7 @@ class Source:
     #: this process.
     data: TileFunction | da.Array | SparseEntries | Any
     device: str = "auto"
+    cheap: bool = False  #: Whether `data` is a function that is known to be quick.
 
     def exact_codes(self, shape: tuple[int, int]) -> Codes:
         """The map that keeps its values, for `shape` tiles."""
@@ -100,7 +104,9 @@ class Source:
 
             exact = np.isin(codes, (ZERO.code, fmt.code)).all()
             by_tile = (lambda r: (LazyBlock, *arguments(r))) if exact else None
-            return Recipe(lambda r, _: (load, *arguments(r)), by_tile=by_tile)
+            return Recipe(
+                lambda r, _: (load, *arguments(r)), by_tile=by_tile, costly=not self.cheap
+            )
         chunks = ChunkTasks(data) if isinstance(data, da.Array) else None
 
         def call(region: Region, standalone: bool) -> Call:
@@ -112,4 +118,12 @@ class Source:
             tiles = (tile(at, index) if codes[index] != ZERO.code else None for at, index in region)
             return load, region, region.select(codes), fmt, listed(tiles)
 
-        return Recipe(call, () if chunks is None else (data.dask,))
+        if chunks is None:
+            return Recipe(call)
+        return Recipe(call, (data.dask,), costly=not _is_in_memory(data))
+
+
+def _is_in_memory(array: da.Array) -> bool:
+    """Whether the chunks of `array` are persisted, or are parts of a NumPy array."""
+    first = array.dask.get((array.name, 0, 0)) if len(array.dask.layers) == 1 else None
+    return isinstance(first, Future | DataNode | np.ndarray)

@@ -1,12 +1,15 @@
 """Making sure that a matrix has the same values when it is used as when ``tol`` measured it.
 
 A matrix that has a recipe is made again for each use, and checked. Any other is computed once and
-held, if it fits, which also keeps a chain of lazy products from recomputing all of its links.
+held, if it fits, which also keeps a chain of lazy products from recomputing all of its links. So is
+an operand of a product whose recipe is costly.
 """
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import replace
+from typing import Any
 
 from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, dtype_for
@@ -17,11 +20,30 @@ from dask_gemm_mp.tile.table import TileTable
 
 #: A change to a tile of less than this share of tol, relative to its norm, is let pass.
 UNNOTICED_SHARE = 1e-3
+#: The layers of the costly operands that lazy products still hold, by their ids and their bytes.
+_kept: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 
 
 def held(matrix: LazyMatrix) -> LazyMatrix:
     """`matrix` computed and left on its owners, with an exact table, unless it has a recipe."""
     return (matrix if matrix.has_recipe or matrix.is_held else persisted(matrix)).known
+
+
+def held_operand(matrix: LazyMatrix) -> LazyMatrix:
+    """`held`, but a costly recipe is also run only once, if memory is known to allow that.
+
+    A program may build many products before it computes any, so all that they hold must fit.
+    """
+    machine, size = matrix.workers.machine, int(matrix.table.bytes.sum())
+    if matrix.recipe is None or not matrix.recipe.costly or machine.memory is None:
+        return held(matrix)
+    # They take half of the room, and leave the rest to the products.
+    if not machine.holds(2 * (size + sum(nbytes for _, nbytes in _kept))):
+        return held(matrix)
+    result = persisted(matrix)
+    layer = result.graph.layers[result.name]
+    _kept[id(layer), size] = layer
+    return result.known
 
 
 def persisted(matrix: LazyMatrix) -> LazyMatrix:
