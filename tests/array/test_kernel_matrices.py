@@ -358,9 +358,9 @@ def test_a_kernel_that_adds_noise_to_square_tiles_is_refused():
         mp.from_kernel(noisy, points(100), chunks=50)
 
 
-def test_columns_in_another_order_warn():
+def test_columns_in_another_order_are_refused():
     d = pd.DataFrame(points(5), columns=["u", "v"])
-    with pytest.warns(UserWarning, match="columns of x and y are in different orders"):
+    with pytest.raises(ValueError, match="columns of x and y differ, or are in different orders"):
         mp.from_kernel(cdist, d, d[["v", "u"]])
     assert error(mp.from_kernel(cdist, d, d[::-1]), cdist(d, d[::-1])) == 0
 
@@ -418,3 +418,9 @@ def test_a_narrow_kernel_gives_a_float32_matrix(dtype, tol):
         assert error(k, narrow(x, x) + nugget * np.eye(200)) <= (tol or 0)
         with pytest.raises(TypeError, match="got float64, which would be rounded"):
             mp.from_kernel(exponential, x, y, dtype=dtype).compute()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
+def test_a_nugget_is_not_rounded_to_the_dtype_of_the_kernel(dtype):
+    k = mp.from_kernel(lambda a, b: np.ones((len(a), len(b)), dtype), points(4), nugget=1e-10)
+    np.testing.assert_array_equal(k.compute(), 1 + 1e-10 * np.eye(4))

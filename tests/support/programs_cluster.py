@@ -51,13 +51,16 @@ class LosingCluster:
     @contextmanager
     def started(cls):
         # These workers die at once, so their tasks need not wait long for further deaths.
-        with forking(), mock.patch.object(plugin, "CALM_SECONDS", 0.2):
-            with stock_cluster(WORKERS, silence_logs=60, memory_limit=0) as client:
-                client.register_plugin(_Killer())
-                killer = client.cluster.scheduler.plugins[_Killer.name]
-                killer.nannies = list(client.cluster.workers.values())
-                gc.freeze()  # Collections between the runs then look only at new objects.
-                yield cls(killer)
+        with (
+            forking(),
+            mock.patch.object(plugin, "CALM_SECONDS", 0.2),
+            stock_cluster(WORKERS, silence_logs=60, memory_limit=0) as client,
+        ):
+            client.register_plugin(_Killer())
+            killer = client.cluster.scheduler.plugins[_Killer.name]
+            killer.nannies = list(client.cluster.workers.values())
+            gc.freeze()  # Collections between the runs then look only at new objects.
+            yield cls(killer)
 
     def __init__(self, killer):
         self._killer, self._compared = killer, 0
