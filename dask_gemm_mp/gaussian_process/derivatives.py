@@ -12,12 +12,14 @@ import numpy as np
 from scipy.spatial.distance import cdist
 from sklearn.gaussian_process import kernels
 
+from dask_gemm_mp.gaussian_process.tiling import evaluate_between
+
 #: A block, or a number that stands for all of its entries, and its derivative by each of theta.
 Derived = tuple[Any, list[Any]]
 
 
 def derived(kernel: kernels.Kernel, a: Any, b: Any = None) -> Derived:
-    """``kernel(a, b)`` and its derivatives. As there, noise shows only without `b`."""
+    """The block of ``kernel(X)`` for `a` and `b`, or for `a` alone, and its derivatives."""
     kind = type(kernel)  # A subclass may mean something else.
     if kind in (kernels.Sum, kernels.Product):
         (first, by_first), (second, by_second) = derived(kernel.k1, a, b), derived(kernel.k2, a, b)
@@ -34,7 +36,7 @@ def derived(kernel: kernels.Kernel, a: Any, b: Any = None) -> Derived:
     if nu in (0.5, 1.5, 2.5, math.inf) and not kernel.hyperparameter_length_scale.fixed:
         return _matern(nu, np.ravel(kernel.length_scale), a, a if b is None else b)
     if not kernel.n_dims:
-        return kernel(a, b), []
+        return kernel(a) if b is None else evaluate_between(kernel, a, b), []
     value, gradient = kernel(a if b is None else np.concatenate([a, b]), eval_gradient=True)
     block = np.s_[: len(a), 0 if b is None else len(a) :]
     return value[block], list(np.ascontiguousarray(np.moveaxis(gradient[block], 2, 0)))

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import dask
 import dask.array as da
 import numpy as np
-from sklearn.gaussian_process.kernels import Kernel
 
 from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.gaussian_process.covariance import Covariance
 from dask_gemm_mp.gaussian_process.derivatives import derived
+from dask_gemm_mp.gaussian_process.tiling import Signal
 from dask_gemm_mp.kernels.threads import share_cores
 from dask_gemm_mp.runtime.workers import find_workers
 
@@ -62,7 +62,7 @@ def slope(covariance: Covariance, white: Floats, colours: int) -> Slope:
     fit, first, second = np.split(forms[:, known.shape[1] - targets :], [targets, -colours], axis=1)
     errors = targets * (first - second) / 4
     if not np.isfinite(forms).all():
-        raise ValueError(f"the derivatives of {covariance.kernel} hold NaN or inf")
+        raise ValueError(f"the derivatives of {covariance.signal.kernel} hold NaN or inf")
     products = factor.solve_triangular(products.reshape(n, -1)).reshape(n * kept, -1)
     gradient = fit.sum(1) / 2 - targets * (first + second).sum(1) / 4
     alike = np.vdot(white[1:], white[:-1]) * math.sqrt(white.size) / (np.vdot(white, white) or 1)
@@ -84,9 +84,9 @@ def _forms(covariance: Covariance, vectors: da.Array, kept: int) -> tuple[Floats
     spans = [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
     parts = vectors.rechunk((sizes, -1)).to_delayed(optimize_graph=False).ravel()
     groups = [(_held(covariance.points[s]), part) for s, part in zip(spans, parts, strict=True)]
-    kernel, size = _held(covariance.kernel), covariance.kernel.n_dims
+    signal, size = _held(covariance.signal), covariance.signal.kernel.n_dims
     pairs = list(itertools.combinations_with_replacement(range(len(spans)), 2))
-    task = partial(dask.delayed(_pair), kernel, size, kept, workers.concurrent)
+    task = partial(dask.delayed(_pair), signal, size, kept, workers.concurrent)
     tasks = [task(*groups[i], *groups[j]) if i < j else task(*groups[i]) for i, j in pairs]
     forms, products = np.zeros((size, vectors.shape[1])), np.zeros((len(vectors), kept, size))
     for (i, j), (own, left, right) in zip(pairs, dask.compute(*tasks), strict=True):
@@ -102,9 +102,10 @@ def _held(value: Any) -> Any:
 
 
 def _pair(
-    kernel: Kernel, size: int, kept: int, sharers: int, a: Any, u: Floats, *other: Any
+    signal: Signal, size: int, kept: int, sharers: int, a: Any, u: Floats, *other: Any
 ) -> tuple[Floats, Floats, Floats]:
     """The part of `_forms` from the points `a` with those of `other`, or with themselves."""
+    kernel = signal.kernel
     b, v = other or (a, u)
     forms = np.zeros((size, u.shape[1]))
     left, right = np.zeros((len(a), kept, size)), np.zeros((len(b), kept, size))

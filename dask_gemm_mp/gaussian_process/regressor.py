@@ -1,10 +1,10 @@
-"""`GaussianProcessRegressor`: scikit-learn's interface to `Covariance` and to the search."""
+"""`GaussianProcessRegressor`: scikit-learn's own for few points, and its flow on tiles for many."""
 
 from __future__ import annotations
 
 import math
 import warnings
-from functools import partial
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,8 +18,11 @@ from sklearn.utils.validation import validate_data
 from dask_gemm_mp.array.algebra import check_tol
 from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.gaussian_process import search
-from dask_gemm_mp.gaussian_process.covariance import Covariance, dense_factor, is_tiled, order_for
-from dask_gemm_mp.gaussian_process.gradient import COLOURS, slope
+from dask_gemm_mp.gaussian_process.covariance import DEFAULT_TOL, Covariance, is_tiled, order_for
+from dask_gemm_mp.gaussian_process.gradient import COLOURS
+from dask_gemm_mp.gaussian_process.prediction import Cross
+from dask_gemm_mp.gaussian_process.tiling import Untileable, check_dense_fits
+from dask_gemm_mp.gaussian_process.trials import Trials, report
 from dask_gemm_mp.runtime.events import AccuracyWarning
 
 _Original: Any = sklearn.gaussian_process.GaussianProcessRegressor
@@ -30,7 +33,8 @@ _SAMPLE = 2048
 class GaussianProcessRegressor(_Original):  # type: ignore[misc]
     """scikit-learn's regressor, on compressed tiles, and on the cluster if there is one.
 
-    Up to 1024 training points, it uses dense arrays in this process, and below 4096 dense tiles.
+    Up to 1024 training points, and for a kernel that tiles cannot express, it runs scikit-learn's
+    own code in this process. Below 4096 points the tiles are dense.
 
     Parameters
     ----------
@@ -40,9 +44,10 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         Draws the starts of the restarts. Nothing else in a fit is left to chance.
     tol
         The relative error of the covariance matrix and of its factor. Little noise tightens it, as
-        in `from_kernel`. None keeps them dense.
+        in `from_kernel`. At 1e-8 or less, so do data that are far from the model. None keeps the
+        tiles dense.
     verbose
-        Print a line for each log-likelihood that a fit evaluates.
+        Print a line for each log-likelihood that is evaluated.
 
     Attributes
     ----------
@@ -51,8 +56,8 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
     X_train_, y_train_, alpha_
         Likewise, with the points in the order in which `fit` got them.
     L_
-        The lower Cholesky factor for that order too. It is a dense NumPy array that nothing here
-        needs, so it is made when it is first read.
+        The lower Cholesky factor for that order too, as a NumPy array. Tiles do not need it, so
+        after a fit on tiles it is made when it is first read, and is read-only.
 
     Examples
     --------
@@ -80,7 +85,7 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         copy_X_train: bool = True,
         n_targets: int | None = None,
         random_state: Any = None,
-        tol: float | None = 1e-8,
+        tol: float | None = DEFAULT_TOL,
         verbose: bool = False,
     ) -> None:
         self.kernel, self.alpha, self.optimizer = kernel, alpha, optimizer
@@ -96,45 +101,66 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         sklearn.exceptions.ConvergenceWarning
             If the log-likelihood may be more than 0.05 below its optimum, or a bound is reached.
         AccuracyWarning
-            If `tol` may put the fitted model's log-likelihood off by more than 0.01.
+            If a `tol` above 1e-8 may put the fitted model's log-likelihood off by more than 0.01.
+
+        Raises
+        ------
+        MemoryError
+            If tiles cannot express the kernel, and its dense matrix does not fit this process.
         """
         self._validate_params()
         check_tol(self.tol)
         for name in ("L_", "alpha_", "_covariance", "log_marginal_likelihood_value_"):
             self.__dict__.pop(name, None)
+        if not np.all(np.isfinite(self.alpha) & (self.alpha >= 0)):
+            raise ValueError("alpha holds variances, which must be finite and at least 0")
+        if np.ndim(self.alpha) > 1:
+            raise ValueError(f"alpha must be a number or 1-D, not of shape {self.alpha.shape}")
+        shape = np.asarray(y).shape
+        if shape and is_tiled(shape[0]) and self._accepts(shape):
+            try:
+                return self._fit_tiles(X, y)
+            except Untileable as reason:
+                derivatives = 0 if self.optimizer is None else self.kernel_.n_dims
+                check_dense_fits(reason, (shape[0], shape[0]), derivatives)
+        super().fit(X, y)
+        return self
+
+    def _accepts(self, shape: tuple[int, ...]) -> bool:
+        """Whether y may have this shape. If not, scikit-learn's `fit` says why before any work."""
+        suits_alpha = np.size(self.alpha) in (1, shape[0])
+        return suits_alpha and self.n_targets in (None, math.prod(shape[1:]))
+
+    def _fit_tiles(self, X: Any, y: Any) -> Self:
+        """The steps of scikit-learn's `fit`, with the same calls of methods that users override."""
         self._take(X, y)
+        value = None
         if self.optimizer is not None and self.kernel_.n_dims:
-            best = max(map(self._optimum, self._starts()), key=lambda found: found.value)
-            self.kernel_.theta = best.theta
-            self.kernel_._check_bounds_params()
-            if best.doubt:
-                warnings.warn(best.doubt, ConvergenceWarning, stacklevel=2)
-        covariance = self._covariance_for(clone(self.kernel_))
+            value = self._optimize()
+        elif self._has_own_likelihood():
+            value = self.log_marginal_likelihood(self.kernel_.theta, clone_kernel=False)
+        order = order_for(self.kernel_, self.X_train_)
         try:
-            white, self.log_marginal_likelihood_value_ = covariance.whiten(self.y_train_)
+            covariance = Covariance(self.kernel_, self.X_train_, self.alpha, order, self.tol)
+            white, plain_value = covariance.whiten(self.y_train_)
         except np.linalg.LinAlgError as error:
             raise np.linalg.LinAlgError(
                 f"the matrix of {self.kernel_} on these points is not finite and positive "
                 "definite; raise alpha, or add a WhiteKernel"
             ) from error
+        covariance.warn_if_inaccurate()
         weights = covariance.factor.solve_triangular(white, trans=True)
         self.alpha_ = weights[np.argsort(covariance.order)].reshape(self.y_train_.shape)
+        self.log_marginal_likelihood_value_ = np.float64(plain_value if value is None else value)
         self._covariance = covariance
         return self
 
     def _take(self, X: Any, y: Any) -> None:
         """Check the data, and set the attributes that come straight from it."""
-        kernel = ConstantKernel() * RBF() if self.kernel is None else clone(self.kernel)
-        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_form(kernel))
-        targets, alpha = math.prod(y.shape[1:]), np.asarray(self.alpha, np.float64)
-        if self.n_targets not in (None, targets):
-            raise ValueError(f"y has {targets} targets, but n_targets is {self.n_targets}")
-        if alpha.shape not in ((), (1,), (len(y),)):
-            raise ValueError(
-                f"alpha must be a number or one for each of {len(y)} points, not {alpha.shape}"
-            )
-        if not (np.isfinite(alpha) & (alpha >= 0)).all():
-            raise ValueError("alpha holds variances, which must be finite and at least 0")
+        self.kernel_ = ConstantKernel() * RBF() if self.kernel is None else clone(self.kernel)
+        self._rng = check_random_state(self.random_state)
+        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_form(self.kernel_))
+        targets = math.prod(y.shape[1:])
         self._y_train_mean, self._y_train_std = np.zeros(targets), np.ones(targets)
         if self.normalize_y:
             mean, deviation = y.mean(0, np.float64), y.std(0, np.float64)
@@ -142,62 +168,68 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
             deviation = np.where(deviation > 10 * np.spacing(abs(mean)), deviation, 1.0)[()]
             y, self._y_train_mean, self._y_train_std = (y - mean) / deviation, mean, deviation
         self.X_train_, self.y_train_ = (X.copy(), y.copy()) if self.copy_X_train else (X, y)
-        self.kernel_, self._alpha = kernel, np.broadcast_to(alpha, len(y)).copy()
 
-    def _starts(self) -> list[Floats]:
-        rng, bounds = check_random_state(self.random_state), self.kernel_.bounds
+    def _has_own_likelihood(self) -> bool:
+        """Whether the user has replaced `log_marginal_likelihood`, as to add a prior."""
+        function = getattr(self.log_marginal_likelihood, "__func__", None)
+        return function is not GaussianProcessRegressor.log_marginal_likelihood
+
+    def _optimize(self) -> float:
+        """Give `kernel_` the best theta from all starts, and return its log-likelihood."""
+        start, bounds = self.kernel_.theta, self.kernel_.bounds
         if self.n_restarts_optimizer and not np.isfinite(bounds).all():
-            raise ValueError("n_restarts_optimizer draws from the bounds, so they must be finite")
-        return [
-            self.kernel_.theta,
-            *(rng.uniform(*bounds.T) for _ in range(self.n_restarts_optimizer)),
-        ]
+            raise ValueError("n_restarts_optimizer requires that all bounds are finite")
+        optima = []
+        for restart in range(1 + self.n_restarts_optimizer):
+            if restart:
+                start = self._rng.uniform(*bounds.T)
+            objective = self._objective_for(start)
+            theta, least = self._constrained_optimization(objective, start, bounds)
+            optima.append((least, theta, objective))
+        least, theta, objective = min(optima, key=lambda optimum: optimum[0])
+        self.kernel_.theta = theta
+        self.kernel_._check_bounds_params()
+        if doubt := objective.doubt(theta, least, bounds):
+            warnings.warn(doubt, ConvergenceWarning, stacklevel=4)
+        return -float(least)
 
-    def _optimum(self, start: Floats) -> search.Optimum:
-        bounds, kernel = self.kernel_.bounds, self.kernel_.clone_with_theta(start)
-        order = order_for(kernel, _widened(kernel, self.X_train_))
-        evaluate = partial(self._try, order)
-        if callable(self.optimizer):
-            return search.by_function(self.optimizer, evaluate, start, bounds)
-        if not is_tiled(len(order)):
-            return search.by_lbfgs(evaluate, start, bounds)
-        free = [h for h in kernel.hyperparameters if not h.fixed for _ in range(h.n_elements)]
-        is_length, on_sample = np.array([h.name.endswith("length_scale") for h in free]), None
-        if len(order) > 2 * _SAMPLE:
-            drawn = np.random.default_rng(0).choice(len(order), _SAMPLE, replace=False)
-            on_sample = partial(self._try, order[np.sort(drawn)])
-        return search.by_scoring(evaluate, start, bounds, is_length, on_sample)
+    def _objective_for(self, start: Floats) -> search.Objective:
+        if self._has_own_likelihood():
+            return search.Objective(self._try_own_likelihood)
+        trials, on_sample = self._trials_from(start), None
+        if len(trials.order) > 2 * _SAMPLE:
+            drawn = np.random.default_rng(0).choice(len(trials.order), _SAMPLE, replace=False)
+            on_sample = replace(trials, order=trials.order[np.sort(drawn)])
+        # Ranks and formats jump as theta moves, so only dense tiles give a smooth function.
+        is_asked_for = self.tol is not None and self.tol > DEFAULT_TOL
+        smooth = trials if is_asked_for else replace(trials, tol=None)
+        return search.Objective(trials, on_sample, smooth)
 
-    def _try(self, order: Any, theta: Floats, colours: int) -> search.Point:
-        # What is wrong with a trial does not matter. The fitted model warns for itself.
-        with (
-            warnings.catch_warnings(action="ignore", category=UserWarning),
-            np.errstate(all="ignore"),
-        ):
-            point = self._evaluate(theta, colours, order)
-        if self.verbose:
-            kernel = self.kernel_.clone_with_theta(point.theta)
-            print(f"{len(order)} points: log-likelihood {point.value:.3f} at {kernel}", flush=True)
-        return point
+    def _trials_from(self, start: Floats) -> Trials:
+        """One order serves all thetas, which keeps the probes of their gradients the same."""
+        points, targets = np.asarray(self.X_train_), np.asarray(self.y_train_)
+        order = order_for(self.kernel_.clone_with_theta(start), points)
+        return Trials(self.kernel_, points, targets, self.alpha, order, self.tol, self.verbose)
 
-    def _evaluate(self, theta: Floats, colours: int, order: Any = None) -> search.Point:
-        """The log-likelihood, and unless `colours` is 0 its slope."""
+    def _constrained_optimization(self, obj_func: Any, initial_theta: Any, bounds: Any) -> Any:
+        """The theta within `bounds` at which `obj_func` is least, and its value there."""
+        # Scoring knows the curvature of the plain log-likelihood only.
+        is_plain = isinstance(obj_func, search.Objective) and not self._has_own_likelihood()
+        if not is_plain or self.optimizer != "fmin_l_bfgs_b":
+            return super()._constrained_optimization(obj_func, initial_theta, bounds)
+        free = [h for h in self.kernel_.hyperparameters if not h.fixed for _ in range(h.n_elements)]
+        is_length = np.array([h.name.endswith("length_scale") for h in free])
+        point = search.by_scoring(obj_func, initial_theta, np.asarray(bounds, float), is_length)
+        return point.theta, -point.value
+
+    def _try_own_likelihood(self, theta: Floats, colours: int) -> search.Point:
         theta = np.array(theta, np.float64)
-        if colours and not is_tiled(len(self.X_train_)):
-            return search.Point(theta, *super().log_marginal_likelihood(theta, True))
-        covariance = self._covariance_for(self.kernel_.clone_with_theta(theta), order)
-        try:
-            white, value = covariance.whiten(self.y_train_)
-        except np.linalg.LinAlgError:
-            return search.Point(theta, -math.inf, np.zeros_like(theta))
-        if not (colours and theta.size):
+        with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
+            if colours:
+                both = self.log_marginal_likelihood(theta, eval_gradient=True, clone_kernel=False)
+                return search.Point(theta, *both)
+            value = self.log_marginal_likelihood(theta, clone_kernel=False)
             return search.Point(theta, value, np.zeros_like(theta))
-        return search.Point(theta, value, *slope(covariance, white, colours))
-
-    def _covariance_for(self, kernel: Any, order: Any = None) -> Covariance:
-        points = _widened(kernel, self.X_train_)
-        order = order_for(kernel, points) if order is None else order
-        return Covariance(kernel, points, self._alpha, order, self.tol)
 
     def log_marginal_likelihood(
         self, theta: Any = None, eval_gradient: bool = False, clone_kernel: bool = True
@@ -211,33 +243,48 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
             raise NotFittedError("a log-likelihood needs data, so call fit first")
         if theta is None:
             return super().log_marginal_likelihood(None, eval_gradient)
-        point = self._evaluate(theta, COLOURS if eval_gradient else 0)
-        if not clone_kernel:
-            self.kernel_.theta = point.theta
-        return (point.value, point.gradient) if eval_gradient else point.value
+        count = len(self.X_train_)
+        if is_tiled(count):
+            trials = replace(self._trials_from(theta), warns=True)
+            if not clone_kernel:
+                self.kernel_.theta = theta
+            try:
+                point = trials(theta, COLOURS if eval_gradient else 0)
+                value = np.float64(point.value)
+                return (value, point.gradient) if eval_gradient else value
+            except Untileable as reason:
+                check_dense_fits(reason, (count, count), len(theta) if eval_gradient else 0)
+        found = super().log_marginal_likelihood(theta, eval_gradient, clone_kernel)
+        if self.verbose:
+            value = found[0] if eval_gradient else found
+            report(self.kernel_.clone_with_theta(theta), value, count)
+        return found
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
         """The mean at the points `X`, with their deviations or their covariance if asked.
 
-        Before `fit`, these are the prior's. Deviations take the points in batches.
+        Before `fit`, these are the prior's. On tiles, deviations take the points in batches.
         """
-        if not hasattr(self, "X_train_") or (return_std and return_cov):
-            return super().predict(X, return_std, return_cov)
-        if not hasattr(self, "_covariance"):
+        if hasattr(self, "X_train_") and not hasattr(self, "alpha_"):
             raise NotFittedError("the last fit failed, so there is no model to predict with")
+        # An L_ among the attributes is scikit-learn's or the user's, and is the factor to use.
+        on_tiles = "_covariance" in vars(self) and "L_" not in vars(self)
+        if not on_tiles or not hasattr(self, "X_train_") or (return_std and return_cov):
+            return super().predict(X, return_std, return_cov)
         # Users change kernel_ after a fit, to predict one of its terms or to leave out the noise.
-        covariance, kernel, scale = self._covariance, self.kernel_, self._y_train_std
-        new = _widened(kernel, validate_data(self, X, reset=False, **_form(kernel)))
-        weights = self.alpha_.reshape(len(self.alpha_), -1)[covariance.order]
-        mean = _by_target(covariance.means(kernel, new, weights) * scale + self._y_train_mean)
+        kernel, scale = self.kernel_, self._y_train_std
+        new = validate_data(self, X, reset=False, **_form(kernel))
+        cross = Cross(kernel, new, np.asarray(self.X_train_))
+        weights = self.alpha_.reshape(len(self.alpha_), -1)
+        mean = _by_target(cross.multiply(weights) * scale + self._y_train_mean)
         if return_cov:
-            joint = kernel(new) - covariance.explained_covariance(kernel, new)
+            joint = kernel(cross.new) - cross.explain_covariance(self._covariance)
             return mean, _by_target(joint[..., None] * scale**2)
         if not return_std:
             return mean
-        variances = kernel.diag(new) - covariance.explained_variances(kernel, new)
+        variances = kernel.diag(cross.new) - cross.explain_variances(self._covariance)
         if (least := variances.min()) < 0:
-            message = f"rounding made variances as low as {least:.1e}, which are taken as 0"
+            message = f"Predicted variances smaller than 0, down to {least:.1e}, are taken as 0"
             warnings.warn(message, AccuracyWarning, stacklevel=2)
         return mean, _by_target(np.sqrt(np.maximum(variances, 0))[:, None] * scale)
 
@@ -245,20 +292,13 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         # A property would be read by whatever lists attributes, such as the repr in a notebook.
         if name != "L_" or "_covariance" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        kernel = self._covariance.kernel
-        self.L_ = dense_factor(kernel, _widened(kernel, self.X_train_), self._alpha)
-        return self.L_
+        return self._covariance.dense_factor
 
 
 def _form(kernel: Any) -> dict[str, Any]:
     """What `validate_data` is to require of the points."""
     vectors = bool(kernel.requires_vector_input)
     return {"ensure_2d": vectors, "dtype": "numeric" if vectors else None}
-
-
-def _widened(kernel: Any, points: Any) -> Any:
-    """Some kernels would compute in the dtype of the points, and float32 is too coarse."""
-    return points.astype(np.float64, copy=False) if kernel.requires_vector_input else points
 
 
 def _by_target(values: Floats) -> Floats:

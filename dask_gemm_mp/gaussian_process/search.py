@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,49 +42,65 @@ class Point(NamedTuple):
     structure: float = 0.0
 
 
-class Optimum(NamedTuple):
-    theta: Floats
-    value: float
-    doubt: str | None = None  #: Why it may not be one.
-
-
 #: The `Point` at a theta, from probes of so many colours. With none, only its value counts.
 Evaluate = Callable[[Floats, int], Point]
 
 
-def by_lbfgs(evaluate: Evaluate, start: Floats, bounds: Floats) -> Optimum:
-    """L-BFGS-B alone, which needs exact gradients."""
-    objective = partial(_objective, evaluate, [])
-    found = scipy.optimize.minimize(objective, start, jac=True, bounds=bounds, method="L-BFGS-B")
-    doubt = (
-        None if found.success else f"L-BFGS-B did not converge ({found.message}); scale the data"
-    )
-    return Optimum(found.x, -found.fun, doubt)
+class Objective:
+    """The function that an optimizer gets: minus the log-likelihood, and minus its gradient.
+
+    It keeps the points that it has seen, so that the optimizer's result can be judged. Values that
+    are asked for without a gradient come from `smooth`, as finite differences may be taken of them.
+    """
+
+    def __init__(
+        self, evaluate: Evaluate, on_sample: Evaluate | None = None, smooth: Evaluate | None = None
+    ) -> None:
+        self._evaluate, self.on_sample, self._smooth = evaluate, on_sample, smooth or evaluate
+        self.seen: list[Point] = []
+
+    def __call__(self, theta: Floats, eval_gradient: bool = True) -> Any:
+        if eval_gradient:
+            point = self.evaluate(theta, COLOURS)
+            return -point.value, -point.gradient
+        self.seen.append(self._smooth(theta, 0))
+        return -self.seen[-1].value
+
+    def evaluate(self, theta: Floats, colours: int) -> Point:
+        self.seen.append(self._evaluate(theta, colours))
+        return self.seen[-1]
+
+    def doubt(self, theta: Floats, least: float, bounds: Floats) -> str | None:
+        """Why gradients from probes may have left an optimizer's result short of an optimum."""
+        sloped = [point for point in self.seen if point.information is not None]
+        if not sloped:
+            return None
+        same = [point for point in sloped if np.array_equal(point.theta, theta)]
+        point = same[-1] if same else self.evaluate(theta, COLOURS)
+        if abs(point.value + least) > _MOST_GAP and -least not in (x.value for x in self.seen):
+            return None  # The optimizer added something of its own, such as a prior.
+        left = abs(_step(point, bounds, _RADIUS)[1])
+        gap = (math.sqrt(left) + math.sqrt(3 * _loss(point, bounds))) ** 2
+        if gap <= _MOST_GAP:
+            return None
+        return (
+            f"the log-likelihood may be {gap:.2g} below its optimum; "
+            "start from the fitted kernel, lower tol or raise alpha"
+        )
 
 
-def by_function(optimizer: Any, evaluate: Evaluate, start: Floats, bounds: Floats) -> Optimum:
-    """The user's optimizer, whose result is judged if it used gradients from probes."""
-    seen: list[Point] = []
-    theta, least = optimizer(partial(_objective, evaluate, seen), start, bounds=bounds)
-    if all(point.information is None for point in seen):
-        return Optimum(theta, -least)
-    same = [p for p in seen if p.information is not None and np.array_equal(p.theta, theta)]
-    return _judged(same[0] if same else evaluate(theta, COLOURS), bounds)
-
-
-def by_scoring(
-    evaluate: Evaluate, start: Floats, bounds: Floats, is_length: Mask, on_sample: Evaluate | None
-) -> Optimum:
+def by_scoring(objective: Objective, start: Floats, bounds: Floats, is_length: Mask) -> Point:
     """L-BFGS-B, and then scoring.
 
     With very many points, the extreme thetas that L-BFGS-B tries cost too much time and memory. It
-    then runs `on_sample`, and its result counts if it beats that of scoring from the start.
+    then runs on a sample, and scoring goes on from its result, unless the start is better.
     """
-    start, colours = np.clip(start, *bounds.T), COLOURS
-    near = _approached(on_sample or evaluate, start, bounds)
-    point = _climbed(evaluate, evaluate(start, colours) if on_sample else near, bounds, colours)
-    if on_sample:
-        point = _or_better(evaluate, point, bounds, [near.theta])
+    evaluate, colours = objective.evaluate, COLOURS
+    start = np.clip(start, *bounds.T)
+    if objective.on_sample:
+        point = _climbed_from_sample(evaluate, objective.on_sample, start, bounds)
+    else:
+        point = _climbed(evaluate, _approached(evaluate, start, bounds), bounds, colours)
     if point.structure > _MOST_STRUCTURE and is_length.any():
         # Wrong lengths give a local optimum that takes the signal for noise.
         others = [
@@ -95,23 +110,31 @@ def by_scoring(
     while _loss(point, bounds) > _MOST_LOSS and colours < _MOST_COLOURS:
         colours *= 4
         point = _climbed(evaluate, evaluate(point.theta, colours), bounds, colours)
-    return _judged(point, bounds)
+    return point
 
 
-def _objective(
-    evaluate: Evaluate, seen: list[Point], theta: Floats, eval_gradient: bool = True
-) -> Any:
-    """The function that scikit-learn gives to an optimizer."""
-    seen.append(point := evaluate(theta, COLOURS if eval_gradient else 0))
-    return (-point.value, -point.gradient) if eval_gradient else -point.value
+def _climbed_from_sample(
+    evaluate: Evaluate, on_sample: Evaluate, start: Floats, bounds: Floats
+) -> Point:
+    """Where scoring leads from the better of `start` and the optimum of a sample."""
+    near = evaluate(_approached(on_sample, start, bounds).theta, COLOURS)
+    if evaluate(start, 0).value > near.value:
+        return _climbed(evaluate, evaluate(start, COLOURS), bounds, COLOURS)
+    point = _climbed(evaluate, near, bounds, COLOURS)
+    if point.structure <= _MOST_STRUCTURE:
+        return point
+    # The sample may be too sparse to show the signal, which the start may still lead to.
+    other = _climbed(evaluate, evaluate(start, COLOURS), bounds, COLOURS)
+    return other if other.value > point.value else point
 
 
 def _approached(evaluate: Evaluate, start: Floats, bounds: Floats) -> Point:
     """The best point that L-BFGS-B finds until it is near an optimum."""
-    seen: list[Point] = []
+    recorded = Objective(evaluate)
+    seen = recorded.seen
 
     def objective(theta: Floats) -> Any:
-        result = _objective(evaluate, seen, theta)
+        result = recorded(theta)
         best = max(seen, key=lambda point: point.value)
         _, gain, is_cut = _step(best, bounds, _RADIUS)
         if gain < (_FLAT if is_cut else _NEAR):
@@ -173,14 +196,3 @@ def _loss(point: Point, bounds: Floats) -> float:
     # However flat a direction is, theta does not move far along it.
     curvature = (point.information + 0.01 * np.eye(len(bounds)))[inside]
     return float(np.linalg.solve(curvature, point.scatter[inside]).trace()) / 2
-
-
-def _judged(point: Point, bounds: Floats) -> Optimum:
-    gap = (
-        math.sqrt(abs(_step(point, bounds, _RADIUS)[1])) + math.sqrt(3 * _loss(point, bounds))
-    ) ** 2
-    doubt = (
-        f"the log-likelihood may be {gap:.2g} below its optimum; "
-        "start from the fitted kernel, lower tol or raise alpha"
-    )
-    return Optimum(point.theta, point.value, None if gap <= _MOST_GAP else doubt)

@@ -118,7 +118,7 @@ def _is_kept(errors: Errors, tol: float, tightens: bool) -> bool:
         error = max(error, errors.plain.error)
     if errors.accepted < math.inf:
         # A better factor cannot make up for what storing K has lost.
-        helps = error <= errors.accepted and tightens and errors.spoils_likelihood
+        helps = error <= errors.accepted and tightens and errors.spoils_likelihood()
         return error <= errors.accepted and not (helps and errors.parts[0] < LIKELIHOOD_LIMIT)
     if not error <= tol / 2:
         message = f"the factor may miss tol={tol:g}: its error measures {error:.1e}"

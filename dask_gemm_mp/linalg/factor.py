@@ -92,17 +92,36 @@ class CholeskyFactor:
         """
         return self._errors.likelihood if self._errors else math.nan
 
-    def logdet(self) -> float:
+    def spoils_likelihood(self, misfit: float = 1.0) -> bool:
+        """Whether ``tol`` may move a log-likelihood by more than 0.01.
+
+        `misfit` is yᵀK⁻¹y / n, which is near 1 for data y that fit the model. Outliers, or a mean
+        that the model lacks, raise it, and the error is then `misfit` times `likelihood_error`.
+
+        Examples
+        --------
+        >>> K = mp.testing.covariance(400, chunks=100, tol=1e-8) + 0.1 * mp.eye(400, chunks=100)
+        >>> F = mp.linalg.cholesky(K)
+        >>> F.spoils_likelihood(), F.spoils_likelihood(misfit=1e8)
+        (False, True)
+        """
+        if not misfit >= 0:
+            raise ValueError(f"misfit is yᵀK⁻¹y / n, so it must be at least 0, not {misfit}")
+        return bool(self._errors and self._errors.spoils_likelihood(max(misfit, 1.0)))
+
+    def logdet(self, misfit: float = 1.0) -> float:
         """The natural logarithm of the determinant of LLᵀ.
 
         Warns
         -----
         AccuracyWarning
-            If `likelihood_error` is past 0.01. It names a ``tol`` that would do.
+            If `spoils_likelihood` is true for `misfit`. It names a ``tol`` that would do.
         """
-        if self._errors and self._errors.spoils_likelihood:
-            message = f"tol may move a log-likelihood by {self.likelihood_error:.2g}"
-            warnings.warn(f"{message}. {self._errors.advice}", AccuracyWarning, stacklevel=2)
+        if self.spoils_likelihood(misfit) and self._errors:
+            misfit = max(misfit, 1.0)
+            message = f"tol may move a log-likelihood by {misfit * self.likelihood_error:.2g}"
+            advice = self._errors.advise(misfit)
+            warnings.warn(f"{message}. {advice}", AccuracyWarning, stacklevel=2)
         return 2 * math.fsum(np.log(np.abs(self._diagonal)))
 
     def solve(self, b: Any, *, rtol: float | None = None) -> Any:

@@ -64,15 +64,15 @@ class Errors:
     def likelihood(self) -> float:
         return math.hypot(*self.parts)
 
-    @property
-    def spoils_likelihood(self) -> bool:
-        """Whether `likelihood` is past the limit. A nugget often shows that it is not, for free."""
+    def spoils_likelihood(self, misfit: float = 1.0) -> bool:
+        """Whether `misfit` times `likelihood` is past the limit. A nugget may deny it for free."""
+        limit = LIKELIHOOD_LIMIT / misfit
         if self.meant and self.meant.nugget and (least := self.meant.nugget[1]):
             own = self.plain.error * 2.0 ** min(self.sizes[0], 1023)
-            small = MARGIN * math.hypot(self.meant.error, own) <= LIKELIHOOD_LIMIT * least
+            small = MARGIN * math.hypot(self.meant.error, own) <= limit * least
             if small and self.diagonal.min(initial=np.inf) >= math.sqrt(_LEAST_PIVOT * least):
                 return False
-        return not self.likelihood <= LIKELIHOOD_LIMIT
+        return not self.likelihood <= limit
 
     @cached_property
     def parts(self) -> tuple[float, float]:
@@ -124,8 +124,8 @@ class Errors:
             return substitution.solve(self.lower, b, (False, True))
 
     @cached_property
-    def advice(self) -> str:
-        """What to do about a spoilt likelihood."""
+    def enough(self) -> float:
+        """A ``tol`` that is small enough for the likelihood of data that fit the model."""
         enough, units = 0.0, self.sizes[1]
         if units is not None:
             enough = AIM / self._inverse_norm(np.sqrt(units.diagonal)) / 2.0**units.log_norm
@@ -133,6 +133,11 @@ class Errors:
         for tol, part in zip((self.stored_with, self.lower.table.tol), self.parts, strict=True):
             if tol and part > AIM:
                 enough = min(enough, tol * AIM / part)
+        return enough
+
+    def advise(self, misfit: float) -> str:
+        """What to do about a spoilt likelihood."""
+        enough = self.enough / misfit
         if not enough >= FINEST_TOL:
             return "Leave out tol, or raise the nugget, as even float64 may lose that much"
         verb = "Store K and factor it" if self.meant else "Factor it"

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -21,13 +22,13 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
-from threadpoolctl import threadpool_limits
 
 from dask_gemm_mp import AccuracyWarning
 from dask_gemm_mp.gaussian_process import (
     GaussianProcessRegressor,
     covariance,
     gradient,
+    prediction,
     regressor,
     search,
 )
@@ -36,28 +37,6 @@ from support import stock_cluster
 
 START = Constant() * Matern() + WhiteKernel()
 FITTED = Constant() * Matern(0.3) + WhiteKernel(0.01)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _one_blas_thread():
-    """On matrices this small, more threads only wait for each other."""
-    with threadpool_limits(1):
-        yield
-
-
-@pytest.fixture
-def tiled(monkeypatch):
-    """Few points take the path of many."""
-    monkeypatch.setattr(covariance, "MOST_UNTILED", 0)
-    monkeypatch.setattr(covariance, "_LEAST_COMPRESSED", 512)
-    monkeypatch.setattr(gradient, "_TILE", 100)
-    monkeypatch.setattr(covariance, "_MOST_UNTILED_ENTRIES", 10_000)
-
-
-@pytest.fixture(params=["dense", "tiled"])
-def either(request):
-    if request.param == "tiled":
-        request.getfixturevalue("tiled")
 
 
 def data(n, dimension=2, targets=None, frequency=5):
@@ -133,7 +112,7 @@ def test_attributes_and_predictions_are_in_the_users_order(either, targets, norm
     kernel = 2 * (Matern([0.3, 0.6]) + WhiteKernel(0.01)) * kernels.DotProduct()
     options = {"alpha": np.linspace(0, 0.1, 600), "optimizer": None, "normalize_y": normalize}
     ours, theirs = both(x, y, kernel, **options)
-    assert "L_" not in dict(inspect.getmembers(ours))
+    assert ("L_" in dict(inspect.getmembers(ours))) == (either == "dense")
     for name in ("X_train_", "y_train_", "alpha_", "L_", "log_marginal_likelihood_value_"):
         assert_allclose(getattr(ours, name), getattr(theirs, name), 0, 1e-3, strict=True)
     for count in (1, 40):
@@ -144,7 +123,7 @@ def test_attributes_and_predictions_are_in_the_users_order(either, targets, norm
 
 
 def test_deviations_at_many_points_come_in_batches(either, monkeypatch):
-    monkeypatch.setattr(covariance, "_BATCH_ENTRIES", 1)
+    monkeypatch.setattr(prediction, "_BATCH_ENTRIES", 1)
     ours, theirs = both(*data(600, targets=1), FITTED, optimizer=None, normalize_y=True)
     new = data(2100)[0]
     assert_allclose(
@@ -157,12 +136,12 @@ def test_the_gradient_is_within_its_stated_error(tiled, targets):
     ours, theirs = both(*data(600, targets=targets), FITTED + Constant(0.1), optimizer=None)
     theta = ours.kernel_.theta + 0.3
     value, exact = theirs.log_marginal_likelihood(theta, True)
-    point = ours._evaluate(theta, gradient.COLOURS)
+    point = ours._trials_from(theta)(theta, gradient.COLOURS)
     assert point.value == pytest.approx(value, abs=0.01)
     errors = np.sqrt(point.scatter.diagonal())
     assert (abs(point.gradient - exact) < 4 * errors).all()
     assert (errors**2 < (targets or 1) * point.information.diagonal() / 16)[:3].all()
-    assert_allclose(ours._evaluate(theta, 600).gradient, exact, rtol=1e-4)
+    assert_allclose(ours._trials_from(theta)(theta, 600).gradient, exact, rtol=1e-4)
     assert_allclose(ours.log_marginal_likelihood(theta, True)[1], point.gradient)
 
 
@@ -172,7 +151,9 @@ def test_the_information_is_that_of_its_formula(tiled):
     k, d = FITTED(x, eval_gradient=True)
     products = np.einsum("ijp,jt->tip", d, np.linalg.solve(k, y))
     expected = sum(p.T @ np.linalg.solve(k, p) for p in products) / 2
-    assert_allclose(model._evaluate(FITTED.theta, 2).information, expected, rtol=1e-3)
+    assert_allclose(
+        model._trials_from(FITTED.theta)(FITTED.theta, 2).information, expected, rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -240,6 +221,34 @@ def test_an_optimizer_of_the_user_is_judged(tiled):
     assert_allclose(ours.kernel_.theta, theirs.kernel_.theta, atol=1e-4)
 
 
+def test_an_optimizer_of_the_user_may_take_finite_differences(tiled):
+    def differences(objective, theta, bounds):
+        value = partial(objective, eval_gradient=False)
+        slopes.append(scipy.optimize.approx_fprime(theta, value))
+        return theta, value(theta)
+
+    slopes = []
+    ours, _ = both(*data(600), Matern(0.3), alpha=0.01, optimizer=differences)
+    assert ours._covariance.factor.L.tol == 1e-8
+    assert_allclose(*slopes, rtol=1e-3)
+
+
+def test_a_trial_far_below_an_earlier_one_is_not_tightened(tiled):
+    x, y = data(600)
+    for rival, is_tightened in [(-np.inf, True), (0.0, False)]:
+        matrix = covariance.Covariance(FITTED, x, 0.0, covariance.order_for(FITTED, x), 1e-8)
+        matrix.whiten(1e4 * y, rival)
+        assert (matrix.factor.L.tol != 1e-8) == is_tightened
+
+
+def test_the_default_tol_tightens_where_there_is_no_noise(tiled):
+    x = data(600)[0]
+    ours, theirs = both(x, np.sin(5 * x[:, 0]), Matern(1.0), alpha=0, optimizer=None)
+    assert ours.log_marginal_likelihood() == pytest.approx(
+        theirs.log_marginal_likelihood(), abs=0.01
+    )
+
+
 def test_a_bound_warns_once(tiled):
     kernel = Matern(0.5, (0.5, 0.5)) + WhiteKernel(1, (0.5, 2))
     with pytest.warns(ConvergenceWarning, match="close to the specified lower") as caught:
@@ -282,7 +291,7 @@ def test_words_as_points(either):
     assert_allclose(found, exact, rtol=0.1)
 
 
-def test_data_frames_of_float32(either):
+def test_data_frames_of_float32(tiled):
     x, y = (values.astype(np.float32) for values in data(300))
     frame, kernel = (
         pd.DataFrame(x, columns=["u", "v"]),
@@ -342,15 +351,16 @@ def test_a_model_outlives_its_cluster(tiled):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"alpha": np.ones(3)}, "one for each of 20 points"),
+        ({"alpha": np.ones(3)}, "same number of entries as y"),
         ({"alpha": -np.ones(20)}, "at least 0"),
-        ({"n_targets": 2}, "n_targets is 2"),
+        ({"alpha": np.ones((20, 1))}, "1-D"),
+        ({"n_targets": 2}, "n_targets.* 2"),
         ({"tol": -1}, "tol"),
         ({"optimizer": "newton"}, "optimizer"),
-        ({"kernel": RBF(1, (1, np.inf)), "n_restarts_optimizer": 1}, "must be finite"),
+        ({"kernel": RBF(1, (1, np.inf)), "n_restarts_optimizer": 1}, "bounds are finite"),
     ],
 )
-def test_bad_parameters(options, message):
+def test_bad_parameters(either, options, message):
     with pytest.raises(ValueError, match=message):
         GaussianProcessRegressor(**options).fit(*data(20))
 
@@ -359,7 +369,7 @@ def test_a_singular_matrix(either):
     x, y = np.zeros((20, 1)), np.arange(20.0)
     model = GaussianProcessRegressor(RBF() + WhiteKernel(), alpha=0, optimizer=None).fit(x, y)
     assert model.log_marginal_likelihood([0, -800]) == -np.inf
-    with pytest.raises(np.linalg.LinAlgError, match="raise alpha"):
+    with pytest.raises(np.linalg.LinAlgError, match="alpha"):
         model.set_params(kernel=RBF(), optimizer="fmin_l_bfgs_b").fit(x, y)
     with pytest.raises(NotFittedError):
         model.predict(x)

@@ -146,6 +146,25 @@ def test_the_warning_names_a_tol_that_does(stored, client):
     assert again.error < 0.01
 
 
+def test_data_far_from_the_model_warn_and_name_a_tol_that_does():
+    y = np.where(np.arange(N) % 80 == 0, -999.0, 0.0)
+    squares = y @ np.linalg.solve(EASY, y)
+
+    def factor(tol):
+        return cholesky(mp.from_kernel(ROUGH, X, chunks=CHUNKS, nugget=0.01, tol=tol))
+
+    first = factor(1e-6)
+    assert not first.spoils_likelihood()
+    assert abs(y @ first.solve(y) - squares) / 2 > 0.01
+    with pytest.warns(mp.AccuracyWarning, match="log-likelihood") as caught:
+        first.logdet(misfit=squares / N)
+    again = factor(likelihoods.Outcome(0, 0, str(caught[0].message)).advised)
+    assert not again.spoils_likelihood(squares / N)
+    assert abs(y @ again.solve(y) - squares) / 2 < 0.01
+    with pytest.raises(ValueError, match="misfit"):
+        first.logdet(misfit=np.nan)
+
+
 def test_the_error_of_a_sum_that_is_indefinite_does_not_advise_a_sum():
     k = mp.from_kernel(SMOOTH, X, chunks=CHUNKS, tol=1e-5) + 1e-6 * mp.eye(N)
     with pytest.raises(np.linalg.LinAlgError, match="tol=1e-05 may be the cause") as caught:

@@ -1,0 +1,78 @@
+"""`Cross`: the covariances between new points and training points, and what they predict."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from sklearn.gaussian_process.kernels import Kernel
+
+from dask_gemm_mp.array.kernel_matrices import from_kernel
+from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.gaussian_process import tiling
+from dask_gemm_mp.gaussian_process.covariance import Covariance
+from dask_gemm_mp.linalg.gemm import gemm
+
+#: Up to this many covariances, one call of the kernel in this process is faster than tasks.
+_MOST_UNTILED_ENTRIES = 2**20
+#: Variances take this many covariances at a time, or else two panels of new points.
+_BATCH_ENTRIES, _PANEL = 2**24, 512
+
+
+class Cross:
+    """kernel(new, points): in tiles if it is large and they can express it, or else one array."""
+
+    def __init__(self, kernel: Kernel, new: Any, points: Any) -> None:
+        self.new, self._points = tiling.widen(kernel, new), tiling.widen(kernel, points)
+        self._kernel = tiling.Portable(kernel)
+        self._dense = None if self._suits_tiles() else kernel(self.new, self._points)
+
+    def _suits_tiles(self) -> bool:
+        shape = len(self.new), len(self._points)
+        if shape[0] * shape[1] <= _MOST_UNTILED_ENTRIES:
+            return False
+        try:
+            tiling.check_cross(self._kernel.kernel, self.new, self._points)
+        except tiling.Untileable as reason:
+            tiling.check_dense_fits(reason, shape)
+            return False
+        return True
+
+    def multiply(self, weights: Floats) -> Any:
+        """kernel(new, points) @ weights."""
+        if self._dense is not None:
+            return self._dense @ weights
+        return from_kernel(self._kernel, self.new, self._points, _PANEL).matmat(weights)
+
+    def explain_variances(self, covariance: Covariance) -> Floats:
+        """By how much the training points reduce the variance at each new point."""
+        size = _PANEL * max(_BATCH_ENTRIES // len(self._points) // _PANEL, 2)
+        variances = np.empty(len(self.new))
+        for start in range(0, len(self.new), size):
+            batch = slice(start, start + size)
+            variances[batch] = np.asarray((self._whiten(covariance, batch) ** 2).sum(0))
+        return variances
+
+    def explain_covariance(self, covariance: Covariance) -> Floats:
+        """Likewise for each pair of new points."""
+        white = self._whiten(covariance, slice(None))
+        return np.asarray(gemm(white.T, white) if self._dense is None else white.T @ white)
+
+    def _whiten(self, covariance: Covariance, batch: slice) -> Any:
+        """L⁻¹·kernel(points, new[batch]), which is a dask array if it comes from tiles."""
+        order = covariance.order
+        if len(order) != len(self._points):
+            raise ValueError(
+                f"X_train_ has {len(self._points)} points, but the model was fitted to "
+                f"{len(order)}; set L_ too, or fit again"
+            )
+        if self._dense is None:
+            factor = covariance.factor
+            chunks = factor.L.chunks[0], _PANEL
+            tiles = from_kernel(self._kernel, self._points[order], self.new[batch], chunks)
+            return factor.solve_triangular(tiles.to_dask())
+        columns = np.asarray(self._dense[batch][:, order].T, np.float64)
+        if (lower := covariance.local_factor) is None:
+            return covariance.factor.solve_triangular(columns)
+        return scipy.linalg.solve_triangular(lower, columns, lower=True, check_finite=False)

@@ -1,0 +1,54 @@
+"""`Trials`: the log-likelihoods of one set of data, and their slopes, as theta changes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from sklearn.gaussian_process.kernels import Kernel
+
+from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.gaussian_process.covariance import Covariance
+from dask_gemm_mp.gaussian_process.gradient import slope
+from dask_gemm_mp.gaussian_process.search import Point
+
+
+@dataclass
+class Trials:
+    """Evaluates the points in `order`. One that is far below an earlier one is less accurate."""
+
+    kernel: Kernel
+    points: Any
+    targets: Floats
+    alpha: Any
+    order: Any
+    tol: float | None
+    verbose: bool
+    #: Whether a `tol` that is too loose gives a warning. In a fit, only the fitted model does.
+    warns: bool = False
+    _best: float = field(default=-math.inf, init=False)
+
+    def __call__(self, theta: Floats, colours: int) -> Point:
+        """The log-likelihood at `theta`, and unless `colours` is 0 its slope."""
+        theta = np.array(theta, np.float64)
+        kernel = self.kernel.clone_with_theta(theta)
+        try:
+            with np.errstate(all="ignore"):
+                covariance = Covariance(kernel, self.points, self.alpha, self.order, self.tol)
+                white, value = covariance.whiten(self.targets, self._best)
+        except np.linalg.LinAlgError:
+            value = -math.inf
+        self._best = max(self._best, value)
+        if self.verbose:
+            report(kernel, value, len(self.order))
+        if self.warns and math.isfinite(value):
+            covariance.warn_if_inaccurate()
+        if not (colours and theta.size and math.isfinite(value)):
+            return Point(theta, value, np.zeros_like(theta))
+        return Point(theta, value, *slope(covariance, white, colours))
+
+
+def report(kernel: Kernel, value: float, count: int) -> None:
+    print(f"{count} points: log-likelihood {value:.3f} at {kernel}", flush=True)
