@@ -232,7 +232,8 @@ class _Builder:
         tolerance = self.schedule.choice.tolerance
         if tolerance is None or tolerance.log_weights is None:
             return 1.0
-        return np.exp2(tolerance.log_weights[span.entries()])[:, None]
+        weights: Floats = np.exp2(tolerance.log_weights[span.entries()])
+        return weights[:, None]
 
     def _output(self, output: Output) -> Key:
         schedule, block = self.schedule, output.block

@@ -217,8 +217,8 @@ def _audit_group(
     if worst + least * math.sqrt(result.size) <= allowed < math.inf:
         return
 
-    omega = np.random.default_rng(probes.RESULT_SEED).normal(size=(b.shape[-1], probes.COUNT))
-    omega = omega.astype(np.longdouble) / math.sqrt(probes.COUNT)
+    draws = np.random.default_rng(probes.RESULT_SEED).normal(size=(b.shape[-1], probes.COUNT))
+    omega = draws.astype(np.longdouble) / math.sqrt(probes.COUNT)
     exact = alpha * (a @ (b @ omega))
     if c is not None:
         exact = exact + beta * (c @ omega)
