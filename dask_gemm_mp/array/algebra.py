@@ -125,14 +125,16 @@ def _add(name: str, left: LazyMatrix, right: LazyMatrix) -> LazyMatrix:
     exact = [x for x in (left, right) if x.table.tol is None]
     if len(exact) == 1 and _is_sparse(exact[0].table):
         # The sum can stay as compact as the other term, which is worth a pass to find the norms.
-        left, right = _with_norm(left), _with_norm(right)
-    tol = tol_of_sum([Summand(x.table.tol, x.table.log_norm, x.dtype) for x in (left, right)])
+        (left, first_term), (right, second_term) = _measure(left), _measure(right)
+    else:
+        first_term, second_term = _summand(left), _summand(right)
+    tol = tol_of_sum([first_term, second_term])
     result = _elementwise(name, left, right, tol)
     meant = of_sum(left, 1.0 if name == "add" else -1.0, right, tol or 0.0)
     first, second = left.table.log_norm, right.table.log_norm
     if first is not None and second is not None:
         table = replace(result.table, log_size=float(np.logaddexp2(first, second)))
-    elif any(x.table.log_norm != -np.inf for x in exact) and _is_full_width(result):
+    elif any(_is_dense(x.table) for x in exact) and _is_full_width(result):
         table = replace(result.table, tol=None)
     else:
         table = result.table
@@ -145,22 +147,42 @@ def _is_sparse(table: TileTable) -> bool:
     return bool(zero.any() and not zero.all())
 
 
+def _is_dense(table: TileTable) -> bool:
+    return bool((table.codes != ZERO.code).all()) and not table.may_have_factors
+
+
 def _is_full_width(matrix: LazyMatrix) -> bool:
-    """Whether all tiles are dense and in its dtype, so that no ``tol`` need protect later work."""
-    in_dtype = matrix.table.codes == exact_format(matrix.dtype).code
-    return bool(in_dtype.all()) and not matrix.table.may_have_factors
+    """Whether all tiles are in its dtype, so that no ``tol`` need protect later work."""
+    return bool((matrix.table.codes == exact_format(matrix.dtype).code).all())
 
 
-def _with_norm(matrix: LazyMatrix) -> LazyMatrix:
-    """`matrix` with a known norm, if it is finite. This blocks if that must be measured."""
+def _summand(matrix: LazyMatrix) -> Summand:
+    return Summand(matrix.table.tol, matrix.table.log_norm, matrix.dtype)
+
+
+def _measure(matrix: LazyMatrix) -> tuple[LazyMatrix, Summand]:
+    """`matrix` with its norm, if that is finite, and how it counts in a sum. This may block.
+
+    An exact diagonal counts as if all of its entries were the median one. A few very noisy points
+    would otherwise keep the whole Cholesky factor of the sum from being compressed.
+    """
     if matrix.table.log_norm is not None or matrix.table.norms is not None:
-        return matrix
+        return matrix, _summand(matrix)
     if matrix.fits:
         matrix = held(matrix)
     norms = blockwise.per_tile(matrix, blockwise.map_blocks(matrix, "norms", probes.tile_norms))
     if np.isnan(norms).any():
-        return matrix
-    return replace(matrix, table=replace(matrix.table, log_size=log2_total(norms)))
+        return matrix, _summand(matrix)
+    matrix = replace(matrix, table=replace(matrix.table, log_size=log2_total(norms)))
+    summand = _summand(matrix)
+    off_diagonal = norms[diagonal_entries(matrix.chunks) == 0]
+    if summand.tol is None and norms.max() > -np.inf and (off_diagonal == -np.inf).all():
+        parts = list(blockwise.map_blocks(matrix, "diagonal", arithmetic.nonzero_diagonal).values())
+        if all(part is not None for part in parts):
+            entries = np.concatenate(parts)
+            log_norm = math.log2(np.median(entries)) + math.log2(len(entries)) / 2
+            summand = summand._replace(log_norm=log_norm)
+    return matrix, summand
 
 
 def _elementwise(

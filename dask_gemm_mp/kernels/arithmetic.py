@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.devices import Mask
+from dask_gemm_mp.devices import Floats, Mask, move
 from dask_gemm_mp.formats import FLOAT32, FORMATS, WIDER, ZERO, Codes
 from dask_gemm_mp.kernels.thin_sum import ThinSum
 from dask_gemm_mp.placement import Ints
@@ -44,6 +44,19 @@ def tile_norms(block: Block, wanted: Mask, dtype: np.dtype[Any]) -> list[float]:
     tiles = (block.tiles.get(block.region.index((r, c))) for r, c in np.argwhere(wanted).tolist())
     norms = (tile.log2_norm() for tile in tiles if tile is not None and all(tile.shape))
     return [norm for norm in norms if norm < np.finfo(dtype).maxexp]
+
+
+def nonzero_diagonal(block: Block) -> Floats | None:
+    """The magnitudes of the block's nonzero entries; None unless all are on the main diagonal."""
+    found, region = [np.zeros(0)], block.region
+    for at, index in region:
+        if index in block.tiles:
+            values = move(block.tiles[index].values(), "cpu")
+            diagonal = values.diagonal(region.rows.starts[at[0]] - region.cols.starts[at[1]])
+            if np.count_nonzero(values) > np.count_nonzero(diagonal):
+                return None
+            found.append(np.abs(diagonal[diagonal != 0]))
+    return np.concatenate(found)
 
 
 def allowance(tol: float, entries: int, norms: Sequence[list[float]]) -> Allowance:

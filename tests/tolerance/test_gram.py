@@ -53,6 +53,15 @@ def test_a_gram_matrix_of_factors():
     assert error_in_units(mp.gemm(a.T, a, tol=1e-4), stored.T @ stored) <= 1e-4
 
 
+@pytest.mark.parametrize("units", ["mild", "graded", "one small"])
+@pytest.mark.parametrize("tol", [1e-2, 1e-6])
+def test_a_gpus_narrow_methods_are_checked_in_units(cupy, units, tol):
+    x = normal(100, 128) * UNITS[units]
+    a = mp.asarray(x, 64)
+    gram = mp.gemm(a.T, a, tol=tol, device="gpu").compute()
+    assert error_in_units(gram, x.T @ x) <= tol
+
+
 def test_a_variable_that_is_zero_asks_for_nothing():
     x = normal(500, 128) * (np.arange(128) != 3)
     assert not mp.plan(x.T, x, tol=1e-4).flops.get("float64")
