@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Mapping
-from typing import Any
 
 from distributed import Client
 
@@ -17,12 +15,8 @@ def check_cluster(client: Client) -> None:
         client.run_on_scheduler(*call)
     except ImportError as error:
         raise _missing("the scheduler", error) from error
-    check_answers(client.run(*call, on_error="return"))
-
-
-def check_answers(answers: Mapping[str, Any]) -> None:
-    """Raise if a worker answered with an `ImportError`. Other errors come from lost workers."""
-    for address, answer in answers.items():
+    # Other errors come from workers that have just gone.
+    for address, answer in client.run(*call, on_error="return").items():
         if isinstance(answer, ImportError):
             raise _missing(f"the worker {address}", answer) from answer
 
