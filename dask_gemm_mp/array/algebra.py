@@ -64,10 +64,10 @@ def from_source(
         return blueprint.from_recipe(source.prefix, source.token, source.recipe(table.codes))
 
     if precision is not None:
-        return loaded(TileTable(chunks, maps.resolve(precision, shape, seed)))
+        return loaded(TileTable(chunks, maps.resolve(precision, shape, seed), named=True))
     exact = loaded(TileTable(chunks, source.exact_codes(shape)))
     if tol is None:
-        return exact
+        return exact.with_table(largest_integer=source.largest_integer)
     return fitted(exact, tol, lambda codes: loaded(TileTable(chunks, codes)))
 
 
@@ -76,9 +76,11 @@ def converted(
 ) -> LazyMatrix:
     """`matrix` in the formats of `precision`, or as `tol` needs."""
     if (tol := check_tol(tol, precision=precision)) is not None:
-        return fitted(held(matrix) if matrix.fits else matrix, tol)
+        result = fitted(held(matrix) if matrix.fits else matrix, tol)
+        return result.with_table(named=False, largest_integer=None)
     codes = maps.resolve(precision, matrix.table.codes.shape, seed)
-    return in_formats(matrix, TileTable(matrix.chunks, codes).following(matrix.table))
+    result = in_formats(matrix, TileTable(matrix.chunks, codes).following(matrix.table))
+    return result.with_table(named=True, largest_integer=None)
 
 
 def without_empty_tiles(matrix: LazyMatrix, given: Any) -> LazyMatrix:

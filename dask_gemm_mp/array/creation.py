@@ -19,6 +19,7 @@ from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.array.tiling import resolve_chunks
 from dask_gemm_mp.formats import FLOAT64, ZERO, exact_format
 from dask_gemm_mp.graph.recipes import Source
+from dask_gemm_mp.kernels.integers import largest_integer
 from dask_gemm_mp.tile.table import diagonal_entries
 
 
@@ -82,6 +83,7 @@ def from_function(
     fmt = exact_format(np.dtype(dtype), narrow=precision is not None)
     copy = CopiedFunction(f, "f")
     source = Source("from_function", tokenize(copy.token, fmt.name), fmt, copy)
+    source = replace(source, largest_integer=largest_integer(np.dtype(dtype)))
     tiles = resolve_chunks(chunks, shape, tol is not None)
     return MixedArray(from_source(source, tiles, precision, tol, seed))
 
@@ -131,8 +133,10 @@ def eye(
     with np.errstate(divide="ignore"):
         norms = np.log2(ones * (codes != ZERO.code)) / 2
     matrix = from_source(source, tiles, maps.from_codes(codes))
+    named = precision is not None
+    largest = None if named or np.dtype(dtype).kind not in "biu" else 1
     return MixedArray(
-        replace(matrix, table=replace(matrix.table, norms=norms, structure="diagonal"))
+        matrix.with_table(norms=norms, structure="diagonal", named=named, largest_integer=largest)
     )
 
 

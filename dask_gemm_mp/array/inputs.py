@@ -19,6 +19,7 @@ from dask_gemm_mp.array.tiling import rechunked, resolve_chunks
 from dask_gemm_mp.formats import exact_format
 from dask_gemm_mp.graph.matrix import LazyMatrix
 from dask_gemm_mp.graph.recipes import Source, SparseEntries
+from dask_gemm_mp.kernels.integers import largest_integer
 from dask_gemm_mp.kernels.loading import check_integers, check_unmasked
 from dask_gemm_mp.runtime.collection import sample_of
 from dask_gemm_mp.runtime.workers import live_client
@@ -161,7 +162,9 @@ def to_matrix(
         small = isinstance(x, np.ndarray) and x.nbytes <= _HASHED_BYTES
         # Dask's own tokens do not tell the float8 dtypes apart.
         token = tokenize(x.tobytes(), x.shape, str(x.dtype)) if small else uuid.uuid4().hex
-    source = Source("asarray", token, fmt, data, devices.device_of(sample))
+    source = Source(
+        "asarray", token, fmt, data, devices.device_of(sample), largest_integer(x.dtype, x)
+    )
     return from_source(source, tiles, precision, tol, seed)
 
 

@@ -19,6 +19,7 @@ from dask_gemm_mp import devices, maps
 from dask_gemm_mp.array import algebra, protocols, tiling
 from dask_gemm_mp.array.delegation import LikeDaskArray
 from dask_gemm_mp.array.inputs import array_like, to_matrix
+from dask_gemm_mp.array.integers import may_overflow
 from dask_gemm_mp.array.labels import UNLABELLED, Labels, align_for_product, matched_axes
 from dask_gemm_mp.array.operators import UFUNCS, arithmetic
 from dask_gemm_mp.graph import outputs, vectors
@@ -230,7 +231,8 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         """The rows in another order. Tiles then mix their rows, so all get `dtype`'s format."""
         rows, columns = self._labels
         values = self.to_dask()[order].rechunk(self.chunks)
-        return MixedArray(to_matrix(values), (rows and tuple(rows[n] for n in order), columns))
+        matrix = to_matrix(values).with_table(largest_integer=self._matrix.table.largest_integer)
+        return MixedArray(matrix, (rows and tuple(rows[n] for n in order), columns))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Assign as to a dask array. Every tile then has the format of `dtype`."""
@@ -317,6 +319,8 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         values = np.asarray(x if isinstance(x, MixedArray) else devices.move(array_like(x), "cpu"))
         if values.ndim not in (1, 2) or len(values) != self.shape[1]:
             raise ValueError(f"cannot multiply shapes {self.shape} and {values.shape}")
+        if may_overflow(self._matrix, values):
+            return (self @ values).compute()  # type: ignore[no-any-return]
         columns = (values[:, None] if values.ndim == 1 else values).astype(np.float64)
         result = vectors.apply(self._on_all_workers(), columns)
         result = result.reshape(len(self), *values.shape[1:])

@@ -9,6 +9,7 @@ import numpy as np
 
 from dask_gemm_mp.array import algebra, protocols, tiling
 from dask_gemm_mp.array.inputs import array_like, is_complex, to_matrix
+from dask_gemm_mp.array.integers import with_integer_bound
 from dask_gemm_mp.array.labels import labels_of, matched_axes
 from dask_gemm_mp.array.scaled import Scale, is_scale, scaled
 from dask_gemm_mp.devices import scalar
@@ -34,9 +35,11 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
         name == "truediv" and scalars[1] is not None
     ):
         x, y = (v._matrix if s is None else s for v, s in zip((left, right), scalars, strict=True))
-        return kind(
-            algebra.elementwise(name, x, y), labels_of(left if scalars[0] is None else right)
-        )
+        number, array = (right, left) if scalars[0] is None else (left, right)
+        result = algebra.elementwise(name, x, y)
+        result = with_integer_bound(name, result, array._matrix, scalar(number))
+        result = result.with_table(named=array._matrix.table.named)
+        return kind(result, labels_of(array))
     if any(is_complex(x) for x in (left, right)):
         return UFUNCS[name](*protocols.as_dask((left, right)))
     matrix, other = (left, right) if isinstance(left, kind) else (right, left)
@@ -57,4 +60,5 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
     operands = [to_matrix(x, chunks) for x in sides]
     if has_factors:  # They do not survive a sum with dense zeros.
         operands = list(map(algebra.without_empty_tiles, operands, sides))
-    return kind(algebra.elementwise(name, *operands), labels)
+    result = with_integer_bound(name, algebra.elementwise(name, *operands), *operands)
+    return kind(result.with_table(named=all(x.table.named for x in operands)), labels)

@@ -215,6 +215,7 @@ def _retiled_table(
         joins = thin & ~single & (codes != ZERO.code) & (np.minimum.outer(*chunks) >= LEAST_SIDE)
         table = replace(table, exact=not joins.any())
     table = replace(table, exact=table.exact and old.exact)
+    table = replace(table, named=old.named, largest_integer=old.largest_integer)
     stays = rows == cols if old.structure == "symmetric" else in_place
     return table.following(old) if stays else table
 

@@ -95,6 +95,10 @@ class LazyMatrix(Matrix):
         remade = place.from_recipe(self.prefix, self.name, self.recipe)
         return replace(remade, scales=self.scales, meant=self.meant)
 
+    def with_table(self, **facts: Any) -> LazyMatrix:
+        """The same blocks, with other facts about them."""
+        return replace(self, table=replace(self.table, **facts))
+
     def meaning(self, meant: Meant | None) -> LazyMatrix:
         return replace(self, meant=meant)
 

@@ -83,6 +83,8 @@ class Source:
     data: TileFunction | da.Array | SparseEntries | Any
     device: str = "auto"
     cheap: bool = False  #: Whether `data` is a function that is known to be quick.
+    #: If its values are integers, a bound on their magnitude.
+    largest_integer: int | None = None
 
     def exact_codes(self, shape: tuple[int, int]) -> Codes:
         """The map that keeps its values, for `shape` tiles."""

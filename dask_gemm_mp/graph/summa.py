@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,14 @@ from dask_gemm_mp.graph.probing import audit
 from dask_gemm_mp.kernels import blocks
 from dask_gemm_mp.kernels.check import Budget
 from dask_gemm_mp.kernels.finishing import finish
+from dask_gemm_mp.kernels.integers import LARGEST_EXACT
 from dask_gemm_mp.kernels.methods import NAN_CHECK, methods_in
 from dask_gemm_mp.kernels.sums import Finish
 from dask_gemm_mp.kernels.update import Work, update, update_and_finish
 from dask_gemm_mp.planning import cubes
 from dask_gemm_mp.planning.fingerprint import fingerprint
 from dask_gemm_mp.planning.problem import A, B, C
-from dask_gemm_mp.planning.rules import is_exact
+from dask_gemm_mp.planning.rules import has_named_map, is_exact
 from dask_gemm_mp.planning.schedule import OPENING, Output, Panel, Reads, Round, Schedule, Tiles
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.runtime.workers import Workers
@@ -69,6 +71,7 @@ class _Builder:
         problem, choice = schedule.problem, schedule.choice
         self.dtype = FLOAT64.dtype if choice.wide else problem.dtype
         self.exact = is_exact(problem, choice)
+        self.may_overflow = (problem.integer_bound or 0) > LARGEST_EXACT
         threads = workers.machine.threads
         chains = sum(threads if c.threaded else 1 for o in schedule.outputs for c in o.chains)
         token, concurrent = fingerprint(schedule), max(1, min(workers.concurrent, chains))
@@ -113,6 +116,9 @@ class _Builder:
             exact=self.exact,
             log_size=choice.log_size,
         )
+        table = replace(table, named=has_named_map(schedule.problem))
+        if (bound := schedule.problem.integer_bound) is not None:
+            table = replace(table, largest_integer=min(bound, LARGEST_EXACT))
         blueprint = Blueprint(table, self.dtype, layout, layer.workers)
         return blueprint.holding(f"gemm-{layer.token}", layer, keys)
 
@@ -243,6 +249,7 @@ class _Builder:
         per_entry = schedule.choice.tolerance.per_entry if schedule.choice.tolerance else 0.0
         weights = problem.alpha, problem.beta
         spec = Finish(region, codes, self.dtype, *weights, symmetric, self.exact, per_entry)
+        spec = replace(spec, may_overflow=self.may_overflow)
         addend = self._operand(C, output.c, region.rows, (region.cols,))
         if not output.needs_sum:
             return self._chain(output, 0, spec, (update_and_finish, spec, addend)).key
@@ -278,6 +285,7 @@ class _Builder:
                     budgets[number], tolerance.scales[:2], tolerance.log_cutoff, weights
                 )
             work = Work(region, steps, methods, symmetric, budget, chain.threaded, rivals, narrow)
+            work = replace(work, may_overflow=self.may_overflow)
             head = last if number == len(chain.updates) - 1 else (update,)
             a = self._operand(A, step.a, region.rows, steps)
             b = self._operand(B, step.b, region.cols, steps)

@@ -11,7 +11,7 @@ import numpy as np
 from dask_gemm_mp import parallel
 from dask_gemm_mp.devices import Mask, library
 from dask_gemm_mp.formats import FLOAT64, FORMATS
-from dask_gemm_mp.kernels import backend
+from dask_gemm_mp.kernels import backend, integers
 from dask_gemm_mp.kernels.sums import Finish, Sums, Term, sum_format
 from dask_gemm_mp.kernels.thin_sum import ThinSum
 from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile, scaling
@@ -44,6 +44,9 @@ def finish(
     """α(Σ sums + Σ partials) + βC, in the result's formats, and in the homes of `sums` if given."""
     region, wide = spec.region, spec.codes == FLOAT64.code
     terms, c = _terms(region, spec.alpha, partials, sums), Block.gather(region, c_blocks)
+    if spec.may_overflow and not sums:  # An update that has `sums` has checked all of the terms.
+        summands = [(spec.alpha, [partial]) for partial in partials]
+        integers.check_sum(lambda: [*summands, (spec.beta, [c])])
     find_gpu_extents(() if wide.all() else c.tiles.values())
     added = {at for at, index in region if index in c.tiles}
     for at in added:

@@ -102,6 +102,8 @@ class Finish:
     exact: bool = True
     #: The error that compressing a tile may add, in root mean square over its entries; 0 for none.
     per_entry: float = 0.0
+    #: Whether it sums integers that might pass 2⁵³, which is then an error.
+    may_overflow: bool = False
 
 
 def sum_format(terms: Sequence[Term]) -> Format:

@@ -14,7 +14,7 @@ import numpy as np
 from dask_gemm_mp import parallel
 from dask_gemm_mp.devices import Floats, Mask
 from dask_gemm_mp.formats import FLOAT32, ZERO, Codes
-from dask_gemm_mp.kernels import backend
+from dask_gemm_mp.kernels import backend, integers
 from dask_gemm_mp.kernels.check import Budget, Check
 from dask_gemm_mp.kernels.finishing import finish, partial_sum
 from dask_gemm_mp.kernels.method import Method, Step
@@ -48,6 +48,8 @@ class Work:
     rivals: Codes | None = None
     #: Whether the result is float32, so that no direction of a compressed sum may be wider.
     narrow: bool = False
+    #: Whether it sums integers that might pass 2⁵³, which is then an error.
+    may_overflow: bool = False
 
 
 def update(work: Work, a: Tiles, b: Tiles, earlier: Block | None, gate: object = None) -> Block:
@@ -56,6 +58,8 @@ def update(work: Work, a: Tiles, b: Tiles, earlier: Block | None, gate: object =
     `gate` is not read. As an argument, it makes Dask wait for that task.
     """
     with _resources(work):
+        if work.may_overflow:
+            integers.check_sum(lambda: _summands(work, a, b, earlier, 1.0))
         codes = _expected_formats(work, earlier) * _dense_tiles(work, earlier)
         sums, earlier, residual = _products(work, a, b, earlier, codes)
         return replace(partial_sum(sums, earlier), residual=residual)
@@ -72,11 +76,26 @@ def update_and_finish(
 ) -> Block:
     """The last `update` of a block that has only one chain."""
     with _resources(work):
+        if work.may_overflow:
+            addend = spec.beta, [Block.gather(work.region, c)]
+            integers.check_sum(
+                lambda: itertools.chain(_summands(work, a, b, earlier, spec.alpha), [addend])
+            )
         dense = spec.exact or _dense_tiles(work, earlier, Block.gather(work.region, c))
         codes = spec.codes * dense
         codes = np.maximum(codes, codes.T) if spec.symmetric else codes
         sums, earlier, _ = _products(work, a, b, earlier, codes)
         return finish(spec, [earlier] if earlier else [], c, sums)
+
+
+def _summands(
+    work: Work, a: Tiles, b: Tiles, earlier: Block | None, weight: float
+) -> Iterator[integers.Summand]:
+    for steps in _groups(work, a, b):
+        for left, right, _ in steps:
+            yield weight, [left, right]
+    if earlier:
+        yield weight, [earlier]
 
 
 @contextmanager

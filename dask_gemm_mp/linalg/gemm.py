@@ -68,8 +68,9 @@ def gemm(
     alpha, beta
         With ``alpha=0`` A and B are never read, and with ``beta=0`` C is not.
     precision
-        The result's map, in any form that `asarray` takes. By default it is C's or, without C,
-        for each tile the widest format in its row of A and column of B, and float32 at least.
+        The result's map, in any form that `asarray` takes. By default it is the map that was named
+        for C. Without one, each tile gets the widest format in its row of A, its column of B and
+        its tile of C, and float32 at least.
     compute
         The format of each tile product: "output" (the result tile's), "operands" (the wider of
         the two tiles), a format, or "tf32". By default it is "output" if C or `precision` is
@@ -100,6 +101,8 @@ def gemm(
     ------
     MemoryError
         If a single tile product cannot fit in a worker.
+    OverflowError
+        When it is computed, if the sums of a product of integers reach 2⁵³.
 
     Warns
     -----

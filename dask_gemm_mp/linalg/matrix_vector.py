@@ -8,6 +8,7 @@ import dask.array as da
 import numpy as np
 
 from dask_gemm_mp.array.inputs import array_like
+from dask_gemm_mp.array.integers import may_overflow
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.formats import FLOAT64, exact_format
 from dask_gemm_mp.graph import vectors
@@ -30,7 +31,7 @@ def vector_product(a: Any, b: Any, options: ProductOptions) -> da.Array | None:
     matrix, x = (array if on_left else array.T)._matrix, array_like(other)
     if options.checked() != ProductOptions() or x.shape != matrix.shape[1:]:
         return None
-    if not array.size or not _is_exact_in_float64(x):
+    if not array.size or not _is_exact_in_float64(x) or may_overflow(matrix, x):
         return None
     wide = exact_format(x.dtype) is FLOAT64
     dtype = np.dtype(np.float64) if wide else matrix.dtype

@@ -9,7 +9,6 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-import scipy.sparse
 
 from dask_gemm_mp import devices, maps
 from dask_gemm_mp.array.inputs import are_transposes, array_like, to_matrix
@@ -138,9 +137,7 @@ def _in_matching_tiles(a: Any, b: Any, c: Any, options: ProductOptions) -> tuple
         left = right
     else:
         left = operand(x, (rows, inner))
-    # The result takes C's map, so the empty tiles of a sparse C keep its format.
-    dense = exact_format(z.dtype).name if z is not None and scipy.sparse.issparse(z) else None
-    return (left, right, None if z is None else to_matrix(z, (rows, cols), dense)), squeeze
+    return (left, right, None if z is None else to_matrix(z, (rows, cols))), squeeze
 
 
 def _with_facts(x: Any, weight: float, for_tol: bool) -> Any:

@@ -10,7 +10,8 @@ from typing import Any, Self
 import numpy as np
 
 from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import Codes, Format
+from dask_gemm_mp.formats import FLOAT64, Codes, Format
+from dask_gemm_mp.kernels.integers import LARGEST_EXACT
 from dask_gemm_mp.kernels.method import Facts
 from dask_gemm_mp.placement import BlockSize, Grid, Ints, Layout
 from dask_gemm_mp.planning.machine import Machine
@@ -120,6 +121,21 @@ class Problem:
         if (c := self.added) is not None:
             terms.append(Summand(c.table.tol, log2_times(c.table.log_norm, self.beta), c.dtype))
         return tol_of_sum(terms)
+
+    @property
+    def integer_bound(self) -> int | None:
+        """If this is a product of integers that must be exact, a bound on its sums."""
+        if self.is_probed or self.precision is not None:
+            return None
+        if isinstance(self.compute, Format) and self.compute is not FLOAT64:
+            return None
+        a, b = self.a.table.largest_integer, self.b.table.largest_integer
+        c = 0 if self.added is None else self.added.table.largest_integer
+        if a is None or b is None or c is None:
+            return None
+        if not all(abs(x) <= LARGEST_EXACT and x == int(x) for x in (self.alpha, self.beta)):
+            return None
+        return abs(int(self.alpha)) * a * b * self.a.table.shape[1] + abs(int(self.beta)) * c
 
     @property
     def b_is_a_transposed(self) -> bool:

@@ -27,9 +27,18 @@ def choose_by_rules(problem: Problem) -> Choice:
     return Choice(methods, result, problem.symmetric and np.array_equal(result, result.T), notes)
 
 
-def _follows_c(problem: Problem) -> bool:
-    """Whether the result takes C's map. Formats that ``tol`` chose are not passed on."""
-    return problem.c is not None and not (problem.c.table.tol or problem.remembered_tol)
+def has_named_map(problem: Problem) -> bool:
+    """Whether the result takes a map that the user named, for the product or for C."""
+    return problem.precision is not None or (_takes_map_of_c(problem) and not problem.is_probed)
+
+
+def _takes_map_of_c(problem: Problem) -> bool:
+    """A dtype alone, or formats that ``tol`` chose, never make a result narrower."""
+    return problem.c is not None and problem.c.table.named and not _remembers_tol(problem)
+
+
+def _remembers_tol(problem: Problem) -> bool:
+    return bool(problem.remembered_tol or (problem.c and problem.c.table.tol))
 
 
 def _result_map(problem: Problem) -> Codes:
@@ -37,12 +46,14 @@ def _result_map(problem: Problem) -> Codes:
         return problem.precision
     a, b = problem.a.table.codes, problem.b.table.codes
     result: Codes = WIDER[WIDER[widest(a, 1)[:, None], widest(b, 0)], FLOAT32.code]
-    if problem.c is not None and not _follows_c(problem):
-        result = WIDER[result, problem.c.table.codes]
-    elif problem.c is not None:
-        # A tile that C dropped has no format to pass on, so it takes the widest that C has.
-        codes = problem.c.table.codes
-        result = np.where(codes == ZERO.code, WIDER[result, widest(codes.ravel(), 0)], codes)
+    if problem.c is not None:
+        of_c = problem.c.table.codes
+        widened = WIDER[result, of_c]
+        if not _remembers_tol(problem):
+            # A tile that C dropped has no format to pass on, so it takes the widest that C has.
+            widest_of_c = WIDER[result, widest(of_c.ravel(), 0)]
+            widened = np.where(of_c == ZERO.code, widest_of_c, widened)
+        result = np.where(_takes_map_of_c(problem) & (of_c != ZERO.code), of_c, widened)
     if isinstance(problem.compute, Format):
         result = WIDER[result, problem.compute.code]
     return result
@@ -52,7 +63,8 @@ def _wanted_formats(problem: Problem, result: Codes) -> Codes:
     """A format for each (i, l, j), with length 1 along the axes that it does not depend on."""
     compute = problem.compute
     if compute is None:
-        compute = "output" if _follows_c(problem) or problem.precision is not None else "operands"
+        adds_c = problem.c is not None and not _remembers_tol(problem)
+        compute = "output" if adds_c or problem.precision is not None else "operands"
     if isinstance(compute, Format):
         return np.full((1, 1, 1), compute.code, np.uint8)
     if compute == "output":

@@ -13,6 +13,7 @@ from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.array.tiling import resolve_chunks
 from dask_gemm_mp.formats import exact_format
 from dask_gemm_mp.graph.recipes import Source
+from dask_gemm_mp.kernels.integers import largest_integer
 from dask_gemm_mp.storage.fs import locate
 from dask_gemm_mp.storage.manifest import is_store
 from dask_gemm_mp.storage.readers import Labels, MatrixFile, open_matrix
@@ -107,6 +108,8 @@ def as_array(
     if opened.in_memory is not None:
         return MixedArray(to_matrix(array_like(opened.in_memory), chunks, precision, tol, seed))
     fmt = exact_format(opened.dtype, narrow=precision is not None)
-    source = Source("load", opened.token, fmt, opened)
+    source = Source(
+        "load", opened.token, fmt, opened, largest_integer=largest_integer(opened.dtype)
+    )
     tiles = resolve_chunks(chunks, opened.shape, tol is not None)
     return MixedArray(from_source(source, tiles, precision, tol, seed))

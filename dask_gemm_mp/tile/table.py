@@ -43,6 +43,11 @@ class TileTable:
     #: False if tasks decide how to hold the tiles. Each may then be zero, or factors of any rank
     #: and formats, in place of what is stated here, as long as that takes no more bytes.
     exact: bool = True
+    #: Whether the user chose the formats with ``precision=``. Only such a map passes from C to a
+    #: product's result.
+    named: bool = False
+    #: If the entries are integers that arithmetic must keep exact, a bound on their magnitude.
+    largest_integer: int | None = None
     #: log2 of the norm that `tol` is relative to, where that is known without `norms`. It is an
     #: estimate for a product, and the size of the terms for a sum. Read it through `log_norm`.
     log_size: float | None = None
@@ -120,8 +125,15 @@ class TileTable:
         factors = None if self.factors is None else self.factors.swapaxes(0, 1)
         structure = _TRANSPOSED.get(self.structure, self.structure)
         ceilings = None if self.ceilings is None else self.ceilings.T
-        facts = self.codes.T, norms, self.tol, factors, structure, ceilings, self.exact
-        return TileTable(self.chunks[::-1], *facts, log_size=self.log_size)
+        return replace(
+            self,
+            chunks=self.chunks[::-1],
+            codes=self.codes.T,
+            norms=norms,
+            factors=factors,
+            structure=structure,
+            ceilings=ceilings,
+        )
 
 
 def factor_bytes(counts: Any, sides: Any) -> NDArray[np.int64]:

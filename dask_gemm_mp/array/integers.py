@@ -1,0 +1,42 @@
+"""Following how large the integers of a matrix can be, so that arithmetic on them stays exact."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix
+from dask_gemm_mp.kernels.integers import LARGEST_EXACT, check_block, largest_integer
+
+
+def with_integer_bound(name: str, result: LazyMatrix, left: Any, right: Any) -> LazyMatrix:
+    """The `result` of the operator `name`, which holds integers if both of its operands do.
+
+    Where their bounds do not show that it is exact, its tasks check that.
+    """
+    first, second = _bound_of(left), _bound_of(right)
+    if first is None or second is None or name == "truediv":
+        return result.with_table(largest_integer=None)
+    bound = first * second if name == "mul" else first + second
+    result = result.with_table(largest_integer=min(bound, LARGEST_EXACT))
+    if bound <= LARGEST_EXACT:
+        return result
+    place = Blueprint(result.table, result.dtype, result.layout, result.workers)
+    checked = place.derive(
+        result.prefix, ("exact", result.token), [result], lambda r: (check_block, r), fuse=True
+    )
+    return checked.meaning(result.meant)
+
+
+def may_overflow(matrix: LazyMatrix, vectors: Any) -> bool:
+    """Whether `matrix` times `vectors` is a product of integers that tasks must check."""
+    first, second = matrix.table.largest_integer, largest_integer(vectors.dtype, vectors)
+    if first is None or second is None:
+        return False
+    return first * second * matrix.shape[1] > LARGEST_EXACT
+
+
+def _bound_of(operand: Any) -> int | None:
+    if isinstance(operand, LazyMatrix):
+        return operand.table.largest_integer
+    return abs(int(operand)) if isinstance(operand, numbers.Integral) else None

@@ -1,0 +1,88 @@
+"""Checking that arithmetic on integers stays exact in float64, or raising `OverflowError`.
+
+Float64 holds every integer up to 2⁵³. So a sum of integers is exact, in whatever order BLAS takes
+it, if the magnitudes of its terms add up to less than that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.tile import Block, Region
+
+LARGEST_EXACT = 2**53
+
+#: A weight, and the blocks whose product it multiplies: two of them, or one alone.
+Summand = tuple[float, Sequence[Block]]
+
+
+def largest_integer(dtype: np.dtype[Any], values: Any = None) -> int | None:
+    """A bound on the magnitudes in an array of `dtype`, or None if they are not integers.
+
+    If its `values` are at hand, they give a tighter bound for wide integers.
+    """
+    if dtype.kind == "b":
+        return 1
+    if dtype.kind not in "iu":
+        return None
+    if dtype.itemsize > 2 and isinstance(values, np.ndarray):
+        return max(int(values.max(initial=0)), -int(values.min(initial=0)))
+    limits = np.iinfo(dtype)
+    return min(max(limits.max, -limits.min), LARGEST_EXACT)
+
+
+def check_magnitudes(magnitudes: Any) -> None:
+    # 2⁵³ + 1 rounds to 2⁵³, so that value itself may already be wrong.
+    if np.max(magnitudes, initial=0) >= LARGEST_EXACT:
+        raise OverflowError(
+            "sums or products of these integers reach 2**53, past which float64 cannot hold them "
+            "exactly; to accept rounding, convert an operand to float, as with 1.0 * A"
+        )
+
+
+def check_sum(summands: Callable[[], Iterable[Summand]]) -> None:
+    """Refuse a sum that may not be exact. The largest entries settle that for most sums."""
+    if sum(map(_bound, summands())) >= LARGEST_EXACT:
+        check_magnitudes(sum(map(_magnitudes, summands())))
+
+
+def check_block(region: Region, blocks: Sequence[Block]) -> Block:
+    """The tiles of `region`, which one rounded operation has made, if they are exact."""
+    block = Block.gather(region, blocks)
+    check_magnitudes(_peak(block))
+    return block
+
+
+def _peak(block: Block) -> float:
+    tiles = (tile.dense() for tile in block.tiles.values())
+    return max((tile.extent.peak * 2.0**tile.exponent for tile in tiles), default=0.0)
+
+
+def _bound(summand: Summand) -> float:
+    weight, (first, *others) = summand
+    bound = abs(weight) * _peak(first)
+    for block in others:
+        bound *= block.region.rows.length * _peak(block)
+    return bound
+
+
+def _magnitudes(summand: Summand) -> Floats:
+    """|weight|·|A|·|B|, entry by entry."""
+    weight, (first, *others) = summand
+    total = abs(weight) * _absolute_values(first)
+    for block in others:
+        total = total @ _absolute_values(block)
+    return total
+
+
+def _absolute_values(block: Block) -> Floats:
+    block = block.on("cpu")
+    values = np.zeros(block.region.shape)
+    for at, index in block.region:
+        if index in block.tiles:
+            block.tiles[index].write(values[block.region.packed(at)])
+    return np.abs(values)
