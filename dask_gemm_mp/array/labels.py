@@ -46,18 +46,18 @@ def _read_index(index: Any) -> Axis:
 def with_labels(array: Labelled, rows: Axis, columns: Axis) -> Labelled:
     """A copy of the `MixedArray` `array` that has these labels."""
     result: Any = copy.copy(array)
-    result._labels = tuple(None if axis is None else tuple(axis) for axis in (rows, columns))
+    result._labels = tuple(tuple(x) if isinstance(x, list) else x for x in (rows, columns))
     return result  # type: ignore[no-any-return]
 
 
 def matched(first: Axis, second: Axis, what: str) -> Axis:
     """The labels of two axes whose entries are paired by position, or an error if they disagree.
 
-    Axes that have no label in common say nothing about each other, and so may be paired.
+    Axes that have no label in common, or that both only count, say nothing about each other.
     """
     if first is None or second is None:
         return second if first is None else first
-    if first == second or set(first).isdisjoint(second):
+    if first == second or (is_count(first) and is_count(second)) or set(first).isdisjoint(second):
         return first
     for ours, theirs in zip(first, second, strict=False):
         if ours != theirs:
@@ -67,6 +67,11 @@ def matched(first: Axis, second: Axis, what: str) -> Axis:
                 "position with .to_numpy(), or with .to_dask() for a MixedArray"
             )
     return first
+
+
+def is_count(axis: Axis) -> bool:
+    """Whether these are the positions that pandas and R write where there are no names."""
+    return isinstance(axis, range) and axis.step == 1
 
 
 def matched_axes(operands: Sequence[Any], what: str) -> Labels:

@@ -35,6 +35,11 @@ def largest_integer(dtype: np.dtype[Any], values: Any = None) -> int | None:
     return min(max(limits.max, -limits.min), LARGEST_EXACT)
 
 
+def keeps_integers(*scalars: float) -> bool:
+    """Whether a product of integers with this α and β must be exact."""
+    return all(abs(x) <= LARGEST_EXACT and x == int(x) for x in scalars)
+
+
 def check_magnitudes(magnitudes: Any) -> None:
     # 2⁵³ + 1 rounds to 2⁵³, so that value itself may already be wrong.
     if np.max(magnitudes, initial=0) >= LARGEST_EXACT:
@@ -48,6 +53,16 @@ def check_sum(summands: Callable[[], Iterable[Summand]]) -> None:
     """Refuse a sum that may not be exact. The largest entries settle that for most sums."""
     if sum(map(_bound, summands())) >= LARGEST_EXACT:
         check_magnitudes(sum(map(_magnitudes, summands())))
+
+
+def check_stack(alpha: float, a: Floats, b: Floats, beta: float, c: Floats) -> None:
+    """`check_sum` for αAB + βC on stacks of matrices."""
+    if not keeps_integers(alpha, beta):
+        return
+    left, right, addend = abs(alpha) * np.abs(a), np.abs(b), abs(beta) * np.abs(c)
+    bound = left.max(initial=0) * right.max(initial=0) * a.shape[-1] + addend.max(initial=0)
+    if bound >= LARGEST_EXACT:
+        check_magnitudes(left @ right + addend)
 
 
 def check_block(region: Region, blocks: Sequence[Block]) -> Block:

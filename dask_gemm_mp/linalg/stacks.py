@@ -24,6 +24,7 @@ from dask_gemm_mp.array.inputs import as_chunks, chunk_values, in_chunks
 from dask_gemm_mp.array.tiling import resolve_chunks
 from dask_gemm_mp.formats import FLOAT32, FLOAT64, exact_format
 from dask_gemm_mp.kernels import probes
+from dask_gemm_mp.kernels.integers import check_stack
 from dask_gemm_mp.linalg.arguments import ProductOptions
 from dask_gemm_mp.runtime.collection import as_dask_array
 from dask_gemm_mp.runtime.events import AccuracyWarning
@@ -185,6 +186,8 @@ def _multiply_group(
 ) -> Any:
     work = np.float64 if tol or atol else dtype
     a, b, *c = (chunk_values(x).astype(work, copy=False) for x in chunks)
+    if not (tol or atol) and all(x.dtype.kind in "biu" for x in chunks):
+        check_stack(alpha, a, b, beta, c[0] if c else np.zeros(()))
     with np.errstate(all="ignore"):
         result = np.matmul(a, b)
         # The scalars may lie outside float32's range, though the result does not.

@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.formats import FLOAT64, Codes, Format
-from dask_gemm_mp.kernels.integers import LARGEST_EXACT
+from dask_gemm_mp.kernels.integers import keeps_integers
 from dask_gemm_mp.kernels.method import Facts
 from dask_gemm_mp.placement import BlockSize, Grid, Ints, Layout
 from dask_gemm_mp.planning.machine import Machine
@@ -133,7 +133,7 @@ class Problem:
         c = 0 if self.added is None else self.added.table.largest_integer
         if a is None or b is None or c is None:
             return None
-        if not all(abs(x) <= LARGEST_EXACT and x == int(x) for x in (self.alpha, self.beta)):
+        if not keeps_integers(self.alpha, self.beta):
             return None
         return abs(int(self.alpha)) * a * b * self.a.table.shape[1] + abs(int(self.beta)) * c
 

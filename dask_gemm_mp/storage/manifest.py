@@ -10,7 +10,7 @@ import re
 import struct
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -186,6 +186,8 @@ class Manifest:
     tol: float | None = None
     meant: Meant | None = None
     labels: Labels = UNLABELLED
+    named: bool = False
+    largest_integer: int | None = None
 
     @classmethod
     def read(cls, store: Location, head: Head) -> Manifest:
@@ -212,7 +214,18 @@ class Manifest:
             tol = float(document["tol"]) if "tol" in document else None
             meant = _read_meant(document["meant"]) if "meant" in document else None
             dtype, labels = np.dtype(document["dtype"]), document.get("labels", UNLABELLED)
-            return cls((rows, cols), dtype, codes, records, norms, tol, meant, _as_tuples(labels))
+            return cls(
+                chunks=(rows, cols),
+                dtype=dtype,
+                codes=codes,
+                records=records,
+                norms=norms,
+                tol=tol,
+                meant=meant,
+                labels=_as_tuples(labels),
+                named=document.get("named", False),
+                largest_integer=document.get("largest_integer"),
+            )
 
     @property
     def table(self) -> TileTable:
@@ -220,7 +233,8 @@ class Manifest:
         factors = counts.copy() if counts.any() else None
         widest = WIDER[self.codes, self.records["code"]]
         ceilings = None if np.array_equal(widest, self.codes) else widest
-        return TileTable(self.chunks, self.codes, self.norms, self.tol, factors, ceilings=ceilings)
+        table = TileTable(self.chunks, self.codes, self.norms, self.tol, factors, ceilings=ceilings)
+        return replace(table, named=self.named, largest_integer=self.largest_integer)
 
     @property
     def version(self) -> int:
@@ -241,6 +255,8 @@ class Manifest:
             # Norms are text: JSON has no infinity, and the digest must not depend on rounding.
             "log2_norms": [list(map(repr, row)) for row in norms],
             **({} if self.tol is None else {"tol": repr(self.tol)}),
+            "named": self.named,
+            "largest_integer": self.largest_integer,
             **({} if self.meant is None else {"meant": _meant_document(self.meant)}),
             **({} if self.labels == UNLABELLED else {"labels": self.labels}),
             **{key: self.records[field].tolist() for key, field in added.items()},

@@ -221,7 +221,8 @@ def _write_tiles(
     codes = table.codes if table.exact else records["code"]
     if (meant := matrix.meant) and meant.probes:
         meant = replace(meant, probes=vectors.with_terms(meant.probes))
-    return Manifest(matrix.chunks, matrix.dtype, codes, records, known, table.tol, meant)
+    manifest = Manifest(matrix.chunks, matrix.dtype, codes, records, known, table.tol, meant)
+    return replace(manifest, named=table.named, largest_integer=table.largest_integer)
 
 
 def _finish(generation: Generation, manifest: Manifest) -> Head:

@@ -4,7 +4,7 @@ import math
 import os
 from typing import Any
 
-from dask_gemm_mp.array.labels import Labels, labels_of
+from dask_gemm_mp.array.labels import Labels, is_count, labels_of
 from dask_gemm_mp.storage.fs import Location
 
 #: How to write each format that `save` does not, by the extensions that stand for it.
@@ -58,11 +58,7 @@ def check_unlabelled(array: Any) -> None:
 
 def storable_labels(array: Any) -> Labels:
     """The labels by which products pair an array's rows and columns, if JSON can hold them."""
-    # A range that starts at 0 is pandas' default, and gives only positions.
-    axes = labels_of(array)
-    labels = tuple(
-        None if axis is None or axis == range(len(axis)) else tuple(axis) for axis in axes
-    )
+    labels = tuple(None if x is None or is_count(x) else tuple(x) for x in labels_of(array))
     _check_storable(labels)
     return labels
 

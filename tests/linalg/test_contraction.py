@@ -176,7 +176,7 @@ def test_other_kinds_of_operand():
         assert (
             error(mp.einsum("ij,ijk", a, normal(3, 3, 2)), np.tensordot(x, normal(3, 3, 2))) < 1e-14
         )
-    with pytest.warns(UserWarning, match="different orders"):
+    with pytest.raises(ValueError, match="different orders"):
         mp.tensordot(pd.DataFrame(x), pd.DataFrame(x)[::-1], 1)
 
 

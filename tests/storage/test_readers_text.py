@@ -402,9 +402,9 @@ def test_a_pattern_with_a_third_column(read, entries):
         ("# a,b\n1.5,-2\n3,4.25\n", None, ("a", "b")),
         ("length,width\nm,m\n1.5,-2\n3,4.25\n", None, ("length", "width")),
         (",kind,name,a,b\n0,u,x,1.5,-2\n1,u,y,3,4.25\n", ("x", "y"), ("a", "b")),
-        (",0,1\n17,1.5,-2\n4,3,4.25\n", (17, 4), None),
-        (",0,1\n0,1.5,-2\n1,3,4.25\n", None, None),
-        ('"","V1","V2"\n"1",1.5,-2\n"2",3,4.25\n', None, None),
+        (",0,1\n17,1.5,-2\n4,3,4.25\n", (17, 4), range(2)),
+        (",0,1\n0,1.5,-2\n1,3,4.25\n", range(2), range(2)),
+        ('"","V1","V2"\n"1",1.5,-2\n"2",3,4.25\n', range(1, 3), None),
     ],
 )
 def test_only_real_names_are_labels(tmp_path, content, rows, columns):
@@ -436,6 +436,13 @@ def test_tables_are_paired_by_their_labels(labelled_files):
         mp.load("weights.csv") @ mp.load("others.csv")
     with pytest.raises(ValueError, match="'a' meets 'b'"):
         mp.load("weights.csv") + mp.load("prices_across.csv")
+
+
+def test_labels_that_count_are_aligned_with_the_same_numbers_in_another_order(tmp_path):
+    pd.DataFrame([[1.5, 10.5]], ["x"], [1, 2]).to_csv(tmp_path / "a.csv")
+    pd.DataFrame([[2.0], [1.0]], [2, 1], ["y"]).to_csv(tmp_path / "b.csv")
+    a, b = (mp.load(tmp_path / name, header=True, index=True) for name in ("a.csv", "b.csv"))
+    assert_array_equal((a @ b).compute(), [[22.5]])
 
 
 @pytest.mark.parametrize("second", [["prices.csv"], ["prices_across.csv", "--transpose-b"]])

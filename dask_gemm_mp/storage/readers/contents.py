@@ -13,7 +13,7 @@ from dask_gemm_mp.storage.fs import Location, Stamp
 
 TileReader = Callable[[slice, slice], NDArray[Any]]
 #: The names along one side of a table, if it has any.
-Names = list[str] | list[int] | None
+Names = list[str] | list[int] | range | None
 #: What a table's empty cells mean. None refuses those that could be missing values.
 EmptyCells = Literal["nan", "skip"] | None
 

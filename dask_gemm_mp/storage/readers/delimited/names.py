@@ -11,9 +11,12 @@ def choose_names(candidates: Iterable[list[str]]) -> Names:
 
     The first whose names are all different is preferred, as that one can identify entries.
     """
-    real = [names for names in candidates if any(names) and not _are_default(names)]
+    given = [names for names in candidates if any(names)]
+    real = [names for names in given if not _are_default(names)]
     if not real:
-        return None
+        # Another table may have the same numbers in another order, so they are kept.
+        counts = (range(n, n + len(x)) for x in given for n in (0, 1) if counts_from(n, x))
+        return next(counts, None)
     names = next((names for names in real if len(set(names)) == len(names)), real[0])
     # Integers become equal to those of a DataFrame's index. "007" is a code, and stays text.
     if all(is_integer(name) and name == str(int(name)) for name in names):
