@@ -22,10 +22,6 @@ INSTALL_HINT = "install dask-gemm-mp[cuda12] or dask-gemm-mp[cuda13], to match t
 #: Plans keep their tiles within this share of a GPU, and leave the rest to the running task.
 _TILE_SHARE = 0.6
 
-# In order of precedence. HIP's variable, for which CUDA's stands in, picks among ROCr's devices.
-_AMD_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-_NVIDIA_VARIABLES = ("CUDA_VISIBLE_DEVICES",)
-
 
 @dataclass(frozen=True)
 class Gpus:
@@ -55,22 +51,6 @@ class Gpus:
     def spill_limit(self) -> int:
         """The bytes of tiles past which a worker that has one of them to itself must spill."""
         return int(_TILE_SHARE * self.memory)
-
-    def memory_share(self, workers: int, environ: Mapping[str, str]) -> int:
-        """The bytes of GPU memory for each of a node's `workers`."""
-        bound = self.count == 1 and any(environ.get(name) for name in _AMD_VARIABLES)
-        return self.memory if bound else self.memory // -(-workers // self.count)
-
-    def binding(self, index: int, environ: Mapping[str, str]) -> dict[str, str]:
-        """The variables that leave one of these GPUs to a node's `index`-th worker."""
-        if self.count == 1:
-            return {}
-        variables = _AMD_VARIABLES if self.amd else _NVIDIA_VARIABLES
-        choice = index % self.count
-        for name in variables:
-            if environ.get(name):
-                return {name: environ[name].split(",")[choice].strip()}
-        return {variables[-1]: str(choice)}
 
 
 _NO_CUPY = Gpus(0, reason=f"CuPy is missing ({INSTALL_HINT}, or CuPy's ROCm build for AMD)")

@@ -27,7 +27,7 @@ from threadpoolctl import threadpool_limits
 
 from dask_gemm_mp.launch.access import choose_protocol
 from dask_gemm_mp.launch.cluster import HTTP_GUARD, LOOPBACK, ClusterOptions, add_preload, cause_of
-from dask_gemm_mp.launch.gpus import INSTALL_HINT, find_gpus
+from dask_gemm_mp.launch.gpus import INSTALL_HINT, Gpus, find_gpus
 from dask_gemm_mp.launch.preload import ONE_ARENA, ONE_BLAS_THREAD, limit_task_threads
 from dask_gemm_mp.runtime import launchers, secret
 
@@ -111,7 +111,8 @@ def cuda_is_usable() -> bool:
 @contextmanager
 def _cuda_cluster(options: ClusterOptions) -> Iterator[Client]:
     """Run a `LocalCUDACluster` and yield its client."""
-    _check_gpus(options.n_workers)
+    gpus = find_gpus()
+    _check_gpus(gpus, options.n_workers)
     from dask_cuda import LocalCUDACluster
 
     arguments = local_arguments(options) | {
@@ -119,14 +120,14 @@ def _cuda_cluster(options: ClusterOptions) -> Iterator[Client]:
         "threads_per_worker": options.threads_per_worker or 1,
         "resources": options.gpu_resources(),
     }
+    arguments.setdefault("device_memory_limit", gpus.spill_limit)
     # dask-cuda overwrites this entry and never puts it back.
     ucx = {"distributed-ucxx": deepcopy(dask.config.get("distributed-ucxx", {}))}
     with dask.config.set(ucx), _running(partial(LocalCUDACluster, **arguments)) as client:
         yield client
 
 
-def _check_gpus(n_workers: int | None) -> None:
-    gpus = find_gpus()
+def _check_gpus(gpus: Gpus, n_workers: int | None) -> None:
     if gpus.amd:
         raise RuntimeError("dask-cuda cannot drive AMD GPUs; use mpi=True, with one rank per GPU")
     if find_spec("dask_cuda") is None:

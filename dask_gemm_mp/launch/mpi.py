@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from distributed.system import MEMORY_LIMIT
 from dask_gemm_mp.launch import transport
 from dask_gemm_mp.launch.access import choose_protocol
 from dask_gemm_mp.launch.cluster import HTTP_GUARD, LOOPBACK, ClusterOptions, add_preload
-from dask_gemm_mp.launch.gpus import Gpus, find_gpus
+from dask_gemm_mp.launch.gpus import Gpus, gather_gpus, take_gpu
 from dask_gemm_mp.launch.ranks import FIRST_WORKER_RANK, SCHEDULER_RANK, Job, Node
 from dask_gemm_mp.runtime import launchers, secret
 
@@ -71,8 +70,9 @@ def _prepare_together(job: Job, options: ClusterOptions, timeout: float) -> dict
     error = None
     with job.aborting_on_error("join the job"), job.deadline(timeout, "the other ranks"):
         node, protocols = job.node(), transport.choose_protocols(job, options.extra)
+        gpus = gather_gpus(job, node, options.device)
         try:
-            arguments = _prepare(job, node, options, *protocols)
+            arguments = _prepare(job, node, options, gpus, *protocols)
         except Exception as own_error:
             error = own_error
         error = job.first_error(error)
@@ -89,7 +89,12 @@ def _prepare_together(job: Job, options: ClusterOptions, timeout: float) -> dict
 
 
 def _prepare(
-    job: Job, node: Node, options: ClusterOptions, protocol: str | None, of_workers: str | None
+    job: Job,
+    node: Node,
+    options: ClusterOptions,
+    gpus: dict[int, Gpus],
+    protocol: str | None,
+    of_workers: str | None,
 ) -> dict[str, Any]:
     options.check()
     _check_ranks(job.size, options.n_workers)
@@ -98,7 +103,7 @@ def _prepare(
     on_one_node = len(node.cores) == job.size
     # Each worker has an HTTP server too, which would listen wherever the worker does.
     worker_options = {
-        **_prepare_worker(job, node, options),
+        **_prepare_worker(job, node, options, gpus),
         "protocol": choose_protocol(of_workers, options.extra),
         "dashboard_address": f"{LOOPBACK}:0",
     }
@@ -129,11 +134,13 @@ def _loopback_interface() -> str | None:
     return next((n for n, found in interfaces if LOOPBACK in (a.address for a in found)), None)
 
 
-def _prepare_worker(job: Job, node: Node, options: ClusterOptions) -> dict[str, Any]:
+def _prepare_worker(
+    job: Job, node: Node, options: ClusterOptions, gpus: dict[int, Gpus]
+) -> dict[str, Any]:
     """Bind a worker rank to its GPU, if it is to have one, and return its Worker's arguments."""
     if (rank := job.rank) not in node.workers:
         return {}
-    gpu_memory = _bind_gpu(job, options.device, node.workers.index(rank), len(node.workers))
+    gpu_memory = take_gpu(job, node, options.device, gpus)
     on_gpu = gpu_memory is not None
     # Dask counts tiles on the GPU against the limit, and so spills them before the GPU is full.
     memory = min(node.memory(MEMORY_LIMIT), gpu_memory or MEMORY_LIMIT)
@@ -145,25 +152,6 @@ def _prepare_worker(job: Job, node: Node, options: ClusterOptions) -> dict[str, 
         "memory_limit": memory if even_share else options.memory_limit,
         "preload": options.worker_preloads(),
     }
-
-
-def _bind_gpu(job: Job, device: str, index: int, workers: int) -> int | None:
-    """Give one of a node's `workers` its GPU, and return its bytes there. None if it gets none."""
-    gpus = Gpus(0) if device == "cpu" else find_gpus()
-    if device != "gpu" and not gpus.count:
-        return None
-    gpus.require()
-    memory = gpus.memory_share(workers, os.environ)
-    binding = gpus.binding(index, os.environ)
-    if binding and os.environ.get(transport.CRAY_GPU_SUPPORT) == "1":
-        raise RuntimeError(
-            f"with {transport.CRAY_GPU_SUPPORT}=1 it is too late to pick one of the GPUs; "
-            "have the launcher give each rank one, as `srun --gpus-per-task=1` does, or set it to 0"
-        )
-    os.environ.update(binding)
-    if job.link is not None:
-        job.link.gpu_aware = transport.is_gpu_aware(job.mpi, gpus.amd)
-    return memory
 
 
 def _initialize(job: Job, arguments: dict[str, Any]) -> None:

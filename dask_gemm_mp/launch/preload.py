@@ -16,6 +16,7 @@ import threading
 from distributed import Status, Worker
 from threadpoolctl import threadpool_limits
 
+from dask_gemm_mp.devices import use_own_gpu
 from dask_gemm_mp.launch import http_guard
 from dask_gemm_mp.parallel import limit_this_thread
 from dask_gemm_mp.runtime import auth_comm, gauges
@@ -82,6 +83,7 @@ def limit_task_threads(dask_worker: Worker) -> None:
 
     def limit() -> None:
         limit_this_thread()
+        use_own_gpu()  # The CuPy arrays that other tasks make belong there too.
         barrier.wait()  # Otherwise one thread could take two of the calls.
 
     for _ in range(barrier.parties):

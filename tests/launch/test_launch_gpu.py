@@ -26,7 +26,8 @@ from distributed import LocalCluster
 
 class LocalCUDACluster(LocalCluster):
     def __init__(self, CUDA_VISIBLE_DEVICES=None, n_workers=None, threads_per_worker=1,
-                 memory_limit="auto", **kwargs):
+                 memory_limit="auto", device_memory_limit="default", **kwargs):
+        self.device_memory_limit = device_memory_limit
         assert threads_per_worker >= 1
         os.environ["RAPIDS_NO_INITIALIZE"] = "True"
         dask.config.set({"distributed-ucxx": {"tcp": None}})
@@ -71,6 +72,7 @@ def test_auto_starts_a_cuda_cluster_of_marked_workers(install):
     environ, config = dict(os.environ), copy.deepcopy(dask.config.config)
     with cluster(device="auto", resources={"disk": 2}, dashboard_address="127.0.0.1:0") as client:
         assert type(client.cluster).__name__ == "LocalCUDACluster"
+        assert client.cluster.device_memory_limit == int(0.6 * 2**29)
         ((address, worker),) = client.scheduler_info()["workers"].items()
         assert address.startswith("tcp-auth://127.0.0.1:")
         assert (worker["nthreads"], worker["resources"]) == (1, {"GPU": 1, "disk": 2})
@@ -165,45 +167,20 @@ def test_a_rank_does_not_become_a_cpu_worker_in_silence(own, other, message):
         take_gpu(job, node, "auto", {2: own, 3: other})
 
 
-CUDA, HIP, ROCR = (f"{runtime}_VISIBLE_DEVICES" for runtime in ("CUDA", "HIP", "ROCR"))
-
-
 @pytest.mark.parametrize(
-    ("gpus", "index", "environ", "binding"),
+    ("seen", "asked", "limit"),
     [
-        (Gpus(4), 2, {}, {CUDA: "2"}),
-        (Gpus(4), 5, {}, {CUDA: "1"}),
-        (Gpus(2), 1, {CUDA: "GPU-aa, GPU-bb"}, {CUDA: "GPU-bb"}),
-        (Gpus(1), 3, {CUDA: "5"}, {}),
-        (Gpus(1), 3, {}, {}),
-        (Gpus(8, amd=True), 3, {}, {ROCR: "3"}),
-        (Gpus(2, amd=True), 3, {ROCR: "4,5"}, {ROCR: "5"}),
-        (Gpus(2, amd=True), 1, {ROCR: "4,5,6", HIP: "0,2"}, {HIP: "2"}),
-        (Gpus(2, amd=True), 1, {ROCR: "4,5", CUDA: "0,1"}, {CUDA: "1"}),
-        (Gpus(1, amd=True), 3, {ROCR: "6"}, {}),
+        (["ab", "ab"], "auto", 2**30),
+        (["a", "b"], "auto", 2**30),
+        (["a", "a"], "auto", 2**29),
+        (["ab", "ab"], "3GB", "3GB"),
     ],
 )
-def test_binding_stays_within_what_the_launcher_allowed(gpus, index, environ, binding):
-    assert gpus.binding(index, environ) == binding
-
-
-@pytest.mark.parametrize(
-    ("gpus", "environ", "asked", "limit"),
-    [
-        (2, {}, "auto", 2**29),
-        (1, {ROCR: "3"}, "auto", 2**29),
-        (1, {}, "auto", 2**28),
-        (2, {}, "3GB", "3GB"),
-    ],
-)
-def test_the_memory_limit_of_a_rank_follows_its_gpu(
-    install, monkeypatch, gpus, environ, asked, limit
-):
-    install(gpus=gpus)
-    others = {k: v for k, v in os.environ.items() if k not in (CUDA, HIP, ROCR)}
-    monkeypatch.setattr(os, "environ", others | environ)
+def test_the_memory_limit_of_a_rank_follows_its_gpu(monkeypatch, seen, asked, limit):
     monkeypatch.setattr(mpi, "MEMORY_LIMIT", 2**40)
-    node = Node(dict.fromkeys(range(4), frozenset([0])))
+    job, node = rank_of(2, 4)
+    job.link = None
     options = ClusterOptions(None, None, asked, "gpu", None, None, {})
-    job = SimpleNamespace(rank=2, link=None)
-    assert mpi._prepare_worker(job, node, options)["memory_limit"] == limit
+    gpus = {rank: seeing(ids) for rank, ids in enumerate(seen, 2)}
+    with fake_cupy.installed():
+        assert mpi._prepare_worker(job, node, options, gpus)["memory_limit"] == limit

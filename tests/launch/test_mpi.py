@@ -1,6 +1,7 @@
 """Clusters made of MPI ranks, under a real mpiexec."""
 
 import ast
+import os
 import sys
 import textwrap
 
@@ -180,35 +181,39 @@ def test_a_worker_that_fails_or_never_connects_ends_the_job(arguments, message):
     assert message in job.stderr
 
 
-def test_each_gpu_worker_gets_its_own_device_before_its_runtime_starts(tmp_path):
-    (tmp_path / "cupy" / "cuda").mkdir(parents=True)
-    (tmp_path / "cupy" / "__init__.py").write_text("class ndarray: pass")
-    runtime = "is_hip, started = True, []\ndef getDeviceCount(): started.append(1); return 2\n"
-    runtime += "def getDeviceProperties(device): return {'totalGlobalMem': 2**36}\n"
-    (tmp_path / "cupy" / "cuda" / "runtime.py").write_text(runtime)
+def test_each_gpu_worker_gets_its_own_device_after_mpi_has_started_the_runtime():
     job = run_script(
         """
+        import dask_gemm_mp as mp
+        from dask_gemm_mp import devices
+        from support import fake_cupy
+
+        fake_cupy.install("mi250", count=3)
+
         def describe(dask_worker):
             state = dask_worker.state
             return dask_worker.name, (
-                os.environ["ROCR_VISIBLE_DEVICES"],
-                bool(__import__("cupy.cuda.runtime").cuda.runtime.started),
+                sorted(fake_cupy.Gpu.current.contexts | set(fake_cupy.Gpu.current.peak)),
                 state.nthreads,
                 state.total_resources,
                 dask_worker.memory_manager.memory_limit,
             )
 
         with cluster(device="gpu", memory_limit="1GB") as client:
-            print(dict(client.run(describe).values()))
+            ordinals = [
+                client.submit(devices.current_gpu, workers=[n], pure=False).result() for n in (2, 3)
+            ]
+            A = mp.standard_normal((256, 256), chunks=64, precision="50D:50S")
+            assert abs((A @ A).compute() - A.compute() @ A.compute()).max() < 1e-3
+            print((ordinals, dict(client.run(describe).values())))
             sys.exit(0)  # This is a success too.
         """,
         ranks=4,
-        cwd=tmp_path,
-        env={"ROCR_VISIBLE_DEVICES": "4,6", "HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": ""},
+        env={"PYTHONPATH": os.pathsep.join(sys.path), "MPICH_GPU_SUPPORT_ENABLED": "0"},
     )
     assert (job.returncode, job.stderr) == (0, "")
-    rest = (False, 1, {"GPU": 1}, 10**9)
-    assert ast.literal_eval(job.stdout) == {2: ("4", *rest), 3: ("6", *rest)}
+    rest = (1, {"GPU": 1}, 10**9)
+    assert ast.literal_eval(job.stdout) == ([0, 1], {2: ([0], *rest), 3: ([1], *rest)})
 
 
 def test_a_missing_package_names_the_extra(monkeypatch):

@@ -12,9 +12,7 @@ import pytest
 
 from dask_gemm_mp.cli import connect
 from dask_gemm_mp.cli.flags import take_cluster
-from dask_gemm_mp.launch import mpi as launch
 from dask_gemm_mp.launch import transport
-from dask_gemm_mp.launch.gpus import Gpus
 from dask_gemm_mp.runtime import mpi_comm
 from support.mpi import LIBRARIES, run_mpi
 
@@ -101,17 +99,6 @@ def test_which_mpi_gets_device_memory(monkeypatch, setting, cray, amd, expected)
         monkeypatch.setenv(transport.CRAY_GPU_SUPPORT, cray)
     with dask.config.set({"gemm-mp.gpu-aware-mpi": setting}):
         assert transport.is_gpu_aware(SimpleNamespace(__file__="MPI.so"), amd) is expected
-
-
-def test_crays_gpu_support_needs_ranks_that_the_launcher_has_bound(monkeypatch):
-    job = SimpleNamespace(mpi=None, link=SimpleNamespace(gpu_aware=False))
-    monkeypatch.setenv(transport.CRAY_GPU_SUPPORT, "1")
-    monkeypatch.setattr(launch, "find_gpus", lambda: Gpus(8, amd=True))
-    with pytest.raises(RuntimeError, match="--gpus-per-task=1"):
-        launch._bind_gpu(job, "gpu", 0, 4)
-    monkeypatch.setattr(launch, "find_gpus", lambda: Gpus(1, amd=True))
-    launch._bind_gpu(job, "gpu", 0, 4)
-    assert job.link.gpu_aware
 
 
 def test_a_worker_without_an_interface_goes_by_the_address_that_faces_its_scheduler():
