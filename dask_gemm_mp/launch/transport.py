@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import logging
 import os
+import re
 import uuid
 from collections.abc import Mapping
 from functools import partial
@@ -18,7 +19,7 @@ from dask_gemm_mp.runtime.mpi_link import Link
 
 logger = logging.getLogger(__name__)
 
-#: With this at 1, Cray's MPI takes device memory, and starts the GPU's runtime in MPI_Init.
+#: With this at 1, Cray's MPI takes device memory.
 CRAY_GPU_SUPPORT = "MPICH_GPU_SUPPORT_ENABLED"
 # Extensions of MPICH and Open MPI, which mpi4py does not bind. Each has its own name for AMD's.
 _AMD_QUERIES = ("MPIX_Query_hip_support", "MPIX_Query_rocm_support")
@@ -60,6 +61,9 @@ def is_gpu_aware(mpi: Any, amd: bool) -> bool:
         return bool(setting)
     if CRAY_GPU_SUPPORT in os.environ:
         return os.environ[CRAY_GPU_SUPPORT] == "1"
+    # Before version 5, Open MPI tells how it was compiled, even if its support is switched off.
+    if re.match(r"Open MPI v[1-4]\.", mpi.Get_library_version()):
+        return False
     library = ctypes.CDLL(mpi.__file__)  # A look-up also searches the MPI that it is linked to.
     queries = _AMD_QUERIES if amd else _NVIDIA_QUERIES
     return any(getattr(library, name)() for name in queries if hasattr(library, name))

@@ -98,7 +98,20 @@ def test_which_mpi_gets_device_memory(monkeypatch, setting, cray, amd, expected)
     if cray:
         monkeypatch.setenv(transport.CRAY_GPU_SUPPORT, cray)
     with dask.config.set({"gemm-mp.gpu-aware-mpi": setting}):
-        assert transport.is_gpu_aware(SimpleNamespace(__file__="MPI.so"), amd) is expected
+        assert transport.is_gpu_aware(library_named("MPICH Version: 4.3.0"), amd) is expected
+
+
+def library_named(version):
+    return SimpleNamespace(__file__="MPI.so", Get_library_version=lambda: version)
+
+
+@pytest.mark.parametrize(("version", "expected"), [("4.1.6", False), ("5.0.8", True)])
+def test_open_mpi_is_believed_from_version_5(monkeypatch, version, expected):
+    says_yes = SimpleNamespace(MPIX_Query_cuda_support=lambda: 1)
+    monkeypatch.setattr(transport, "ctypes", SimpleNamespace(CDLL=lambda _: says_yes))
+    monkeypatch.delenv(transport.CRAY_GPU_SUPPORT, raising=False)
+    mpi = library_named(f"Open MPI v{version}, package: Open MPI")
+    assert transport.is_gpu_aware(mpi, amd=False) is expected
 
 
 def test_a_worker_without_an_interface_goes_by_the_address_that_faces_its_scheduler():
