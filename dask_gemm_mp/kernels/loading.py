@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import scipy.sparse
 
-from dask_gemm_mp import devices
+from dask_gemm_mp import devices, parallel
 from dask_gemm_mp.devices import Array, device_of, library_of, move
 from dask_gemm_mp.formats import FLOAT64, Codes, Format, exact_format
 from dask_gemm_mp.kernels.rounding import agree, roundoff
@@ -178,9 +179,11 @@ class LazyBlock:
             raise
 
     def whole(self) -> Block:
-        return Block.build(
-            self.region, self.codes, lambda at, _: self.dense_tile(at)
-        ).with_extents()
+        # Tiles that are made already only need to be copied.
+        entries = math.prod(self.region.shape) if callable(self.source) else 0
+        with parallel.on_host_cores(entries):
+            block = Block.build(self.region, self.codes, lambda at, _: self.dense_tile(at))
+        return block.with_extents()
 
 
 def load(region: Region, codes: Codes, fmt: Format, source: TileFunction | Sequence[Any]) -> Block:
@@ -215,7 +218,7 @@ def _to_tile(raw: Any, shape: tuple[int, int], fmt: Format) -> Tile:
         raw = raw.toarray()
     elif hasattr(raw, "todense"):
         raw = raw.todense()
-    values = raw if device_of(raw) == "gpu" else np.asarray(raw)
+    values = move(raw) if device_of(raw) == "gpu" else np.asarray(raw)
     if values.shape != shape:
         raise ValueError(f"expected an array of shape {shape}, got one of shape {values.shape}")
     own = exact_format(values.dtype, narrow=True)

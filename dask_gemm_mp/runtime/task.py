@@ -100,14 +100,7 @@ def _bring(value: Any) -> Any:
     device = devices.current.get()
     if devices.device_of(value) == "gpu" and device == "gpu":
         return devices.move(value)
-    if not isinstance(value, Block):
-        return value
-    if value.device == "gpu":
-        ordinal = next(iter(value.tiles.values())).data.device.id
-        if device == "cpu" or ordinal != devices.current_gpu():
-            with devices.using_gpu(ordinal):
-                value = value.on("cpu")
-    return value.on(device)
+    return value.on(device) if isinstance(value, Block) else value
 
 
 class _Tasks(MaterializedLayer):

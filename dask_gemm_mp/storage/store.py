@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 import zlib
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from dask.tokenize import tokenize
 
-from dask_gemm_mp import devices
+from dask_gemm_mp import devices, parallel
 from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix
 from dask_gemm_mp.graph.recipes import Recipe
@@ -89,7 +90,8 @@ class Generation:
             return _decoded(data, kind, records[at]).on(devices.current.get())
 
         factored = records["counts"].sum(-1) > 0
-        dense = Block.build(region, records["code"] * ~factored, lambda *at: read(*at).dense())
+        with parallel.on_host_cores(math.prod(region.shape)):
+            dense = Block.build(region, records["code"] * ~factored, lambda *at: read(*at).dense())
         factors = {index: read(at, index) for at, index in region if factored[at]}
         return replace(dense.with_extents(), tiles={**dense.tiles, **factors})
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp import parallel
+from dask_gemm_mp import devices, parallel
 from dask_gemm_mp.devices import Array, Floats, Mask, is_column_major, library, move
 from dask_gemm_mp.formats import FLOAT64, FORMATS, ZERO, Codes
 from dask_gemm_mp.tile import gpu
@@ -259,8 +259,17 @@ class Block:
         return next((tile.device for tile in self.tiles.values()), None)
 
     def on(self, device: str) -> Block:
-        if self.device in (None, device):
+        """This block on `device`. Of several GPUs, "gpu" is this thread's."""
+        if self.device != "gpu":
+            return self if self.device in (None, device) else self._moved(device)
+        ordinal = next(iter(self.tiles.values())).data.device.id
+        if device == "gpu" and ordinal == devices.current_gpu():
             return self
+        with devices.using_gpu(ordinal):  # Packing it may take a kernel.
+            on_host = self._moved("cpu")
+        return on_host.on(device)
+
+    def _moved(self, device: str) -> Block:
         if self.packed is None:
             from dask_gemm_mp.tile import frames
 

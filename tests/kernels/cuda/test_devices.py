@@ -12,8 +12,12 @@ import pytest
 
 import dask_gemm_mp as mp
 from dask_gemm_mp import devices, parallel
+from dask_gemm_mp.formats import FLOAT64
+from dask_gemm_mp.kernels.blocks import assemble
+from dask_gemm_mp.kernels.loading import load
 from dask_gemm_mp.runtime.task import Layer, Pin, PinnedTask
 from dask_gemm_mp.runtime.workers import find_workers
+from dask_gemm_mp.tile import Region, Span
 from support import ALL_SIX, error, fake_cupy, normal
 
 X, Y = normal(50, 70), normal(70, 41, seed=1)
@@ -123,3 +127,28 @@ def test_a_gpu_task_has_the_hosts_cores_only_to_make_tiles(node, cupy):
         layer = Layer("token", find_workers("gpu"))
     layer.add("key", None, work)
     assert layer.tasks["key"]() == ([2] * 4, 1)
+
+
+def test_tiles_are_drawn_on_the_hosts_cores(node):
+    everyone = threading.Barrier(4, timeout=30)
+
+    def draw(rows, cols):
+        everyone.wait()
+        return normal(512, 512, seed=rows.start + cols.start)
+
+    region = Region(*Span.of((512, 512), [(0, 1)]) * 2)
+    codes = np.full((2, 2), FLOAT64.code, np.uint8)
+    pin = Pin(None, "gpu", 1, threads=4, ordinal=1)
+    block = PinnedTask("load", load, region, codes, FLOAT64, draw, pin=pin)()
+    found = assemble([block], region.shape, np.float64)
+    np.testing.assert_array_equal(found[512:, :512], normal(512, 512, seed=512))
+    assert set(node.peak) == {1}
+
+
+def test_a_matrix_is_read_under_another_gpu_than_its_own(cupy):
+    with cupy.cuda.Device(1):
+        lazy = mp.asarray(cupy.asarray(X), 16)
+        factored = mp.asarray(cupy.asarray(np.outer(range(256), np.ones(256))), 128, tol=1e-9)
+        factored = factored.persist()
+    assert error(mp.gemm(lazy, Y, grid=(2, 2)).compute(), X @ Y) < 1e-14
+    assert error(factored.compute(), np.outer(range(256), np.ones(256))) < 1e-9
