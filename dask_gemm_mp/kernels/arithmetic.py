@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats, Mask, move
+from dask_gemm_mp.devices import Floats, Mask, library, move
 from dask_gemm_mp.formats import FLOAT32, FORMATS, WIDER, ZERO, Codes
 from dask_gemm_mp.kernels.thin_sum import ThinSum
 from dask_gemm_mp.placement import Ints
@@ -84,7 +84,9 @@ def elementwise(
     blocks = [x for x in inputs if isinstance(x, Block)]
     # A scalar need not be a float32 number, nor even in its range.
     scalar = next((x for x in inputs if isinstance(x, float)), None)
-    work, adds = dtype if scalar is None else np.float64, name in ("add", "sub")
+    # CuPy flushes float32 subnormals. Rounding twice, by way of float64, gives the same bits.
+    on_cpu = library() is np
+    work, adds = dtype if scalar is None and on_cpu else np.float64, name in ("add", "sub")
     spreads = scalar is not None and not (math.isfinite(scalar) and (scalar or name == "mul"))
 
     def terms(index: Index) -> list[Any]:
@@ -96,7 +98,10 @@ def elementwise(
         if adds and sum(index in x.tiles for x in blocks) == 1:
             return terms(index)[0].dense()  # type: ignore[no-any-return]
         values = (x if isinstance(x, float) else x.dense_tile(at).values(work) for x in inputs)
-        return Tile.of(getattr(operator, name)(*values).astype(dtype, copy=False))
+        result = getattr(operator, name)(*values)
+        return Tile.of(
+            result.astype(dtype, copy=False) if on_cpu else Tile.of(result).values(dtype)
+        )
 
     def thin(at: Index, index: Index, tiles: list[Any]) -> list[LowRankTile] | None:
         """From operands that are factors or zero: no tile for zero, one of factors, or None."""

@@ -23,11 +23,12 @@ from dask.tokenize import tokenize
 from dask_gemm_mp.array.inputs import as_chunks, chunk_values, in_chunks
 from dask_gemm_mp.array.tiling import resolve_chunks
 from dask_gemm_mp.formats import FLOAT32, FLOAT64, exact_format
-from dask_gemm_mp.kernels import probes
+from dask_gemm_mp.kernels import meter, probes
 from dask_gemm_mp.kernels.integers import check_stack
 from dask_gemm_mp.linalg.arguments import ProductOptions
 from dask_gemm_mp.runtime.collection import as_dask_array
-from dask_gemm_mp.runtime.events import AccuracyWarning
+from dask_gemm_mp.runtime.events import AccuracyWarning, metered
+from dask_gemm_mp.runtime.plugin import prepare_cluster
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tolerance.budget import AUDITED_SHARE
 from dask_gemm_mp.tolerance.error_model import FINAL_ROUNDINGS
@@ -152,6 +153,7 @@ def _one_by_one(
 
 
 def _in_groups(a: Any, b: Any, c: Any, batch: Shape, options: ProductOptions) -> da.Array:
+    prepare_cluster()
     dtype = product_dtype(a, b, c)
     if options.has_tolerance and (options.tol or 0.0) < FLOAT32_TOL:
         dtype = np.dtype(np.float64)
@@ -185,11 +187,15 @@ def _multiply_group(
     alpha: float, beta: float, dtype: Any, tol: float, atol: float, *chunks: Any
 ) -> Any:
     work = np.float64 if tol or atol else dtype
-    a, b, *c = (chunk_values(x).astype(work, copy=False) for x in chunks)
-    if not (tol or atol) and all(x.dtype.kind in "biu" for x in chunks):
-        check_stack(alpha, a, b, beta, c[0] if c else np.zeros(()))
-    with np.errstate(all="ignore"):
-        result = np.matmul(a, b)
+    name = np.dtype(work).name
+    with metered("matmul_group"), np.errstate(all="ignore"):
+        with meter.timed("convert", name):
+            a, b, *c = (chunk_values(x).astype(work, copy=False) for x in chunks)
+        if not (tol or atol) and all(x.dtype.kind in "biu" for x in chunks):
+            check_stack(alpha, a, b, beta, c[0] if c else np.zeros(()))
+        with meter.timed("kernel", name):
+            result = np.matmul(a, b)
+        meter.count("flops", name, 2 * result.size * a.shape[-1])
         # The scalars may lie outside float32's range, though the result does not.
         if alpha != 1:
             result = np.float64(alpha) * result
@@ -197,7 +203,8 @@ def _multiply_group(
             result = result + np.float64(beta) * c[0]
         result = result.astype(dtype, copy=False)
         if tol or atol:
-            _audit_group(alpha, a, b, beta, c[0] if c else None, result, tol, atol)
+            with meter.timed("check", "probes"):
+                _audit_group(alpha, a, b, beta, c[0] if c else None, result, tol, atol)
         return result
 
 

@@ -208,3 +208,14 @@ def test_compiling_has_its_own_row():
     assert profile.check_time + profile.compile_time <= profile.wall_time
     assert "compiling" in repr(profile)
     assert "compiling" in [name for name, *_ in shares(profile._repr_html_())]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_product_of_stacks_has_its_flops(own, dtype):
+    a, b = np.ones((3, 1, 4, 5), dtype), np.ones((2, 5, 6), dtype)
+    with mp.profile() as profile:
+        mp.gemm(a, b).compute()
+    flops = 2 * (3 * 2) * 4 * 5 * 6
+    assert profile.flops == {dtype: flops}
+    run = caught_up(own).latest
+    assert (run.totals()["flops", dtype], run.operations) == (flops, ["product of stacks"])

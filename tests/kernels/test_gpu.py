@@ -175,6 +175,13 @@ def test_subnormal_float32_operands_are_not_flushed(cupy):
     np.testing.assert_array_equal(same.compute(), 2 * tiny)
 
 
+def test_float32_arithmetic_keeps_subnormals(cupy):
+    x, y = (X * 1e-39).astype(np.float32), X[::-1].astype(np.float32)
+    A, B = on_gpu(x), on_gpu(y)
+    for found, expected in [(A + A, x + x), (A * B, x * y), (A - A * B, x - x * y), (A * 3, x * 3)]:
+        np.testing.assert_array_equal(found.compute(), expected)
+
+
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, np.int64])
 def test_cupy_backed_dask_arrays_never_visit_the_host(gpu, dtype):
     cupy, x, y = importlib.import_module("cupy"), (9 * X).astype(dtype), (9 * Y).astype(dtype)
