@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import dask_gemm_mp as mp
 from dask_gemm_mp.kernels import cpu, threads
 from dask_gemm_mp.runtime.task import PinnedTask, listed
+from support.spies import uncopied
 
 
 def test_only_dasks_own_list_holds_dependencies():
@@ -52,6 +53,7 @@ def test_tasks_share_the_cores_and_leave_blas_as_they_found_it():
 
     seen = set()
 
+    @uncopied
     def tile(rows, cols):
         seen.update(blas_threads())
         return np.ones((2, 2))

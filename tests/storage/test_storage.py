@@ -27,6 +27,7 @@ from dask_gemm_mp.storage.save import StoreOutput
 from dask_gemm_mp.storage.store import Generation
 from dask_gemm_mp.tile import Block
 from support import ALL_SIX, error, normal
+from support.spies import uncopied
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -491,6 +492,7 @@ def test_a_lazy_matrix_is_written_as_it_is_made(tmp_path, monkeypatch):
         with lock:
             held.append(held[-1] + change)
 
+    @uncopied
     def tile(rows, cols):
         count(1)
         return np.ones((4, 4))
