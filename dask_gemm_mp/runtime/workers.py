@@ -24,7 +24,7 @@ from dask_gemm_mp.kernels.methods import METHODS
 from dask_gemm_mp.kernels.threads import cores
 from dask_gemm_mp.placement import BlockSize, Grid, Layout, fit_grid
 from dask_gemm_mp.planning.machine import CPU, GPUS, Device, Machine, gpu_named
-from dask_gemm_mp.runtime import serialize
+from dask_gemm_mp.runtime import imports, serialize
 from dask_gemm_mp.settings import DEFAULTS, count_setting, setting
 
 DEVICES = ("auto", "cpu", "gpu")
@@ -165,8 +165,9 @@ def _running(client: Client) -> list[tuple[dict[str, Any], _Facts]]:
     infos = client.scheduler_info(n_workers=-1)["workers"]
     known = _facts.setdefault(client, {})
     if new := [address for address in infos if address not in known or known[address].gpu_fault]:
-        # The errors that are left are those of workers that have just gone.
         known.update(client.run(_describe, workers=new, on_error="ignore"))
+        if any(address not in known for address in new):
+            imports.check_cluster(client)  # If that passes, those workers have just gone.
     alive = [({**info, "address": at}, known[at]) for at, info in infos.items() if at in known]
     alive = [(info, facts) for info, facts in alive if info["status"] in ("running", "paused")]
     return sorted(alive, key=lambda w: (len(str(w[0]["name"])), str(w[0]["name"])))

@@ -125,9 +125,9 @@ def test_a_worker_that_lacks_the_package_is_named_at_the_call_and_lives(cluster)
         try:
             cluster.wait_for_workers(3, 120)
             address = cluster.cluster.scheduler.aliases["bare"]
-            for _ in range(2):
+            for call in (plugin.prepare_cluster, lambda: mp.gemm(VALUES, VALUES)):
                 with pytest.raises(ImportError, match=f"{address} cannot import dask_gemm_mp"):
-                    mp.gemm(VALUES, VALUES).persist()
+                    call()
             assert cluster.submit(abs, -1, workers=[address]).result(60) == 1
         finally:
             process.kill()
