@@ -358,7 +358,8 @@ class Blueprint:
         recipes = [x.recipe for x in matrices if x.recipe is not None]
         size, recipe = 1 + sum(r.size for r in recipes), None
         if len(recipes) == len(matrices) and size <= _LARGEST_RECIPE:
-            recipe = Recipe(nested, tuple(graph for r in recipes for graph in r.graphs), size)
+            graphs = tuple(graph for r in recipes for graph in r.graphs)
+            recipe = Recipe(nested, graphs, size, costly=any(r.costly for r in recipes))
         derived = self._build(prefix, token, call, recipe)
         if all(x.rebuild is None for x in matrices):
             return derived

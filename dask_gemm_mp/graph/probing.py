@@ -17,7 +17,7 @@ from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.formats import ZERO
 from dask_gemm_mp.graph.blockwise import new_layer, per_tile, run, visit
 from dask_gemm_mp.graph.matrix import LazyMatrix, operands_of
-from dask_gemm_mp.graph.steady import held, may_change, unchanged
+from dask_gemm_mp.graph.steady import held_operand, may_change, unchanged
 from dask_gemm_mp.kernels import probes
 from dask_gemm_mp.kernels.marks import tile_marks
 from dask_gemm_mp.maps import tile_bytes
@@ -52,7 +52,7 @@ def probe(problem: Problem) -> tuple[Problem, Probed]:
         ]
 
     if fits_in_core(problem):
-        read = {name: held(x) for name, x in read.items()}
+        read = {name: held_operand(x) for name, x in read.items()}
     known = [None if x is None else x.table.norms for x in operands]
     probed, marks = _probe(problem, replaced(read), known)
     for name, (x, found) in marks.items():

@@ -190,7 +190,9 @@ USES = {
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("change", [lambda t: 1.001 * t, np.negative, np.transpose])
-def test_an_input_that_changes_after_tol_measured_it_is_an_error(source, use, change):
+def test_an_input_that_changes_after_tol_measured_it_is_an_error(source, use, change, monkeypatch):
+    # An operand is only made again if it does not fit.
+    monkeypatch.setattr("dask_gemm_mp.planning.machine.Machine.holds", lambda *_: False)
     x = normal(8, 8)
     result = USES[use](lambda **options: SOURCES[source](x, **options))
     result.compute()
