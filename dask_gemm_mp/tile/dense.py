@@ -14,7 +14,7 @@ import numpy as np
 
 from dask_gemm_mp.devices import Array, device_of, is_column_major, library_of, move
 from dask_gemm_mp.formats import BFLOAT16, FLOAT32, FLOAT64, Format, of_dtype
-from dask_gemm_mp.tile import bits, gpu
+from dask_gemm_mp.tile import bits, compiling, gpu
 from dask_gemm_mp.tile.memory import temporary, transposed
 
 #: Up to this many multiplications, OpenBLAS reads its operands in place instead of copying them.
@@ -237,8 +237,9 @@ class Tile:
 def compiled_loops() -> Any:
     """The module of compiled loops; None without Numba, or if that has nowhere to cache them."""
     try:
-        disabled = importlib.import_module("numba").config.DISABLE_JIT
-        return None if disabled else importlib.import_module("dask_gemm_mp.tile.compiled")
+        with compiling.timed():
+            disabled = importlib.import_module("numba").config.DISABLE_JIT
+            return None if disabled else importlib.import_module("dask_gemm_mp.tile.compiled")
     except (ImportError, RuntimeError):
         return None
 
