@@ -39,8 +39,11 @@ class Location:
     def __truediv__(self, child: str) -> "Location":
         # In a chained URL the first link is the one that names the file.
         first, *rest = [self.path] if self.is_local else self.path.split("::")
-        separator = "" if first.endswith("/") else "/"
-        return replace(self, path="::".join([first + separator + child, *rest]))
+        # The query of a web address, which may be its signature, stays at the end.
+        is_web = first.startswith(("http://", "https://"))
+        folder, mark, query = first.partition("?") if is_web else (first, "", "")
+        separator = "" if folder.endswith("/") else "/"
+        return replace(self, path="::".join([folder + separator + child + mark + query, *rest]))
 
     def filesystem(self) -> tuple[Any, str]:
         """The fsspec file system, and the path within it."""
