@@ -64,7 +64,7 @@ class NpyOutput:
     @contextmanager
     def staged(self, array: Any, watch: blockwise.Watch | None = None) -> Iterator[MixedArray]:
         """Write `array` and yield it as written. It becomes the file if the block succeeds."""
-        matrix = to_matrix(array_like(array))
+        matrix = to_matrix(array_like(array)).on_all_workers()
         path = self.check()
         try:
             with replacing(path, exclusive=not self.overwrite) as draft:

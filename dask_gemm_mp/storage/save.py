@@ -135,7 +135,7 @@ class StoreOutput:
     @contextmanager
     def staged(self, array: Any, watch: blockwise.Watch | None = None) -> Iterator[MixedArray]:
         """Write `array` and yield it as written. It becomes the store if the block succeeds."""
-        matrix, location = to_matrix(array_like(array)), self.location
+        matrix, location = to_matrix(array_like(array)).on_all_workers(), self.location
         labels = storable_labels(array)
         self.check()
         existed = location.exists()

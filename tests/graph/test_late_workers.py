@@ -2,6 +2,7 @@
 
 import dask
 import dask.array as da
+import distributed
 import numpy as np
 import pytest
 from distributed import wait
@@ -50,3 +51,14 @@ def test_workers_that_join_before_a_product_runs_share_it(built_early):
         assert sum(recorded.flops.values()) > 0, name
         assert error(result, exact) < 1e-13, name
         assert np.isclose(product.mean().compute(), exact.mean()), name
+
+
+def test_a_save_uses_the_workers_that_have_joined(tmp_path):
+    with stock_cluster(0, processes=False) as client:
+        A = mp.standard_normal((64, 64), chunks=16)
+        C = A @ A
+        client.cluster.scale(2)
+        client.wait_for_workers(2, 60)
+        with distributed.get_task_stream(client) as stream:
+            mp.save(tmp_path / "C.zarr", C)
+    assert len({task["worker"] for task in stream.data if "gemm_fp64" in str(task["key"])}) == 2
