@@ -86,9 +86,8 @@ def test_a_few_very_noisy_points_do_no_harm(large):
         mp.from_kernel(SMOOTH, X, chunks=CHUNKS, nugget=noise, tol=1e-8),
         mp.from_kernel(SMOOTH, X, chunks=CHUNKS, tol=1e-8) + np.diag(noise),
     ):
-        found = outcome(factor := cholesky(k, tol=1e-8), exact)
+        found = outcome(factor := cholesky(k), exact)
         assert max(found.error, found.estimate) < 1e-3
-        assert outcome(cholesky(k), exact).error < 1e-3
         assert (factor.L.ranks > 0).any()
 
 
