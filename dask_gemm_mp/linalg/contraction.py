@@ -7,6 +7,7 @@ entries, so the error of the product in the Frobenius norm is the error of the s
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from dask_gemm_mp.array.labels import labels_of, matched
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.array.on_disk import OnDisk
 from dask_gemm_mp.array.protocols import as_dask
+from dask_gemm_mp.kernels.integers import LARGEST_EXACT, check_magnitudes, largest_integer
 from dask_gemm_mp.kernels.loading import check_integers
 from dask_gemm_mp.linalg.arguments import ProductOptions
 from dask_gemm_mp.linalg.gemm import gemm
@@ -137,7 +139,46 @@ def _check_labels(arrays: Sequence[Any], subscripts: Sequence[str]) -> None:
 
 
 def _contract(terms: list[Term], output: str, optimize: Any, options: dict[str, Any]) -> Any:
+    """The contraction. One of integers is exact, or raises `OverflowError` when it is computed."""
     options = _checked(options, len(terms))
+    result = _contract_in_pairs(terms, output, optimize, options)
+    if options.keys() & _ACCURACY or not _may_overflow(terms, output, options.get("alpha", 1)):
+        return result
+    if isinstance(result, MixedArray) and result._matrix.table.largest_integer is not None:
+        return result  # Every step was a product of matrices, whose tasks check themselves.
+    sizes = [Term(abs(as_dask(x).astype(np.float64)), own) for x, own in terms]
+    magnitudes = da.asarray(as_dask(_contract_in_pairs(sizes, output, optimize, options)))
+    values = da.asarray(as_dask(result))
+    checked = da.core.elemwise(_if_exact, values, magnitudes, dtype=values.dtype)
+    return MixedArray(to_matrix(checked)) if isinstance(result, MixedArray) else checked
+
+
+def _may_overflow(terms: Sequence[Term], output: str, alpha: Any) -> bool:
+    """Whether all operands hold integers, and so large ones that their sums may not be exact."""
+    if not (isinstance(alpha, numbers.Real) and float(alpha).is_integer()):
+        return False
+    bound, lengths = abs(int(float(alpha))), dict[str, int]()
+    for x, own in terms:
+        if isinstance(x, MixedArray):
+            largest = x._matrix.table.largest_integer
+        else:
+            largest = largest_integer(x.dtype, x)
+        if largest is None:
+            return False
+        bound *= largest
+        for subscript, length in zip(own, x.shape, strict=True):
+            lengths[subscript] = max(length, lengths.get(subscript, 0))
+    return bound * math.prod(n for s, n in lengths.items() if s not in output) > LARGEST_EXACT
+
+
+def _if_exact(values: Any, magnitudes: Any) -> Any:
+    check_magnitudes(np.abs(magnitudes))
+    return values
+
+
+def _contract_in_pairs(
+    terms: list[Term], output: str, optimize: Any, options: dict[str, Any]
+) -> Any:
     equation = ",".join(term.subscripts for term in terms) + "->" + output
     shapes = [term.array.shape for term in terms]
     path, info = opt_einsum.contract_path(equation, *shapes, shapes=True, optimize=optimize)

@@ -348,3 +348,19 @@ def test_on_workers(client):
     a, b = normal(12, 5, 6), normal(12, 7, seed=1)
     result = mp.einsum("tij,tk->ik", da.from_array(a, 4), mp.asarray(b, chunks=4), tol=1e-10)
     assert error(result, np.einsum("tij,tk->ik", a, b)) <= 1e-10
+
+
+@pytest.mark.parametrize(
+    "equation", ["i,i", "i,i->i", "i,j", "ij,j->", "ij,ij->i", "i,ij,jk,l->kl"]
+)
+@pytest.mark.parametrize("wrap", [np.asarray, da.from_array])
+def test_contractions_of_integers_are_exact_or_refused(equation, wrap):
+    def operands(value):
+        inputs = equation.split("->")[0].split(",")
+        return [np.full((2,) * len(s), value if n < 2 else 1) for n, s in enumerate(inputs)]
+
+    small = operands(10**7 + 1)
+    exact = mp.einsum(equation, *map(wrap, small)).compute()
+    np.testing.assert_array_equal(exact.astype(np.int64), np.einsum(equation, *small))
+    with pytest.raises(OverflowError, match=r"2\*\*53"):
+        mp.einsum(equation, *map(wrap, operands(10**8 + 1))).compute()
