@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import uuid
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -162,9 +163,8 @@ def to_matrix(
         small = isinstance(x, np.ndarray) and x.nbytes <= _HASHED_BYTES
         # Dask's own tokens do not tell the float8 dtypes apart.
         token = tokenize(x.tobytes(), x.shape, str(x.dtype)) if small else uuid.uuid4().hex
-    source = Source(
-        "asarray", token, fmt, data, devices.device_of(sample), largest_integer(x.dtype, x)
-    )
+    source = Source("asarray", token, fmt, data, devices.device_of(sample))
+    source = replace(source, largest_integer=largest_integer(x.dtype, x))
     return from_source(source, tiles, precision, tol, seed)
 
 

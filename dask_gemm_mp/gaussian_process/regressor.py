@@ -23,6 +23,8 @@ from dask_gemm_mp.gaussian_process.gradient import COLOURS
 from dask_gemm_mp.gaussian_process.prediction import Cross
 from dask_gemm_mp.gaussian_process.tiling import Untileable, check_dense_fits
 from dask_gemm_mp.gaussian_process.trials import Trials, report
+from dask_gemm_mp.runtime import progress
+from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning
 
 _Original: Any = sklearn.gaussian_process.GaussianProcessRegressor
@@ -93,6 +95,7 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         self.copy_X_train, self.n_targets, self.random_state = copy_X_train, n_targets, random_state
         self.tol, self.verbose = tol, verbose
 
+    @progress.stage("Fitting")
     def fit(self, X: Any, y: Any) -> Self:
         """Choose the kernel's parameters by maximum likelihood, and condition on the data.
 
@@ -190,7 +193,7 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         self.kernel_.theta = theta
         self.kernel_._check_bounds_params()
         if doubt := objective.doubt(theta, least, bounds):
-            warnings.warn(doubt, ConvergenceWarning, stacklevel=4)
+            warn(doubt, ConvergenceWarning)
         return -float(least)
 
     def _objective_for(self, start: Floats) -> search.Objective:
@@ -231,6 +234,7 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
             value = self.log_marginal_likelihood(theta, clone_kernel=False)
             return search.Point(theta, value, np.zeros_like(theta))
 
+    @progress.stage("Evaluating a likelihood")
     def log_marginal_likelihood(
         self, theta: Any = None, eval_gradient: bool = False, clone_kernel: bool = True
     ) -> Any:
@@ -260,6 +264,12 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
             report(self.kernel_.clone_with_theta(theta), value, count)
         return found
 
+    @progress.stage("Sampling")
+    def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> Any:
+        """Samples of the process at `X`, which scikit-learn draws from `predict`'s covariance."""
+        return super().sample_y(X, n_samples, random_state)
+
+    @progress.stage("Predicting")
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
         """The mean at the points `X`, with their deviations or their covariance if asked.
 
@@ -285,7 +295,7 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         variances = kernel.diag(cross.new) - cross.explain_variances(self._covariance)
         if (least := variances.min()) < 0:
             message = f"Predicted variances smaller than 0, down to {least:.1e}, are taken as 0"
-            warnings.warn(message, AccuracyWarning, stacklevel=2)
+            warn(message, AccuracyWarning)
         return mean, _by_target(np.sqrt(np.maximum(variances, 0))[:, None] * scale)
 
     def __getattr__(self, name: str) -> Any:

@@ -26,6 +26,7 @@ from dask_gemm_mp.kernels import blocks, survey
 from dask_gemm_mp.kernels.compress import LEAST_SIDE
 from dask_gemm_mp.kernels.survey import Request
 from dask_gemm_mp.placement import Layout
+from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.task import URGENT, listed
 from dask_gemm_mp.tile import Block, Region, Span
 from dask_gemm_mp.tile.table import TileTable, log2_total
@@ -40,6 +41,7 @@ _MOST_SPREAD = 4.0
 _LEAST_SHARE = -4
 
 
+@progress.stage("Choosing how to hold each tile")
 def fitted(
     matrix: LazyMatrix,
     tol: float,

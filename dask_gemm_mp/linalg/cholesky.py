@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,8 @@ from dask_gemm_mp.linalg.operands import workers_for
 from dask_gemm_mp.linalg.square_tiles import in_square_tiles
 from dask_gemm_mp.placement import check_grid
 from dask_gemm_mp.planning.bands import plan_bands
+from dask_gemm_mp.runtime import progress
+from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning
 from dask_gemm_mp.tolerance.budget import ERROR_MARGIN, LARGEST_TOL
 from dask_gemm_mp.tolerance.nugget import LIKELIHOOD_LIMIT
@@ -35,6 +36,7 @@ _TIGHTER, _FINEST = 2.0**-7, 2.0**-46
 _LOG_NORM_LIMIT = 300
 
 
+@progress.stage("Factoring")
 def cholesky(
     K: Any, *, tol: float | None = None, device: str = "auto", grid: tuple[int, int] | None = None
 ) -> CholeskyFactor:
@@ -122,7 +124,7 @@ def _is_kept(errors: Errors, tol: float, tightens: bool) -> bool:
         return error <= errors.accepted and not (helps and errors.parts[0] < LIKELIHOOD_LIMIT)
     if not error <= tol / 2:
         message = f"the factor may miss tol={tol:g}: its error measures {error:.1e}"
-        warnings.warn(f"{message}, and float64 can do no better", AccuracyWarning, 3)
+        warn(f"{message}, and float64 can do no better", AccuracyWarning)
     return True
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -27,6 +26,8 @@ from dask_gemm_mp.linalg.likelihood import Errors
 from dask_gemm_mp.linalg.operands import workers_for
 from dask_gemm_mp.linalg.refinement import refine
 from dask_gemm_mp.linalg.square_tiles import in_square_tiles
+from dask_gemm_mp.runtime import progress
+from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning
 
 
@@ -121,9 +122,10 @@ class CholeskyFactor:
             misfit = max(misfit, 1.0)
             message = f"tol may move a log-likelihood by {misfit * self.likelihood_error:.2g}"
             advice = self._errors.advise(misfit)
-            warnings.warn(f"{message}. {advice}", AccuracyWarning, stacklevel=2)
+            warn(f"{message}. {advice}", AccuracyWarning)
         return 2 * math.fsum(np.log(np.abs(self._diagonal)))
 
+    @progress.stage("Solving")
     def solve(self, b: Any, *, rtol: float | None = None) -> Any:
         """x with LLᵀx = b.
 
@@ -152,6 +154,7 @@ class CholeskyFactor:
             raise ValueError("rtol refines against K, which from_lower does not know; leave it out")
         return self._solve(b, (False, True), check_tol(rtol, "rtol"))
 
+    @progress.stage("Solving")
     def solve_triangular(self, b: Any, trans: bool = False) -> Any:
         """x with Lx = b, or with `trans`, Lᵀx = b.
 
@@ -196,7 +199,7 @@ class CholeskyFactor:
         if not reached <= rtol:
             message = f"the solution misses rtol={rtol:g}: its relative residual is {reached:.1e}"
             remedy = "Raise rtol, or factor with a smaller tol"
-            warnings.warn(f"{message}. {remedy}", AccuracyWarning, stacklevel=4)
+            warn(f"{message}. {remedy}", AccuracyWarning)
         return x
 
     def __repr__(self) -> str:

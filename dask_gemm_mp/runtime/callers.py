@@ -15,7 +15,7 @@ import dask.array as da
 #: Of the functions of dask.array that test a type, these must learn the true one. The first two
 #: then convert the matrix, `from_array` then takes it, and the last refuses it as ``out=``.
 _TOLD_THE_TRUTH = {"asarray", "asanyarray", "from_array", "_elemwise_normalize_out"}
-_LIBRARIES = "dask_gemm_mp.", "dask.array."
+_LIBRARIES = "dask_gemm_mp.", "dask.array.", "contextlib:"
 
 
 def _name(frame: FrameType | None) -> str:

@@ -3,6 +3,7 @@
 import io
 import sys
 import time
+from contextlib import contextmanager
 
 import dask
 import numpy as np
@@ -39,6 +40,28 @@ def test_a_terminal_sees_the_stage_and_how_far_it_is(monkeypatch, request, on_cl
     assert any(line.startswith("Measuring the operands") and "%" in line for line in lines)
     assert not last.strip()
     assert not dask.callbacks.Callback.active
+
+
+def test_storing_factoring_fitting_and_sampling_have_their_stages(monkeypatch):
+    from dask_gemm_mp.gaussian_process import GaussianProcessRegressor
+
+    seen, open_line = set(), progress._open_line
+
+    @contextmanager
+    def recording():
+        with open_line() as line:
+            line.stages = Recorder(line.stages)
+            yield line
+
+    class Recorder(list):
+        def append(self, name):
+            seen.add(name.split()[0])
+            super().append(name)
+
+    monkeypatch.setattr(progress, "_open_line", recording)
+    mp.linalg.cholesky(mp.asarray(np.eye(4), tol=1e-6)).solve(np.ones(4))
+    GaussianProcessRegressor().fit(np.eye(4), np.ones(4)).sample_y(2 * np.eye(4))
+    assert seen >= {"Choosing", "Factoring", "Solving", "Fitting", "Sampling", "Predicting"}
 
 
 @pytest.mark.parametrize(("stream", "after"), [(io.StringIO, 0), (Terminal, 600), (Terminal, None)])
