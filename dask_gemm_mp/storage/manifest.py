@@ -255,8 +255,8 @@ class Manifest:
             # Norms are text: JSON has no infinity, and the digest must not depend on rounding.
             "log2_norms": [list(map(repr, row)) for row in norms],
             **({} if self.tol is None else {"tol": repr(self.tol)}),
-            "named": self.named,
-            "largest_integer": self.largest_integer,
+            **({"named": True} if self.named else {}),
+            **({} if self.largest_integer is None else {"largest_integer": self.largest_integer}),
             **({} if self.meant is None else {"meant": _meant_document(self.meant)}),
             **({} if self.labels == UNLABELLED else {"labels": self.labels}),
             **{key: self.records[field].tolist() for key, field in added.items()},

@@ -56,8 +56,8 @@ def test_bad_vectors_are_refused():
         k @ np.ones(2, object)
     with pytest.raises(ValueError, match=r"2\*\*53"):
         (k @ np.array([2**53 + 1, 0])).compute()
-    with pytest.warns(UserWarning, match="A's columns and B's rows"):
-        k @ pd.Series([1.0, 2.0], ["b", "a"])
+    with pytest.raises(ValueError, match="A's columns and B's rows"):
+        k @ pd.Series([1.0, 2.0], ["b", "c"])
 
 
 def test_a_profile_counts_it():

@@ -42,7 +42,7 @@ def test_a_ring_gives_the_product_and_moves_the_planned_bytes(grid, look_ahead, 
     assert schedule.strategy.rings
     with mp.profile() as profile:
         assert error(product, 2 * x @ y - z) < 1e-14
-    assert profile._amounts["bytes", "float64"] == cost.bytes_moved(schedule)
+    assert profile._totals["bytes", "float64"] == cost.bytes_moved(schedule)
 
 
 @pytest.mark.parametrize("side", [3, 4, 8])

@@ -60,7 +60,7 @@ def test_storing_factoring_fitting_and_sampling_have_their_stages(monkeypatch):
 
     monkeypatch.setattr(progress, "_open_line", recording)
     mp.linalg.cholesky(mp.asarray(np.eye(4), tol=1e-6)).solve(np.ones(4))
-    GaussianProcessRegressor().fit(np.eye(4), np.ones(4)).sample_y(2 * np.eye(4))
+    GaussianProcessRegressor(optimizer=None).fit(np.eye(4), np.ones(4)).sample_y(2 * np.eye(4))
     assert seen >= {"Choosing", "Factoring", "Solving", "Fitting", "Sampling", "Predicting"}
 
 
