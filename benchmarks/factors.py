@@ -25,7 +25,7 @@ from threadpoolctl import threadpool_limits
 import dask_gemm_mp as mp
 from benchmarks.harness import WORKERS, Figure, Timing, fastest, held, numpy_product, speed, venue
 from benchmarks.vectors import race_vectors
-from dask_gemm_mp.graph.compressing import with_compressed_operands
+from dask_gemm_mp.fitting.product_operands import with_compressed_operands
 
 N, LARGE, HUGE = 8192, 16384, 65536
 TOL, STORED_TOL = 1e-8, 1e-9
@@ -184,7 +184,7 @@ def incompressible(repeat: int, n: int = 4096) -> Iterator[Figure]:
         looks.append(timing.seconds)
         return result
 
-    step = mock.patch("dask_gemm_mp.linalg.gemm.with_compressed_operands", timed)
+    step = mock.patch("dask_gemm_mp.product.gemm.with_compressed_operands", timed)
     with venue("mp.cluster"), step:
         a, b = (held(mp.standard_normal((n, n), seed=seed)) for seed in (0, 1))
         ours = fastest(

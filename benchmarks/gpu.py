@@ -18,7 +18,7 @@ import dask
 import numpy as np
 
 import dask_gemm_mp as mp
-from dask_gemm_mp import devices
+from dask_gemm_mp.tile import devices
 
 MATMUL, POTRF = "cupy.matmul", "cupy.linalg.cholesky"
 #: The products whose times make up the ideal of a mix, by the format that each runs in.

@@ -27,13 +27,15 @@ from distributed import Client, Scheduler, Worker, get_worker
 
 from benchmarks.clock import Actor, Clock
 from dask_gemm_mp import dashboard
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, ITEMSIZES
-from dask_gemm_mp.graph import recipes, summa
-from dask_gemm_mp.kernels import blocks, meter
-from dask_gemm_mp.kernels.methods import FORMAT_OF
-from dask_gemm_mp.kernels.update import Work
+from dask_gemm_mp.backend import meter
+from dask_gemm_mp.backend.methods import FORMAT_OF
+from dask_gemm_mp.matrix import block_tasks as blocks
+from dask_gemm_mp.matrix import recipes
+from dask_gemm_mp.product import graph as summa
+from dask_gemm_mp.product.update import Work
 from dask_gemm_mp.runtime import workers
 from dask_gemm_mp.tile import Region
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, ITEMSIZES
 
 #: The peers that a worker serves at once. On an 8x8 grid 14 ask, and Dask's default is 10.
 CONNECTIONS = 64

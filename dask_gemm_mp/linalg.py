@@ -1,7 +1,6 @@
-"""The drivers, each of which reads from top to bottom. Only the names below are public here."""
+"""``mp.linalg``: the public names of the factorizations."""
 
-from dask_gemm_mp.linalg import numpy_functions as _  # noqa: F401
-from dask_gemm_mp.linalg.cholesky import cholesky
-from dask_gemm_mp.linalg.factor import CholeskyFactor
+from dask_gemm_mp.cholesky.driver import cholesky
+from dask_gemm_mp.cholesky.factor import CholeskyFactor
 
 __all__ = ["CholeskyFactor", "cholesky"]

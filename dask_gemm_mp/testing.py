@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp import maps
 from dask_gemm_mp.array.creation import asarray, from_function
 from dask_gemm_mp.array.labels import align_for_product
 from dask_gemm_mp.array.mixed import MixedArray
+from dask_gemm_mp.tile import maps
 from dask_gemm_mp.tile.dense import log2_norm
 
 __all__ = ["covariance", "points", "relative_error"]

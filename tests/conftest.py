@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from dask_gemm_mp import devices
-from dask_gemm_mp.kernels import backend as backends
+from dask_gemm_mp.backend import interface as backends
+from dask_gemm_mp.tile import devices
 from support import fake_cupy, stock_cluster
 
 settings.register_profile(

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import dask_gemm_mp as mp
-from dask_gemm_mp import devices, gaussian_process
+from dask_gemm_mp import gaussian_process
+from dask_gemm_mp.tile import devices
 from support.mpi import run_mpi
 
 ROOT = Path(__file__).parents[1]

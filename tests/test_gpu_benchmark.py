@@ -106,7 +106,7 @@ def test_the_table_names_the_gpu_and_the_targets():
 
 
 def test_without_a_gpu_it_fails_and_says_why(monkeypatch):
-    monkeypatch.setattr("dask_gemm_mp.devices.gpu_available", lambda: False)
+    monkeypatch.setattr("dask_gemm_mp.tile.devices.gpu_available", lambda: False)
     result = run()
     assert result.exit_code == 1
     assert "needs a GPU" in result.output

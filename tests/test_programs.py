@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.formats import FLOAT32
+from dask_gemm_mp.tile.formats import FLOAT32
 from support import programs_runner
 from support.programs import Program, matrix
 from support.programs_contracts import Value, within_table

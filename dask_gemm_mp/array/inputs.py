@@ -13,17 +13,17 @@ import scipy.sparse
 from dask.base import is_dask_collection
 from dask.tokenize import tokenize
 
-from dask_gemm_mp import devices
-from dask_gemm_mp.array.algebra import converted, from_source
 from dask_gemm_mp.array.on_disk import OnDisk, on_disk
-from dask_gemm_mp.array.tiling import rechunked, resolve_chunks
-from dask_gemm_mp.formats import exact_format
-from dask_gemm_mp.graph.matrix import LazyMatrix
-from dask_gemm_mp.graph.recipes import Source, SparseEntries
-from dask_gemm_mp.kernels.integers import largest_integer
-from dask_gemm_mp.kernels.loading import check_integers, check_unmasked
+from dask_gemm_mp.backend.integers import largest_integer
+from dask_gemm_mp.elementwise.driver import converted, from_source
+from dask_gemm_mp.matrix.lazy import LazyMatrix
+from dask_gemm_mp.matrix.loading import check_integers, check_unmasked
+from dask_gemm_mp.matrix.recipes import Source, SparseEntries
+from dask_gemm_mp.matrix.retile import rechunked, resolve_chunks
 from dask_gemm_mp.runtime.collection import sample_of
 from dask_gemm_mp.runtime.workers import live_client
+from dask_gemm_mp.tile import devices
+from dask_gemm_mp.tile.formats import exact_format
 
 #: Larger arrays get a random name, as hashing them would take a good part of a product's time.
 _HASHED_BYTES = 2**22

@@ -11,9 +11,9 @@ import numpy as np
 import scipy.sparse
 
 from dask_gemm_mp.array.copying import CopiedFunction
-from dask_gemm_mp.devices import Floats, move
-from dask_gemm_mp.kernels.loading import OwnCall, call_on_own, real_values
-from dask_gemm_mp.kernels.rounding import MOST_ROUNDING, agree, roundoff
+from dask_gemm_mp.matrix.kernel_rounding import MOST_ROUNDING, agree, roundoff
+from dask_gemm_mp.matrix.loading import OwnCall, call_on_own, real_values
+from dask_gemm_mp.tile.devices import Floats, move
 
 Kernel = Callable[..., Any]
 

@@ -14,20 +14,20 @@ import scipy.sparse
 from dask.tokenize import tokenize
 from numpy.typing import ArrayLike, NDArray
 
-from dask_gemm_mp import devices, maps
 from dask_gemm_mp.array import kernel_functions
-from dask_gemm_mp.array.algebra import check_tol, from_source
 from dask_gemm_mp.array.labels import labels_of, matched
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.array.tiling import chunks_to_factor, resolve_chunks
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import Codes, exact_format
-from dask_gemm_mp.graph.fitting import fitted, mirrored
-from dask_gemm_mp.graph.matrix import LazyMatrix
-from dask_gemm_mp.graph.recipes import Source
-from dask_gemm_mp.kernels.loading import KernelTiles, check_integers, check_unmasked
+from dask_gemm_mp.elementwise.driver import check_tol, from_source
+from dask_gemm_mp.fitting.driver import fitted, mirrored
+from dask_gemm_mp.fitting.nugget import Nugget
+from dask_gemm_mp.matrix.lazy import LazyMatrix
+from dask_gemm_mp.matrix.loading import KernelTiles, check_integers, check_unmasked
+from dask_gemm_mp.matrix.recipes import Source
+from dask_gemm_mp.matrix.retile import chunks_to_factor, resolve_chunks
+from dask_gemm_mp.tile import devices, maps
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import Codes, exact_format
 from dask_gemm_mp.tile.table import TileTable
-from dask_gemm_mp.tolerance.nugget import Nugget
 
 #: Groups of at most this many points are sorted along one axis, and not split further.
 _LEAF = 16

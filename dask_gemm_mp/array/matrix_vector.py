@@ -8,13 +8,13 @@ import dask.array as da
 import numpy as np
 
 from dask_gemm_mp.array.inputs import array_like
-from dask_gemm_mp.array.integers import may_overflow
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.formats import FLOAT64, exact_format
-from dask_gemm_mp.graph import vectors
-from dask_gemm_mp.linalg.arguments import ProductOptions
+from dask_gemm_mp.elementwise.integers import may_overflow
+from dask_gemm_mp.matrix import matvec
+from dask_gemm_mp.product.options import ProductOptions
 from dask_gemm_mp.runtime.collection import sample_of
 from dask_gemm_mp.runtime.workers import find_workers
+from dask_gemm_mp.tile.formats import FLOAT64, exact_format
 
 
 def vector_product(a: Any, b: Any, options: ProductOptions) -> da.Array | None:
@@ -41,7 +41,7 @@ def vector_product(a: Any, b: Any, options: ProductOptions) -> da.Array | None:
         matrix = matrix.on(find_workers("auto"))
     if matrix.workers.device != "cpu":
         return None
-    return vectors.product(matrix, x if isinstance(x, da.Array) else x.astype(np.float64), dtype)
+    return matvec.product(matrix, x if isinstance(x, da.Array) else x.astype(np.float64), dtype)
 
 
 def _is_exact_in_float64(x: Any) -> bool:

@@ -15,21 +15,22 @@ from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 from numpy.typing import ArrayLike, NDArray
 
-from dask_gemm_mp import devices, maps
-from dask_gemm_mp.array import algebra, protocols, tiling
+from dask_gemm_mp.array import protocols
 from dask_gemm_mp.array.delegation import LikeDaskArray
 from dask_gemm_mp.array.inputs import array_like, to_matrix
-from dask_gemm_mp.array.integers import may_overflow
 from dask_gemm_mp.array.labels import UNLABELLED, Labels, align_for_product, matched_axes
 from dask_gemm_mp.array.operators import UFUNCS, arithmetic
-from dask_gemm_mp.graph import outputs, vectors
-from dask_gemm_mp.graph.matrix import LazyMatrix
-from dask_gemm_mp.graph.meant import noted
-from dask_gemm_mp.kernels.blocks import assemble
+from dask_gemm_mp.elementwise import driver as algebra
+from dask_gemm_mp.elementwise.integers import may_overflow
+from dask_gemm_mp.matrix import matvec as vectors
+from dask_gemm_mp.matrix import outputs, retile
+from dask_gemm_mp.matrix.block_tasks import assemble
+from dask_gemm_mp.matrix.lazy import LazyMatrix
+from dask_gemm_mp.matrix.storage_error import noted
 from dask_gemm_mp.runtime import callers, collection
 from dask_gemm_mp.runtime.plugin import prepare_cluster
 from dask_gemm_mp.runtime.workers import find_workers
-from dask_gemm_mp.tile import Block
+from dask_gemm_mp.tile import Block, devices, maps
 
 
 def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -210,8 +211,8 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         if args or options or extra_axes:
             chunks = self.to_dask().rechunk("auto" if chunks is None else chunks, *args, **options)
             chunks = chunks.chunks
-        tiles = tiling.resolve_chunks(chunks, self.shape, previous=self.chunks)
-        return MixedArray(tiling.rechunked(self._matrix, tiles), self._labels)
+        tiles = retile.resolve_chunks(chunks, self.shape, previous=self.chunks)
+        return MixedArray(retile.rechunked(self._matrix, tiles), self._labels)
 
     def __getitem__(self, index: Any) -> Any:
         """Ranges give a `MixedArray`; integers, lists and masks give a dask array."""
@@ -225,7 +226,7 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
             return protocols.indexed(self.to_dask(), index)
         rows, cols = (*parts, slice(None), slice(None))[:2]
         labels = (x if x is None else x[s] for x, s in zip(self._labels, (rows, cols), strict=True))
-        return MixedArray(tiling.sliced(self._matrix, (rows, cols)), tuple(labels))
+        return MixedArray(retile.sliced(self._matrix, (rows, cols)), tuple(labels))
 
     def _take_rows(self, order: list[int]) -> MixedArray:
         """The rows in another order. Tiles then mix their rows, so all get `dtype`'s format."""
@@ -256,7 +257,7 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
 
     def mp_matmul(self, other: Any, *args: Any, **options: Any) -> Any:
         """``gemm(self, other, ...)``."""
-        from dask_gemm_mp.linalg.gemm import gemm
+        from dask_gemm_mp.product.gemm import gemm
 
         return gemm(self, other, *args, **options)
 

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 from dask_gemm_mp.array.stamps import ChunkStamps, Stamp, settle, stamp_file
-from dask_gemm_mp.kernels.loading import TileFunction
+from dask_gemm_mp.matrix.loading import TileFunction
 
 #: Tells whether the files that hold some rows and columns are as they were.
 Watch = Callable[[slice, slice], bool]

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.array import algebra, protocols, tiling
+from dask_gemm_mp.array import protocols
 from dask_gemm_mp.array.inputs import array_like, is_complex, to_matrix
-from dask_gemm_mp.array.integers import with_integer_bound
 from dask_gemm_mp.array.labels import labels_of, matched_axes
 from dask_gemm_mp.array.scaled import Scale, is_scale, scaled
-from dask_gemm_mp.devices import scalar
-from dask_gemm_mp.graph.matrix import LazyMatrix
+from dask_gemm_mp.elementwise import driver as algebra
+from dask_gemm_mp.elementwise.integers import with_integer_bound
+from dask_gemm_mp.matrix import retile
+from dask_gemm_mp.matrix.lazy import LazyMatrix
+from dask_gemm_mp.tile.devices import scalar
 
 #: The NumPy ufunc behind each operator.
 UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide}
@@ -56,7 +58,7 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
     others = [x for x in matrices if x.table.structure != "diagonal"]
     has_factors = any(x.table.may_have_factors for x in others)
     tiled = [x.chunks for x in (others if has_factors else matrices)]
-    chunks = [tiling.common_cuts(*axis) for axis in zip(*tiled, strict=True)]
+    chunks = [retile.common_cuts(*axis) for axis in zip(*tiled, strict=True)]
     operands = [to_matrix(x, chunks) for x in sides]
     if has_factors:  # They do not survive a sum with dense zeros.
         operands = list(map(algebra.without_empty_tiles, operands, sides))

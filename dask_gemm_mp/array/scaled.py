@@ -13,8 +13,8 @@ import dask.array as da
 import numpy as np
 
 from dask_gemm_mp.array import protocols
-from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.runtime.callers import OneTypeToXarray
+from dask_gemm_mp.tile.devices import Floats
 
 #: Scales whose product has log2 beyond this may overflow, so Dask applies them to dense chunks.
 _LARGEST_LOG_SCALE = 100

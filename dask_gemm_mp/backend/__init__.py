@@ -1,1 +1,1 @@
-"""Arithmetic on blocks of tiles, on NumPy and CuPy alike. Nothing here imports Dask."""
+"""Multiplying blocks of tiles on one device, CPU or GPU. Nothing here imports Dask."""

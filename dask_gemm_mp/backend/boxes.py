@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.devices import Mask
+from dask_gemm_mp.tile.devices import Mask
 
 
 def cover(mask: Mask, down: Mask | None = None) -> list[list[int]]:

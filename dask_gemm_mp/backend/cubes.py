@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import Codes
-from dask_gemm_mp.kernels.method import Facts
-from dask_gemm_mp.kernels.methods import METHODS, methods_in
+from dask_gemm_mp.backend.method import Facts
+from dask_gemm_mp.backend.methods import METHODS, methods_in
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import Codes
 
 
 def without_repeats(array: np.ndarray) -> np.ndarray:

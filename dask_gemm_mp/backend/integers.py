@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.tile import Block, Region
+from dask_gemm_mp.tile.devices import Floats
 
 LARGEST_EXACT = 2**53
 

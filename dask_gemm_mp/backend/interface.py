@@ -7,17 +7,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from dask_gemm_mp import devices
-from dask_gemm_mp.devices import Array, Mask
-from dask_gemm_mp.formats import Format
-from dask_gemm_mp.tile import AnyTile, Block, Tile
+from dask_gemm_mp.tile import AnyTile, Block, Tile, devices
 from dask_gemm_mp.tile.block import Homes, Index
-from dask_gemm_mp.tile.memory import blas_layout as blas_layout
+from dask_gemm_mp.tile.devices import Array, Mask
+from dask_gemm_mp.tile.formats import Format
 
 if TYPE_CHECKING:  # `Sums` calls the backend in its turn.
-    from dask_gemm_mp.kernels.method import Step
-    from dask_gemm_mp.kernels.packing import Operand
-    from dask_gemm_mp.kernels.sums import Finish, Sums, Term
+    from dask_gemm_mp.backend.method import Step
+    from dask_gemm_mp.backend.packing import Operand
+    from dask_gemm_mp.backend.sums import Finish, Sums, Term
 
 #: A function like `Backend.gemm`.
 Gemm = Callable[[Array, Array, Array, Format, float], None]
@@ -99,6 +97,6 @@ class Backend(Protocol):
 
 def current() -> Backend:
     """The backend of the running task."""
-    from dask_gemm_mp.kernels import cpu, cuda  # They import `blas_layout` from here.
+    from dask_gemm_mp.backend import cpu, cuda  # They import `blas_layout` from here.
 
     return cuda if devices.current.get() == "gpu" else cpu

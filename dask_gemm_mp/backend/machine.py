@@ -10,9 +10,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, FORMATS, Codes, parse_format
-from dask_gemm_mp.kernels.methods import METHODS
-from dask_gemm_mp.kernels.methods.dense import stand_in
+from dask_gemm_mp.backend.methods import METHODS
+from dask_gemm_mp.backend.methods.dense import stand_in
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Codes, parse_format
 
 #: The bytes of a worker process that holds no data.
 _INTERPRETER = 200 * 10**6

@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from dask_gemm_mp import devices
-from dask_gemm_mp.tile import compiling
+from dask_gemm_mp.tile import compiling, devices
 
 
 class Reading:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats, Mask
-from dask_gemm_mp.formats import FLOAT64, Codes, Format
-from dask_gemm_mp.kernels.sums import Sums
-from dask_gemm_mp.placement import Ints
+from dask_gemm_mp.backend.sums import Sums
 from dask_gemm_mp.tile import Block
+from dask_gemm_mp.tile.devices import Floats, Mask
+from dask_gemm_mp.tile.formats import FLOAT64, Codes, Format
+from dask_gemm_mp.tile.placement import Ints
 
 #: Some tiles of A, some of B, and which of their products (i, l, j) to run.
 Step = tuple[Block, Block, Mask]
@@ -60,7 +60,7 @@ class Facts:
 
 
 class Method:
-    """One way to run tile products. Each kind is a file of `kernels.methods`.
+    """One way to run tile products. Each kind is a file of `backend.methods`.
 
     Arrays with an entry for each product may have length 1 along axes that they do not depend on.
     """

@@ -6,10 +6,10 @@ import itertools
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import FLOAT64, ZERO, Codes
-from dask_gemm_mp.kernels.method import Facts, Method, Rates
-from dask_gemm_mp.kernels.methods import FORMAT_OF, METHODS, in_format
+from dask_gemm_mp.backend.method import Facts, Method, Rates
+from dask_gemm_mp.backend.methods import FORMAT_OF, METHODS, in_format
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import FLOAT64, ZERO, Codes
 
 #: Each of these shares of the budget is tried for skips, and the fastest choice is kept.
 SKIP_SHARES = (0.0, 0.3, 0.6, 0.8, 0.95)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from dask_gemm_mp.devices import Mask
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, TF32, Format
-from dask_gemm_mp.kernels import meter
+from dask_gemm_mp.backend import meter
 from dask_gemm_mp.tile import Block, scaling
 from dask_gemm_mp.tile.block import Index
+from dask_gemm_mp.tile.devices import Mask
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, TF32, Format
 
 
 class Operand:

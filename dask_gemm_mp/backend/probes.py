@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats, library_of, move
-from dask_gemm_mp.formats import FORMATS, STORED, ZERO, Format, holds
-from dask_gemm_mp.kernels import backend, meter
+from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.tile import AnyTile, Block, Span, Tile, scaling
 from dask_gemm_mp.tile.dense import find_gpu_extents, log2_norm
+from dask_gemm_mp.tile.devices import Floats, library_of, move
+from dask_gemm_mp.tile.formats import FORMATS, STORED, ZERO, Format, holds
 
 #: Some tile rows of a matrix with few columns, and their values.
 Rows = tuple[Span, Floats]
@@ -62,7 +62,7 @@ def tile_norms(block: Block) -> Floats:
 def _norms(block: Block) -> Floats:
     norms = np.full(block.region.numblocks, -np.inf)
     tiles = {at: block.tiles[index] for at, index in block.region if index in block.tiles}
-    for at, norm in zip(tiles, backend.current().log2_norms([*tiles.values()]), strict=True):
+    for at, norm in zip(tiles, interface.current().log2_norms([*tiles.values()]), strict=True):
         norms[at] = norm
     return norms
 
@@ -76,7 +76,7 @@ def storage_errors(block: Block, dtype: np.dtype[Any], log_most: float = np.inf)
     find_gpu_extents(block.tiles.values())
     result, norms = np.full((*block.region.numblocks, len(FORMATS), 2), np.inf), _norms(block)
     result[:, :, ZERO.code, 0], result[:, :, ZERO.code, 1] = norms, -np.inf
-    trials: list[backend.Trial] = []
+    trials: list[interface.Trial] = []
     for (at, _), fmt in itertools.product(block.region, STORED):
         if norms[at] == -np.inf or holds(fmt, (tile := block.dense_tile(at)).format):
             result[at][fmt.code] = -np.inf, norms[at]
@@ -86,7 +86,7 @@ def storage_errors(block: Block, dtype: np.dtype[Any], log_most: float = np.inf)
             if doubt and least_error(tile, fmt) > log_most:
                 continue
             trials.append((at, tile, fmt))
-    for (at, tile, fmt), errors in backend.current().try_formats(trials, dtype):
+    for (at, tile, fmt), errors in interface.current().try_formats(trials, dtype):
         result[at][fmt.code] = np.add(errors, tile.top)
         if errors[0] == -np.inf and tile.reaches_below(tile.top - 1000):
             result[at][fmt.code, 0] = tile.top - 1000  # Some entries are too small to see.

@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp import parallel
-from dask_gemm_mp.devices import Array, Floats, Mask
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, FORMATS, ZERO, Codes, Format
-from dask_gemm_mp.kernels.thin_sum import ThinSum
-from dask_gemm_mp.kernels.thin_terms import Thin
-from dask_gemm_mp.tile import AnyTile, Region, Tile, scaling
+from dask_gemm_mp.lowrank.recompress import ThinSum
+from dask_gemm_mp.lowrank.thin_terms import Thin
+from dask_gemm_mp.tile import AnyTile, Region, Tile, parallel, scaling
 from dask_gemm_mp.tile.block import Homes, Index
+from dask_gemm_mp.tile.devices import Array, Floats, Mask
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, ZERO, Codes, Format
 
 #: A weight and the tile that it multiplies.
 Term = tuple[float, Tile]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dask_gemm_mp.parallel import threaded_libraries
+from dask_gemm_mp.tile.parallel import threaded_libraries
 
 
 def cores() -> tuple[int, ...]:

@@ -7,25 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.array.algebra import check_tol
 from dask_gemm_mp.array.labels import labels_of, matched
-from dask_gemm_mp.formats import FLOAT32, FLOAT64
-from dask_gemm_mp.graph import left_looking
-from dask_gemm_mp.graph.matrix import LazyMatrix
-from dask_gemm_mp.graph.meant import meant_by
-from dask_gemm_mp.kernels.triangular import Accuracy, Breakdown
-from dask_gemm_mp.linalg.factor import CholeskyFactor
-from dask_gemm_mp.linalg.likelihood import Errors
-from dask_gemm_mp.linalg.operands import workers_for
-from dask_gemm_mp.linalg.square_tiles import in_square_tiles
-from dask_gemm_mp.placement import check_grid
-from dask_gemm_mp.planning.bands import plan_bands
+from dask_gemm_mp.cholesky import graph as left_looking
+from dask_gemm_mp.cholesky.factor import CholeskyFactor
+from dask_gemm_mp.cholesky.likelihood import Errors
+from dask_gemm_mp.cholesky.memory_plan import plan_bands
+from dask_gemm_mp.cholesky.square_tiles import in_square_tiles
+from dask_gemm_mp.cholesky.tasks import Accuracy, Breakdown
+from dask_gemm_mp.elementwise.driver import check_tol
+from dask_gemm_mp.fitting.diagonal_scaling import Units
+from dask_gemm_mp.fitting.nugget import LIKELIHOOD_LIMIT
+from dask_gemm_mp.matrix.lazy import LazyMatrix
+from dask_gemm_mp.matrix.storage_error import meant_by
+from dask_gemm_mp.product.choice.budget import ERROR_MARGIN, LARGEST_TOL
+from dask_gemm_mp.product.operands import workers_for
 from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning
-from dask_gemm_mp.tolerance.budget import ERROR_MARGIN, LARGEST_TOL
-from dask_gemm_mp.tolerance.nugget import LIKELIHOOD_LIMIT
-from dask_gemm_mp.tolerance.units import Units
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
+from dask_gemm_mp.tile.placement import check_grid
 
 #: The first attempt lets each tile be off by this share of what the audit accepts. A tile has three
 #: such errors, of its updates, its compression and its rounding, and few tiles use up all three.

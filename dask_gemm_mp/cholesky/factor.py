@@ -10,25 +10,27 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_gemm_mp.array.algebra import check_tol
 from dask_gemm_mp.array.creation import asarray
 from dask_gemm_mp.array.inputs import array_like
 from dask_gemm_mp.array.labels import labels_of, matched
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.array.tiling import rechunked
-from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.cholesky import graph as left_looking
+from dask_gemm_mp.cholesky import solve as substitution
+from dask_gemm_mp.cholesky.likelihood import Errors
+from dask_gemm_mp.cholesky.refine import refine
+from dask_gemm_mp.cholesky.square_tiles import in_square_tiles
 from dask_gemm_mp.display import text
-from dask_gemm_mp.formats import exact_format
-from dask_gemm_mp.graph import left_looking, substitution, vectors
-from dask_gemm_mp.graph.matrix import LazyMatrix, dtype_for
-from dask_gemm_mp.kernels.loading import real_values
-from dask_gemm_mp.linalg.likelihood import Errors
-from dask_gemm_mp.linalg.operands import workers_for
-from dask_gemm_mp.linalg.refinement import refine
-from dask_gemm_mp.linalg.square_tiles import in_square_tiles
+from dask_gemm_mp.elementwise.driver import check_tol
+from dask_gemm_mp.matrix import matvec
+from dask_gemm_mp.matrix.lazy import LazyMatrix, dtype_for
+from dask_gemm_mp.matrix.loading import real_values
+from dask_gemm_mp.matrix.retile import rechunked
+from dask_gemm_mp.product.operands import workers_for
 from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import exact_format
 
 
 class CholeskyFactor:
@@ -195,7 +197,7 @@ class CholeskyFactor:
         if rtol is None or self._errors is None:
             return solved(b)
         half = self._errors.half
-        x, reached = refine(partial(vectors.apply_sum, [half, half.T]), solved, b, rtol)
+        x, reached = refine(partial(matvec.apply_sum, [half, half.T]), solved, b, rtol)
         if not reached <= rtol:
             message = f"the solution misses rtol={rtol:g}: its relative residual is {reached:.1e}"
             remedy = "Raise rtol, or factor with a smaller tol"

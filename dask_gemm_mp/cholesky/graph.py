@@ -22,22 +22,22 @@ from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 from distributed import Future, wait
 
-from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.cholesky import tasks as triangular
+from dask_gemm_mp.cholesky.tasks import Accuracy, Breakdown, factor_column, factor_row
 from dask_gemm_mp.display.text import size
-from dask_gemm_mp.formats import FLOAT64
-from dask_gemm_mp.graph import blockwise, vectors
-from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, dtype_for, handed_on
-from dask_gemm_mp.graph.recipes import Call
-from dask_gemm_mp.graph.steady import persisted
-from dask_gemm_mp.kernels import triangular
-from dask_gemm_mp.kernels.triangular import Accuracy, Breakdown, factor_column, factor_row
-from dask_gemm_mp.placement import Axis, Ints, Layout
+from dask_gemm_mp.fitting.diagonal_scaling import Units, units_of
+from dask_gemm_mp.matrix import blockwise, matvec
+from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for, handed_on
+from dask_gemm_mp.matrix.materialize import persisted
+from dask_gemm_mp.matrix.recipes import Call
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.runtime.workers import Workers
 from dask_gemm_mp.tile import Block, Region, Span
 from dask_gemm_mp.tile.dense import log2_norm
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import FLOAT64
+from dask_gemm_mp.tile.placement import Axis, Ints, Layout
 from dask_gemm_mp.tile.table import TileTable, log2_total
-from dask_gemm_mp.tolerance.units import Units, units_of
 
 #: K's lower triangle is dealt out in about this many groups of tile columns for each worker.
 _COLUMN_GROUPS = 8
@@ -206,8 +206,8 @@ def _audit(half: LazyMatrix, lower: LazyMatrix, units: Floats, *scale_and_limit:
     layer, tiles = blockwise.new_layer(lower), lower.chunks[0]
     [whole] = Span.of(tiles, [range(len(tiles))])
     omega = layer.add(layer.key("cholesky_probes"), None, triangular.scaled_probes, whole, units)
-    found = vectors.add_sum([lower], vectors.add_sum([lower.T], omega, layer), layer)
-    exact = vectors.add_sum([half, half.T], omega, layer)
+    found = matvec.add_sum([lower], matvec.add_sum([lower.T], omega, layer), layer)
+    exact = matvec.add_sum([half, half.T], omega, layer)
     call: Call = triangular.audit, found, exact, *scale_and_limit
     audit = layer.add(layer.key("cholesky_audit"), None, *call)
     error, residual = blockwise.run(layer, {0: audit}, _unless_stuck)[0]

@@ -13,15 +13,16 @@ from functools import cached_property
 import dask
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.graph import left_looking, substitution, vectors
-from dask_gemm_mp.graph.left_looking import Audit
-from dask_gemm_mp.graph.matrix import LazyMatrix
-from dask_gemm_mp.graph.meant import Meant
-from dask_gemm_mp.kernels import sketch
+from dask_gemm_mp.cholesky import graph as left_looking
+from dask_gemm_mp.cholesky import solve
+from dask_gemm_mp.cholesky.graph import Audit
+from dask_gemm_mp.fitting.diagonal_scaling import Units
+from dask_gemm_mp.fitting.nugget import AIM, FINEST_TOL, LIKELIHOOD_LIMIT, MARGIN
+from dask_gemm_mp.matrix import matvec, sketch
+from dask_gemm_mp.matrix.lazy import LazyMatrix
+from dask_gemm_mp.matrix.storage_error import Meant
 from dask_gemm_mp.tile.dense import log2_norm
-from dask_gemm_mp.tolerance.nugget import AIM, FINEST_TOL, LIKELIHOOD_LIMIT, MARGIN
-from dask_gemm_mp.tolerance.units import Units
+from dask_gemm_mp.tile.devices import Floats
 
 #: Scaling to a unit diagonal raises an error by at most 2**-least_share. The audit's margin covers
 #: that down to here, so a diagonal that only rounding made uneven needs no second audit.
@@ -96,9 +97,9 @@ class Errors:
         if not (self.meant and self.meant.probes):
             return []
         with np.errstate(all="ignore"), dask.config.set(_QUIET):
-            (rows, cols), product, _ = vectors.with_terms(self.meant.probes)
+            (rows, cols), product, _ = matvec.with_terms(self.meant.probes)
             omega = sketch.vectors(0, len(rows)) / cols[:, None]
-            lost = rows[:, None] * product - vectors.apply_sum([self.half, self.half.T], omega)
+            lost = rows[:, None] * product - matvec.apply_sum([self.half, self.half.T], omega)
         return [(cols, lost)] if np.isfinite(lost).all() else []
 
     def _bound_for_storage(self) -> float:
@@ -121,7 +122,7 @@ class Errors:
 
     def _solve(self, b: Floats) -> Floats:
         with dask.config.set(_QUIET):
-            return substitution.solve(self.lower, b, (False, True))
+            return solve.solve(self.lower, b, (False, True))
 
     @cached_property
     def enough(self) -> float:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_gemm_mp.backend.machine import Machine
 from dask_gemm_mp.display.text import size
-from dask_gemm_mp.placement import Axis
-from dask_gemm_mp.planning.machine import Machine
+from dask_gemm_mp.tile.placement import Axis
 from dask_gemm_mp.tile.table import TileTable
 
 #: The dense tiles that a thread has in hand while it sums, compresses or factors one.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.tile.devices import Floats
 
 Operator = Callable[[Floats], Floats]
 

@@ -16,13 +16,13 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import Task, TaskRef
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.graph import blockwise
-from dask_gemm_mp.graph.matrix import LazyMatrix
-from dask_gemm_mp.kernels import substitution
-from dask_gemm_mp.kernels.loading import real_values
+from dask_gemm_mp.cholesky import solve_tasks
+from dask_gemm_mp.matrix import blockwise
+from dask_gemm_mp.matrix.lazy import LazyMatrix
+from dask_gemm_mp.matrix.loading import real_values
 from dask_gemm_mp.runtime.collection import as_dask_array
 from dask_gemm_mp.runtime.task import Layer, listed
+from dask_gemm_mp.tile.devices import Floats
 
 #: A panel has up to this many right-hand sides, which BLAS runs at its full rate.
 _PANEL = 512
@@ -75,7 +75,7 @@ def _forward(layer: Layer, factor: LazyMatrix, b: list[Any], panel: int) -> list
         used = tuple(np.flatnonzero(factor.table.codes[k, :k]).tolist())
         arguments = factor.ref((k, 0), layer), part, used, listed(x[j] for j in used)
         key = layer.key("solve_forward", k, panel)
-        x.append(layer.add(key, factor.layout.owners[k, 0], substitution.forward, *arguments))
+        x.append(layer.add(key, factor.layout.owners[k, 0], solve_tasks.forward, *arguments))
     return x
 
 
@@ -93,10 +93,10 @@ def _backward(layer: Layer, factor: LazyMatrix, b: list[Any], panel: int) -> lis
         sums: list[Any] = []
         for (owner, stage), own in groups.items():
             rows = listed(factor.ref((i, 0), layer) for i in own)
-            call = substitution.backward_sum, k, rows, listed(x[i] for i in own)
+            call = solve_tasks.backward_sum, k, rows, listed(x[i] for i in own)
             key = layer.key("solve_sum", k, owner, stage, panel)
             inline = (owner, stage) == (owners[k], stages[k])
             sums.append(Task(None, *call) if inline else layer.add(key, owner, *call, round=stage))
-        last = substitution.backward, factor.ref((k, 0), layer), b[k], listed(sums)
+        last = solve_tasks.backward, factor.ref((k, 0), layer), b[k], listed(sums)
         x[k] = layer.add(layer.key("solve_backward", k, panel), owners[k], *last, round=stages[k])
     return [x[k] for k in range(len(b))]

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats, move
-from dask_gemm_mp.formats import FLOAT64
-from dask_gemm_mp.kernels import backend, meter
+from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.tile import AnyTile, Block, LowRankTile
+from dask_gemm_mp.tile.devices import Floats, move
+from dask_gemm_mp.tile.formats import FLOAT64
 
 
 def forward(row: Block, b: Any, used: Sequence[int], earlier: Sequence[Floats]) -> Floats:
@@ -51,5 +51,5 @@ def _substitute(row: Block, b: Floats, trans: bool) -> Floats:
     diagonal, x = row.tiles[k, k].values(), move(b.T.copy())
     meter.count("flops", FLOAT64.name, diagonal.size * len(x))
     with meter.timed("kernel", FLOAT64.name):
-        backend.current().trsm(diagonal.T if trans else diagonal, x, FLOAT64, upper=trans)
+        interface.current().trsm(diagonal.T if trans else diagonal, x, FLOAT64, upper=trans)
     return np.ascontiguousarray(move(x, "cpu").T)

@@ -15,23 +15,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp import parallel
-from dask_gemm_mp.devices import Array, Floats, library, move
+from dask_gemm_mp.backend import interface, meter
+from dask_gemm_mp.backend.method import Facts
+from dask_gemm_mp.backend.method_choice import choose, with_claims
+from dask_gemm_mp.backend.methods import FACTORS, SKIP, in_format
+from dask_gemm_mp.backend.probes import RESULT_SEED, tile_norms, vectors
 from dask_gemm_mp.display.text import size
-from dask_gemm_mp.formats import FLOAT16, FLOAT32, FLOAT64, Codes, Format
-from dask_gemm_mp.kernels import backend, meter
-from dask_gemm_mp.kernels.choosing import choose, with_claims
-from dask_gemm_mp.kernels.compress import counts_for
-from dask_gemm_mp.kernels.method import Facts
-from dask_gemm_mp.kernels.methods import FACTORS, SKIP, in_format
-from dask_gemm_mp.kernels.probes import RESULT_SEED, tile_norms, vectors
-from dask_gemm_mp.kernels.thin_sum import ThinSum
-from dask_gemm_mp.kernels.thin_terms import Side, thin_terms
-from dask_gemm_mp.kernels.update import Work, update
-from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Span, Tile, scaling
+from dask_gemm_mp.lowrank.range_finder import counts_for
+from dask_gemm_mp.lowrank.recompress import ThinSum
+from dask_gemm_mp.lowrank.thin_terms import Side, thin_terms
+from dask_gemm_mp.lowrank.tile import squared_norms
+from dask_gemm_mp.product.update import Work, update
+from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Span, Tile, parallel, scaling
 from dask_gemm_mp.tile.block import Homes
 from dask_gemm_mp.tile.dense import log2_norm
-from dask_gemm_mp.tile.low_rank import squared_norms
+from dask_gemm_mp.tile.devices import Array, Floats, library, move
+from dask_gemm_mp.tile.formats import FLOAT16, FLOAT32, FLOAT64, Codes, Format
 from dask_gemm_mp.tile.memory import transposed
 
 #: The share of a tile's error that is spent on skipped and narrow products.
@@ -203,7 +202,7 @@ def _dense_column(fmt: Format, source: Block, columns: Sequence[Block], row: Blo
         own = region.rows.packed(numbers[0], numbers[-1] + 1)
         with meter.timed("kernel", fmt.name):
             for left, right in zip(lefts, rights, strict=True):
-                backend.current().gemm(left[own], right.T, values[own], fmt)
+                interface.current().gemm(left[own], right.T, values[own], fmt)
         with meter.timed("convert", "result"):
             for r in numbers:
                 place = values[region.rows.packed(r)]
@@ -336,14 +335,14 @@ def _solve(diagonal: Array, values: Array) -> None:
     """``values ← values · diagonal⁻ᵀ``."""
     fmt = FLOAT64 if values.dtype == np.float64 else FLOAT32
     with meter.timed("kernel", fmt.name):
-        backend.current().trsm(diagonal, values, fmt)
+        interface.current().trsm(diagonal, values, fmt)
     meter.count("flops", fmt.name, values.size * len(diagonal))
 
 
 def _factor(values: Any, first_row: int, fmt: Format) -> Breakdown | None:
     """Replace the upper triangle of a tile by the transpose of its Cholesky factor."""
     with meter.timed("kernel", fmt.name):
-        failed = backend.current().potrf(values)
+        failed = interface.current().potrf(values)
     meter.count("flops", fmt.name, len(values) ** 3 // 3)
     pivots = move(values.diagonal(), "cpu")[: failed or None]
     # Not every LAPACK stops at NaN, and none does at inf.

@@ -7,12 +7,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dask_gemm_mp import maps
 from dask_gemm_mp.array.creation import standard_normal
 from dask_gemm_mp.display import legend
-from dask_gemm_mp.formats import parse_format
-from dask_gemm_mp.linalg.operands import MOST_TILE_PRODUCTS
-from dask_gemm_mp.placement import Grid, fit_grid
+from dask_gemm_mp.product.operands import MOST_TILE_PRODUCTS
+from dask_gemm_mp.tile import maps
+from dask_gemm_mp.tile.formats import parse_format
+from dask_gemm_mp.tile.placement import Grid, fit_grid
 
 #: The products whose times make up the ideal of a mix, by the format that each runs in.
 PURE = {"float64": "100D:0S", "float32": "0D:100S"}

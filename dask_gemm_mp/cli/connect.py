@@ -18,10 +18,10 @@ from distributed import Client
 from distributed.exceptions import WorkerStartTimeoutError
 
 from dask_gemm_mp import dashboard
+from dask_gemm_mp.backend.threads import cores
 from dask_gemm_mp.cli.masking import mask_credentials
 from dask_gemm_mp.cli.ranks import refuse_several_ranks
 from dask_gemm_mp.display import text
-from dask_gemm_mp.kernels.threads import cores
 from dask_gemm_mp.launch import cluster
 from dask_gemm_mp.runtime import web
 from dask_gemm_mp.storage.atomic import check_replaceable, replacing

@@ -8,17 +8,17 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp import maps
 from dask_gemm_mp.array.creation import standard_normal
 from dask_gemm_mp.cli import flags
 from dask_gemm_mp.cli.input_files import InputFiles
 from dask_gemm_mp.cli.printing import show
 from dask_gemm_mp.display import text
-from dask_gemm_mp.formats import FORMATS
-from dask_gemm_mp.linalg.gemm import plan as plan_product
+from dask_gemm_mp.product.gemm import plan as plan_product
 from dask_gemm_mp.storage.load import as_array, open_any
 from dask_gemm_mp.storage.readers import Labels
 from dask_gemm_mp.storage.store import Store
+from dask_gemm_mp.tile import maps
+from dask_gemm_mp.tile.formats import FORMATS
 
 #: Maps with more tiles than this along an axis are drawn from a sample.
 _LARGEST_DRAWING = 32

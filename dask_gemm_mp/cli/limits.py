@@ -12,15 +12,15 @@ from distributed import Client, Worker, futures_of
 from distributed.comm import parse_address
 from distributed.worker import get_data_from_worker
 
-from dask_gemm_mp import devices, parallel
 from dask_gemm_mp.array.creation import standard_normal
+from dask_gemm_mp.backend import interface
 from dask_gemm_mp.cli.cases import Case, Study, bytes_per_entry, shares
 from dask_gemm_mp.cli.sweep import Rates, persisted, release
 from dask_gemm_mp.display import text
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, Format
-from dask_gemm_mp.kernels import backend
 from dask_gemm_mp.runtime.task import Pin, PinnedTask
 from dask_gemm_mp.runtime.workers import Workers, find_workers, only
+from dask_gemm_mp.tile import devices, parallel
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
 
 #: A rate is the best of this many tries, of which the first also connects or loads.
 _TRIES = 3
@@ -56,7 +56,7 @@ def _blas_rate(fmt: Format, side: int) -> float:
     seconds = math.inf
     for _ in range(_TRIES):
         start = time.perf_counter()
-        parallel.each(lambda out: backend.current().gemm(a, a, out, fmt), outs)
+        parallel.each(lambda out: interface.current().gemm(a, a, out, fmt), outs)
         if devices.current.get() == "gpu":
             devices.synchronize()
         seconds = min(seconds, time.perf_counter() - start)

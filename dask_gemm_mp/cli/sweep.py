@@ -14,15 +14,15 @@ from dask.system import CPU_COUNT
 from distributed import Client, futures_of, wait
 from threadpoolctl import threadpool_limits
 
-from dask_gemm_mp import maps
 from dask_gemm_mp.array.creation import standard_normal
 from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.cli.cases import BASELINE, PURE, Case, Study, has_ideal
-from dask_gemm_mp.linalg.gemm import gemm
-from dask_gemm_mp.profiling import profile
+from dask_gemm_mp.dashboard.profiling import profile
+from dask_gemm_mp.product.gemm import gemm
 from dask_gemm_mp.runtime.workers import find_workers, only
 from dask_gemm_mp.testing import relative_error
+from dask_gemm_mp.tile import maps
 
 #: NumPy's rate has levelled off by this size, and a larger product would only cost time.
 _LARGEST_FOR_NUMPY = 8192

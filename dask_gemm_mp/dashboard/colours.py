@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from dask_gemm_mp.kernels.methods import METHODS, in_format
+from dask_gemm_mp.backend.methods import METHODS, in_format
 
 #: The tasks that have no one format. Their colours are far from those of the formats, and from
 #: the red and black in which Dask draws transfers and failures.

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from dask_gemm_mp.dashboard.timesheet import Timesheet
 from dask_gemm_mp.display import html, legend, text
-from dask_gemm_mp.linalg.summary import Totals
+from dask_gemm_mp.product.plan import Totals
 from dask_gemm_mp.runtime import events
 from dask_gemm_mp.runtime.reporter import Report
 

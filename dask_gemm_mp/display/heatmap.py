@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_gemm_mp.display.legend import COLOURS
-from dask_gemm_mp.formats import Codes
+from dask_gemm_mp.tile.formats import Codes
 
 #: The longer and the least side of the picture, in pixels.
 _LONG, _SHORT = 200, 24

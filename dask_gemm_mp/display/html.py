@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jinja2
 
 from dask_gemm_mp.display import heatmap, legend, text
-from dask_gemm_mp.formats import Codes
+from dask_gemm_mp.tile.formats import Codes
 
 if TYPE_CHECKING:
     from dask_gemm_mp.tile.table import TileTable

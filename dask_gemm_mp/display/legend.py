@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.formats import FORMATS, ZERO, Codes
+from dask_gemm_mp.tile.formats import FORMATS, ZERO, Codes
 
 #: Factored tiles are shown by rank, in purples that darken. These are the least ranks of each.
 _RANKS = (1, 5, 9, 17, 33, 65, 129)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.display import legend, text
-from dask_gemm_mp.formats import FORMATS, Codes
+from dask_gemm_mp.tile.formats import FORMATS, Codes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

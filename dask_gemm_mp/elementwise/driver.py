@@ -1,4 +1,4 @@
-"""Operations that give a matrix of tiles: loading, changing formats, and elementwise arithmetic."""
+"""Operations that give a matrix of tiles: loading, changing formats, and elementwise tasks."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp import maps
-from dask_gemm_mp.devices import Floats, Mask
-from dask_gemm_mp.formats import E5M2, FLOAT32, WIDER, ZERO, exact_format
-from dask_gemm_mp.graph import blockwise, low_rank_sums
-from dask_gemm_mp.graph.fitting import fitted, in_formats
-from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, dtype_for
-from dask_gemm_mp.graph.meant import of_sum
-from dask_gemm_mp.graph.recipes import Call, Source
-from dask_gemm_mp.graph.steady import held
-from dask_gemm_mp.kernels import arithmetic, probes
-from dask_gemm_mp.maps import Chunks
+from dask_gemm_mp.backend import probes
+from dask_gemm_mp.elementwise import tasks
+from dask_gemm_mp.fitting.driver import fitted, in_formats
+from dask_gemm_mp.lowrank import sums
+from dask_gemm_mp.matrix import blockwise
+from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for
+from dask_gemm_mp.matrix.materialize import held
+from dask_gemm_mp.matrix.recipes import Call, Source
+from dask_gemm_mp.matrix.storage_error import of_sum
+from dask_gemm_mp.product.choice.budget import LARGEST_TOL
+from dask_gemm_mp.product.choice.remembered import widened_map
 from dask_gemm_mp.runtime.workers import find_workers
-from dask_gemm_mp.tile import Region
+from dask_gemm_mp.tile import Region, maps
+from dask_gemm_mp.tile.devices import Floats, Mask
+from dask_gemm_mp.tile.formats import E5M2, FLOAT32, WIDER, ZERO, exact_format
+from dask_gemm_mp.tile.maps import Chunks
 from dask_gemm_mp.tile.table import (
     Summand,
     TileTable,
@@ -31,8 +34,6 @@ from dask_gemm_mp.tile.table import (
     smallest_tol,
     tol_of_sum,
 )
-from dask_gemm_mp.tolerance.budget import LARGEST_TOL
-from dask_gemm_mp.tolerance.remembered import widened_map
 
 
 def check_tol(tol: Any, name: str = "tol", /, **others: object) -> float | None:
@@ -179,7 +180,7 @@ def _measure(matrix: LazyMatrix) -> tuple[LazyMatrix, Summand]:
     summand = _summand(matrix)
     off_diagonal = norms[diagonal_entries(matrix.chunks) == 0]
     if summand.tol is None and norms.max() > -np.inf and (off_diagonal == -np.inf).all():
-        parts = list(blockwise.map_blocks(matrix, "diagonal", arithmetic.nonzero_diagonal).values())
+        parts = list(blockwise.map_blocks(matrix, "diagonal", tasks.nonzero_diagonal).values())
         if all(part is not None for part in parts):
             entries = np.concatenate(parts)
             log_norm = math.log2(np.median(entries)) + math.log2(len(entries)) / 2
@@ -208,10 +209,10 @@ def _elementwise(
     sources = [x.table for x in matrices]
     exact = all(x.exact for x in sources)
     table = TileTable(anchor.chunks, codes, tol=tol, factors=factors, exact=exact)
-    summed = low_rank_sums.candidates(*sources) if name in ("add", "sub") else None
+    summed = sums.candidates(*sources) if name in ("add", "sub") else None
     if tol is not None:
         rounded, bounds = _rounded_tiles(name, matrices)
-        own = tol if summed is None else low_rank_sums.DENSE_SHARE * min(tol, LARGEST_TOL)
+        own = tol if summed is None else sums.DENSE_SHARE * min(tol, LARGEST_TOL)
         table = replace(table, codes=widened_map(table, rounded & (table.ranks < 0), own, bounds))
     if any(x.table.ceilings is not None for x in matrices):
         widest = WIDER[matrices[0].table.widest, matrices[-1].table.widest]
@@ -223,12 +224,12 @@ def _elementwise(
     codes, dtype = table.codes, dtype_for(table.codes, *(x.dtype for x in matrices))
     blueprint = Blueprint(table, dtype, anchor.layout, anchor.workers)
     if summed is not None:
-        return low_rank_sums.added(blueprint, name, matrices, summed)
+        return sums.added(blueprint, name, matrices, summed)
     token = name, [x if isinstance(x, float) else x.token for x in (left, right)]
 
     def head(region: Region) -> Call:
         own = region.select(codes), region.select(table.bytes)
-        return arithmetic.elementwise, region, *own, dtype, name
+        return tasks.elementwise, region, *own, dtype, name
 
     return blueprint.derive(name, token, [left, right], head)
 
@@ -271,5 +272,5 @@ def _shifted(name: str, matrix: LazyMatrix, power: int, negate: bool) -> LazyMat
     table = replace(matrix.table, norms=None if norms is None else norms + power)
     return Blueprint(table, matrix.dtype, matrix.layout, matrix.workers).derive(
         name, (matrix.token, power, negate), [matrix],
-        lambda region: (arithmetic.shift, region, power, negate),
+        lambda region: (tasks.shift, region, power, negate),
     )  # fmt: skip

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
-from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix
-from dask_gemm_mp.kernels.integers import LARGEST_EXACT, check_block, largest_integer
+from dask_gemm_mp.backend.integers import LARGEST_EXACT, check_block, largest_integer
+from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
 
 
 def with_integer_bound(name: str, result: LazyMatrix, left: Any, right: Any) -> LazyMatrix:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats, Mask, library, move
-from dask_gemm_mp.formats import FLOAT32, FORMATS, WIDER, ZERO, Codes
-from dask_gemm_mp.kernels.thin_sum import ThinSum
-from dask_gemm_mp.placement import Ints
+from dask_gemm_mp.lowrank.recompress import ThinSum
 from dask_gemm_mp.tile import Block, LowRankTile, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Index
+from dask_gemm_mp.tile.devices import Floats, Mask, library, move
+from dask_gemm_mp.tile.formats import FLOAT32, FORMATS, WIDER, ZERO, Codes
+from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.table import log2_total
 
 #: Recompression aims at these shares of a tile's error in turn, as it may miss its aim.

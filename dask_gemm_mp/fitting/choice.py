@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats, Mask
-from dask_gemm_mp.formats import FORMATS, ITEMSIZES, ZERO
-from dask_gemm_mp.kernels.compress import OPTIONS, Menu
-from dask_gemm_mp.maps import Chunks
-from dask_gemm_mp.placement import Ints
-from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
+from dask_gemm_mp.lowrank.range_finder import OPTIONS, Menu
+from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
+from dask_gemm_mp.product.choice.knapsack import cheapest
+from dask_gemm_mp.tile.devices import Floats, Mask
+from dask_gemm_mp.tile.formats import FORMATS, ITEMSIZES, ZERO
+from dask_gemm_mp.tile.maps import Chunks
+from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.table import TileTable, factor_bytes, log2_total
-from dask_gemm_mp.tolerance.knapsack import cheapest
 
 #: The squared errors may add up to this. The rest is for the rounding of the norms themselves.
 _BUDGET = 1 - 1e-9

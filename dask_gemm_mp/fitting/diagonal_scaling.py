@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.maps import Chunks
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.maps import Chunks
 from dask_gemm_mp.tile.table import log2_total
 
 #: A diagonal is even if log2 of its entries varies by less than this, as by rounding.

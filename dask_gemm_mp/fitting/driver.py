@@ -15,22 +15,22 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats, Mask
-from dask_gemm_mp.formats import ZERO, Codes
-from dask_gemm_mp.graph import blockwise
-from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, dtype_for
-from dask_gemm_mp.graph.meant import Meant, meant_by
-from dask_gemm_mp.graph.steady import held, may_change, unchanged
-from dask_gemm_mp.graph.surveying import surveyed
-from dask_gemm_mp.kernels import blocks, survey
-from dask_gemm_mp.kernels.compress import LEAST_SIDE
-from dask_gemm_mp.kernels.survey import Request
-from dask_gemm_mp.placement import Layout
+from dask_gemm_mp.fitting import survey_tasks
+from dask_gemm_mp.fitting.nugget import AIM, FINEST_TOL, Nugget
+from dask_gemm_mp.fitting.survey import surveyed
+from dask_gemm_mp.fitting.survey_tasks import Request
+from dask_gemm_mp.lowrank.range_finder import LEAST_SIDE
+from dask_gemm_mp.matrix import block_tasks, blockwise
+from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for
+from dask_gemm_mp.matrix.materialize import held, may_change, unchanged
+from dask_gemm_mp.matrix.storage_error import Meant, meant_by
 from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.task import URGENT, listed
 from dask_gemm_mp.tile import Block, Region, Span
+from dask_gemm_mp.tile.devices import Floats, Mask
+from dask_gemm_mp.tile.formats import ZERO, Codes
+from dask_gemm_mp.tile.placement import Layout
 from dask_gemm_mp.tile.table import TileTable, log2_total
-from dask_gemm_mp.tolerance.nugget import AIM, FINEST_TOL, Nugget
 
 #: This many tiles are sampled to guess whether a matrix compresses.
 _SAMPLES = 12
@@ -117,7 +117,7 @@ def in_formats(matrix: LazyMatrix, table: TileTable) -> LazyMatrix:
     blueprint = Blueprint(table, dtype_for(codes, matrix.dtype), matrix.layout, matrix.workers)
     return blueprint.derive(
         "with_precision", matrix.token, [matrix],
-        lambda region: (blocks.convert, region, region.select(codes)),
+        lambda region: (block_tasks.convert, region, region.select(codes)),
     ).meaning(matrix.meant)  # fmt: skip
 
 
@@ -152,7 +152,7 @@ def _copies(matrix: LazyMatrix, norms: Floats) -> Mask:
         return copies
     equal = np.zeros(codes.shape, bool)
     if np.allclose(norms, norms.T, 0, 1e-12):
-        parts = blockwise.map_blocks(matrix, "digest", survey.digests).values()
+        parts = blockwise.map_blocks(matrix, "digest", survey_tasks.digests).values()
         digests = {index: digest for part in parts for index, digest in part.items()}
         for index, digest in digests.items():
             equal[index] = digests.get(index[::-1]) == digest
@@ -180,7 +180,7 @@ def seeming_to_compress(matrices: Sequence[LazyMatrix], tol: float) -> list[Lazy
     refs = {}
     for owner, own in samples.items():
         _, regions, blocks = zip(*own, strict=True)
-        call = survey.samples_are_low_rank, tol, regions, listed(blocks)
+        call = survey_tasks.samples_are_low_rank, tol, regions, listed(blocks)
         refs[owner] = layer.add(layer.key("sample", owner), owner, *call, round=URGENT)
     votes = defaultdict(list)
     for owner, found in (blockwise.run(layer, refs) if refs else {}).items():
@@ -195,7 +195,7 @@ def _with_factors(
     """The whole matrix of `table`, from one that has its dense tiles but for those `copied`."""
     if table.factors is not None:
         codes, counts = table.codes * ~copied, table.factors * ~copied[..., None]
-        dense = _merged(table, survey.with_factors, codes, counts, dense, masters)
+        dense = _merged(table, survey_tasks.with_factors, codes, counts, dense, masters)
     return mirrored(dense, table, copied)
 
 
@@ -209,7 +209,7 @@ def mirrored(matrix: LazyMatrix, table: TileTable, copied: Mask | None = None) -
         return replace(matrix, table=replace(matrix.table, structure=table.structure))
     # Without its recipe, a tile is copied to its mirror image, and not made again.
     matrix = replace(matrix, recipe=None)
-    return _merged(table, survey.either, table.codes, copied, matrix, matrix.T)
+    return _merged(table, survey_tasks.either, table.codes, copied, matrix, matrix.T)
 
 
 def _merged(

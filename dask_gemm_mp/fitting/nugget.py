@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.tolerance.units import Units
+from dask_gemm_mp.fitting.diagonal_scaling import Units
+from dask_gemm_mp.tile.devices import Floats
 
 #: The most error that a log-likelihood may have, and the multiple of that norm that stands for it.
 LIKELIHOOD_LIMIT, MARGIN = 0.01, 2.0

@@ -8,17 +8,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.graph.fitting import compressed, seeming_to_compress
-from dask_gemm_mp.graph.matrix import LazyMatrix, operands_of
-from dask_gemm_mp.planning import cubes
-from dask_gemm_mp.planning.machine import CPU
-from dask_gemm_mp.planning.problem import A, B, C, Problem
-from dask_gemm_mp.planning.strategy import fits_in_core
+from dask_gemm_mp.backend import cubes
+from dask_gemm_mp.backend.machine import CPU
+from dask_gemm_mp.fitting.driver import compressed, seeming_to_compress
+from dask_gemm_mp.matrix.lazy import LazyMatrix, operands_of
+from dask_gemm_mp.product.choice.budget import COMPRESSION_SHARE
+from dask_gemm_mp.product.choice.error_model import Probed
+from dask_gemm_mp.product.choice.for_tol import choose_for_tol, compression_tol
+from dask_gemm_mp.product.problem import A, B, C, Problem
+from dask_gemm_mp.product.schedule.strategy import fits_in_core
+from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.table import log2_total
-from dask_gemm_mp.tolerance.budget import COMPRESSION_SHARE
-from dask_gemm_mp.tolerance.choose import choose_for_tol, compression_tol
-from dask_gemm_mp.tolerance.error_model import Probed
 
 #: Where no product is skipped, those of a shorter side do not repay compression. In smaller
 #: volumes, finding out alone would cost over 2%.

@@ -13,20 +13,20 @@ from typing import Any
 import numpy as np
 from dask.task_spec import TaskRef
 
-from dask_gemm_mp.devices import Floats, Mask
-from dask_gemm_mp.formats import ZERO
-from dask_gemm_mp.graph import blockwise
-from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix
-from dask_gemm_mp.graph.meant import Probes
-from dask_gemm_mp.graph.recipes import Call
-from dask_gemm_mp.kernels import sketch, survey
-from dask_gemm_mp.kernels.survey import Findings, InUnits, Request
-from dask_gemm_mp.placement import BlockId
+from dask_gemm_mp.fitting import survey_tasks
+from dask_gemm_mp.fitting.choice import Fit, smallest_table
+from dask_gemm_mp.fitting.diagonal_scaling import Units, units_of
+from dask_gemm_mp.fitting.survey_tasks import Findings, InUnits, Request
+from dask_gemm_mp.matrix import blockwise, sketch
+from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
+from dask_gemm_mp.matrix.recipes import Call
+from dask_gemm_mp.matrix.storage_error import Probes
 from dask_gemm_mp.runtime.task import URGENT, listed
 from dask_gemm_mp.tile.dense import log2_norm
+from dask_gemm_mp.tile.devices import Floats, Mask
+from dask_gemm_mp.tile.formats import ZERO
+from dask_gemm_mp.tile.placement import BlockId
 from dask_gemm_mp.tile.table import log2_total
-from dask_gemm_mp.tolerance.storage import Fit, smallest_table
-from dask_gemm_mp.tolerance.units import Units, units_of
 
 #: A matrix, what is asked of it, and its tiles that are known to mirror those across the diagonal.
 Job = tuple[LazyMatrix, Request, Mask]
@@ -136,4 +136,4 @@ def _call(job: Job, units: Units | None, block: BlockId) -> Call:
         spans = region.rows, region.cols
         shares = (x[list(span.tiles)] for x, span in zip(units.shares, spans, strict=True))
         own = InUnits(np.add.outer(*shares), *(np.sqrt(units.diagonal[s.entries()]) for s in spans))
-    return survey.survey, request, region.select(known), own
+    return survey_tasks.survey, request, region.select(known), own

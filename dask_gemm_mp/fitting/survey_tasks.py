@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp import parallel
-from dask_gemm_mp.devices import Floats, Mask, is_column_major, library_of, move
-from dask_gemm_mp.formats import FLOAT64, FORMATS, STORED, ZERO, Codes
-from dask_gemm_mp.kernels import meter, sketch
-from dask_gemm_mp.kernels.compress import Menu, compress, looks_low_rank, most_rank, narrowed
-from dask_gemm_mp.kernels.loading import LazyBlock, is_symmetric
-from dask_gemm_mp.kernels.marks import tile_marks
-from dask_gemm_mp.kernels.probes import least_error, storage_errors, tile_norms
-from dask_gemm_mp.kernels.sketch import Sketch
-from dask_gemm_mp.placement import Ints
-from dask_gemm_mp.tile import AnyTile, Block, Region, Tile
+from dask_gemm_mp.backend import meter
+from dask_gemm_mp.backend.probes import least_error, storage_errors, tile_norms
+from dask_gemm_mp.lowrank.range_finder import Menu, compress, looks_low_rank, most_rank, narrowed
+from dask_gemm_mp.matrix import sketch
+from dask_gemm_mp.matrix.loading import LazyBlock, is_symmetric
+from dask_gemm_mp.matrix.sketch import Sketch
+from dask_gemm_mp.matrix.tile_fingerprints import tile_marks
+from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, parallel
 from dask_gemm_mp.tile.bits import strips
 from dask_gemm_mp.tile.block import Index
+from dask_gemm_mp.tile.devices import Floats, Mask, is_column_major, library_of, move
+from dask_gemm_mp.tile.formats import FLOAT64, FORMATS, STORED, ZERO, Codes
 from dask_gemm_mp.tile.memory import temporary
+from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.table import factor_bytes, log2_total
 
 #: Tiles are compressed to this fraction of an even share of the budget, to leave a choice.

@@ -13,12 +13,12 @@ from distributed import futures_of
 from sklearn.gaussian_process.kernels import Kernel
 
 from dask_gemm_mp.array.kernel_matrices import from_kernel, spatial_order
-from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.fitting.nugget import AIM, FINEST_TOL
 from dask_gemm_mp.gaussian_process import tiling
 from dask_gemm_mp.linalg import CholeskyFactor, cholesky
 from dask_gemm_mp.runtime.events import AccuracyWarning
 from dask_gemm_mp.runtime.workers import live_client
-from dask_gemm_mp.tolerance.nugget import AIM, FINEST_TOL
+from dask_gemm_mp.tile.devices import Floats
 
 #: Up to this many points, LAPACK in this process is faster than any graph of tasks.
 MOST_UNTILED = 1024

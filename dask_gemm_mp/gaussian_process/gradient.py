@@ -18,12 +18,12 @@ import dask
 import dask.array as da
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.backend.threads import share_cores
 from dask_gemm_mp.gaussian_process.covariance import Covariance
 from dask_gemm_mp.gaussian_process.derivatives import derived
 from dask_gemm_mp.gaussian_process.tiling import Signal
-from dask_gemm_mp.kernels.threads import share_cores
 from dask_gemm_mp.runtime.workers import find_workers
+from dask_gemm_mp.tile.devices import Floats
 
 #: The colours that a fit starts with.
 COLOURS = 32

@@ -15,8 +15,7 @@ from sklearn.gaussian_process.kernels import RBF, ConstantKernel
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
-from dask_gemm_mp.array.algebra import check_tol
-from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.elementwise.driver import check_tol
 from dask_gemm_mp.gaussian_process import search
 from dask_gemm_mp.gaussian_process.covariance import DEFAULT_TOL, Covariance, is_tiled, order_for
 from dask_gemm_mp.gaussian_process.gradient import COLOURS
@@ -26,6 +25,7 @@ from dask_gemm_mp.gaussian_process.trials import Trials, report
 from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning
+from dask_gemm_mp.tile.devices import Floats
 
 _Original: Any = sklearn.gaussian_process.GaussianProcessRegressor
 #: With over twice this many points, L-BFGS-B runs on a sample of this size.

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.optimize
 
-from dask_gemm_mp.devices import Floats, Mask
 from dask_gemm_mp.gaussian_process.gradient import COLOURS
+from dask_gemm_mp.tile.devices import Floats, Mask
 
 #: A fit warns if more log-likelihood than this may be left to gain.
 _MOST_GAP = 0.05

@@ -22,7 +22,7 @@ from sklearn.gaussian_process import kernels
 from sklearn.gaussian_process.kernels import Kernel
 
 from dask_gemm_mp.array.kernel_functions import snapshot
-from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.tile.devices import Floats
 
 _PLAIN = (
     kernels.DotProduct,

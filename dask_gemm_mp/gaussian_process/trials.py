@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from sklearn.gaussian_process.kernels import Kernel
 
-from dask_gemm_mp.devices import Floats
 from dask_gemm_mp.gaussian_process.covariance import Covariance
 from dask_gemm_mp.gaussian_process.gradient import slope
 from dask_gemm_mp.gaussian_process.search import Point
+from dask_gemm_mp.tile.devices import Floats
 
 
 @dataclass

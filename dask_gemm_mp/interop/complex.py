@@ -16,8 +16,8 @@ import dask.array as da
 import numpy as np
 
 from dask_gemm_mp.array.inputs import as_chunks, chunk_values, is_complex
-from dask_gemm_mp.linalg.arguments import ProductOptions
-from dask_gemm_mp.linalg.stacks import MatrixProduct, product_dtype
+from dask_gemm_mp.interop.stacks import MatrixProduct, product_dtype
+from dask_gemm_mp.product.options import ProductOptions
 
 
 def complex_product(

@@ -23,11 +23,11 @@ from dask_gemm_mp.array.labels import labels_of, matched
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.array.on_disk import OnDisk
 from dask_gemm_mp.array.protocols import as_dask
-from dask_gemm_mp.kernels.integers import LARGEST_EXACT, check_magnitudes, largest_integer
-from dask_gemm_mp.kernels.loading import check_integers
-from dask_gemm_mp.linalg.arguments import ProductOptions
-from dask_gemm_mp.linalg.gemm import gemm
-from dask_gemm_mp.linalg.general import operand
+from dask_gemm_mp.backend.integers import LARGEST_EXACT, check_magnitudes, largest_integer
+from dask_gemm_mp.interop.general import operand
+from dask_gemm_mp.matrix.loading import check_integers
+from dask_gemm_mp.product.gemm import gemm
+from dask_gemm_mp.product.options import ProductOptions
 from dask_gemm_mp.runtime.collection import refuse_query_planning
 
 #: A contraction has no C, and so no beta.

@@ -11,14 +11,14 @@ import numpy as np
 from dask_gemm_mp.array.inputs import array_like, as_chunks, is_complex
 from dask_gemm_mp.array.labels import labels_of, matched
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.devices import scalar
-from dask_gemm_mp.graph.matrix import LazyMatrix
-from dask_gemm_mp.linalg.arguments import ProductOptions
-from dask_gemm_mp.linalg.complex import complex_product
-from dask_gemm_mp.linalg.operands import result_shape
-from dask_gemm_mp.linalg.stacks import MatrixProduct, stack_product
+from dask_gemm_mp.interop.complex import complex_product
+from dask_gemm_mp.interop.stacks import MatrixProduct, stack_product
+from dask_gemm_mp.matrix.lazy import LazyMatrix
+from dask_gemm_mp.product.operands import result_shape
+from dask_gemm_mp.product.options import ProductOptions
 from dask_gemm_mp.runtime.collection import refuse_query_planning
 from dask_gemm_mp.runtime.workers import find_workers
+from dask_gemm_mp.tile.devices import scalar
 
 
 def is_general(a: Any, b: Any, c: Any, options: ProductOptions) -> bool:

@@ -21,18 +21,18 @@ from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 
 from dask_gemm_mp.array.inputs import as_chunks, chunk_values, in_chunks
-from dask_gemm_mp.array.tiling import resolve_chunks
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, exact_format
-from dask_gemm_mp.kernels import meter, probes
-from dask_gemm_mp.kernels.integers import check_stack
-from dask_gemm_mp.linalg.arguments import ProductOptions
+from dask_gemm_mp.backend import meter, probes
+from dask_gemm_mp.backend.integers import check_stack
+from dask_gemm_mp.matrix.retile import resolve_chunks
+from dask_gemm_mp.product.choice.budget import AUDITED_SHARE
+from dask_gemm_mp.product.choice.error_model import FINAL_ROUNDINGS
+from dask_gemm_mp.product.choice.result import FLOAT32_TOL
+from dask_gemm_mp.product.options import ProductOptions
 from dask_gemm_mp.runtime.collection import as_dask_array
 from dask_gemm_mp.runtime.events import AccuracyWarning, metered
 from dask_gemm_mp.runtime.plugin import prepare_cluster
 from dask_gemm_mp.tile.dense import log2_norm
-from dask_gemm_mp.tolerance.budget import AUDITED_SHARE
-from dask_gemm_mp.tolerance.error_model import FINAL_ROUNDINGS
-from dask_gemm_mp.tolerance.result import FLOAT32_TOL
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, exact_format
 
 Shape = tuple[int, ...]
 #: αAB + βC for real operands.

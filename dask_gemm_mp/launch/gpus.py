@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from dask_gemm_mp import devices
 from dask_gemm_mp.launch import gpu_probe, transport
+from dask_gemm_mp.tile import devices
 
 if TYPE_CHECKING:
     from dask_gemm_mp.launch.ranks import Job, Node

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NoReturn
 
-from dask_gemm_mp.kernels.threads import cores
+from dask_gemm_mp.backend.threads import cores
 from dask_gemm_mp.launch.cluster import cause_of
 from dask_gemm_mp.runtime.mpi_link import Link
 

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, Floats
 from dask_gemm_mp.tile.compiled import _dot_rows_by_fours, _entry, _loop, decode_directions
+from dask_gemm_mp.tile.devices import Array, Floats
 
 
 @_loop

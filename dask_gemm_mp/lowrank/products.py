@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp import parallel
-from dask_gemm_mp.devices import Floats, Mask
-from dask_gemm_mp.formats import FLOAT64
-from dask_gemm_mp.kernels.method import Facts, Method, Rates, Step
-from dask_gemm_mp.kernels.probes import tile_norms
-from dask_gemm_mp.kernels.sums import Sums
-from dask_gemm_mp.kernels.thin_terms import Side, Thin, fold_together, thin_terms
-from dask_gemm_mp.tile import Block, Tile
+from dask_gemm_mp.backend.method import Facts, Method, Rates, Step
+from dask_gemm_mp.backend.probes import tile_norms
+from dask_gemm_mp.backend.sums import Sums
+from dask_gemm_mp.lowrank.thin_terms import Side, Thin, fold_together, thin_terms
+from dask_gemm_mp.tile import Block, Tile, parallel
 from dask_gemm_mp.tile.block import Index
+from dask_gemm_mp.tile.devices import Floats, Mask
+from dask_gemm_mp.tile.formats import FLOAT64
 
 #: Compressing the sum of N products may cost this many times √N cutoffs.
 _RECOMPRESSION = 1.25
@@ -90,4 +89,4 @@ def _sides(block: Block, used: Any, cut: bool) -> dict[Index, Side]:
     return {at: Side(block.tile(at), norms[at]) for at in wanted}
 
 
-METHODS = (FACTORS := Factors(),)
+FACTORS = Factors()

@@ -14,15 +14,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy.linalg import lapack
 
-from dask_gemm_mp.devices import Array, Floats, device_of, is_column_major, library_of, move
-from dask_gemm_mp.formats import FLOAT32, FLOAT64
-from dask_gemm_mp.kernels import backend
-from dask_gemm_mp.kernels.probes import RANGE_SEED
-from dask_gemm_mp.placement import Ints
+from dask_gemm_mp.backend import interface
+from dask_gemm_mp.backend.probes import RANGE_SEED
+from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS, LIFTS, LowRankTile, squared_norms
 from dask_gemm_mp.tile import bits
 from dask_gemm_mp.tile.dense import log2_norm
-from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS, LIFTS, LowRankTile, squared_norms
+from dask_gemm_mp.tile.devices import Array, Floats, device_of, is_column_major, library_of, move
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
 from dask_gemm_mp.tile.memory import temporary
+from dask_gemm_mp.tile.placement import Ints
 
 #: Tiles with a shorter side than this stay dense: their factors would save less than they cost.
 LEAST_SIDE = 48
@@ -238,7 +238,7 @@ def compress(
         values, x, y = values.T, y, x
     residual = temporary("residual", values, np.float64, values.shape)
     residual[...] = values
-    backend.current().gemm(x.T, y, residual, FLOAT64)
+    interface.current().gemm(x.T, y, residual, FLOAT64)
     left = 2.0 ** log2_norm(residual)
 
     # Dropping directions adds in squares, as U is orthonormal and the residual lies outside it.

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, Floats, library, move
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, Format
-from dask_gemm_mp.kernels import backend, meter
-from dask_gemm_mp.kernels.compress import counts_for, find_factors, most_rank, sorted_directions
-from dask_gemm_mp.kernels.probes import CHECK_SEED, vectors
-from dask_gemm_mp.kernels.thin_terms import Thin
+from dask_gemm_mp.backend import interface, meter
+from dask_gemm_mp.backend.probes import CHECK_SEED, vectors
+from dask_gemm_mp.lowrank.range_finder import counts_for, find_factors, most_rank, sorted_directions
+from dask_gemm_mp.lowrank.thin_terms import Thin
 from dask_gemm_mp.tile import AnyTile, LowRankTile, Span, Tile
 from dask_gemm_mp.tile.dense import log2_norm
+from dask_gemm_mp.tile.devices import Array, Floats, library, move
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
 from dask_gemm_mp.tile.memory import temporary
 from dask_gemm_mp.tile.table import factor_bytes
 
@@ -71,7 +71,7 @@ class ThinSum:
             fmt = FLOAT64 if x.dtype == np.float64 else FLOAT32
             with meter.timed("kernel", fmt.name):
                 if fmt is FLOAT64:
-                    backend.current().gemm(x.T, y, out, FLOAT64, 1.0)
+                    interface.current().gemm(x.T, y, out, FLOAT64, 1.0)
                 else:
                     out += np.matmul(x.T, y, out=temporary("narrow", out, np.float32, out.shape))
             meter.count("flops", fmt.name, 2 * len(x) * out.size)

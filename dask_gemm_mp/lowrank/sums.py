@@ -14,18 +14,18 @@ import numpy as np
 from dask.task_spec import TaskRef
 from dask.tokenize import tokenize
 
-from dask_gemm_mp.devices import Mask
-from dask_gemm_mp.formats import FLOAT64, ZERO
-from dask_gemm_mp.graph.fitting import mirrored
-from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, spans_of
-from dask_gemm_mp.kernels import arithmetic
-from dask_gemm_mp.placement import Ints
-from dask_gemm_mp.planning.fingerprint import fingerprint
+from dask_gemm_mp.elementwise import tasks as arithmetic
+from dask_gemm_mp.fitting.driver import mirrored
+from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
+from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, spans_of
+from dask_gemm_mp.matrix.tokens import fingerprint
+from dask_gemm_mp.product.choice.budget import LARGEST_TOL, SPENDABLE
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.tile import Region
-from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
+from dask_gemm_mp.tile.devices import Mask
+from dask_gemm_mp.tile.formats import FLOAT64, ZERO
+from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.table import TileTable, diagonal_entries, factor_bytes, smallest_tol
-from dask_gemm_mp.tolerance.budget import LARGEST_TOL, SPENDABLE
 
 #: The shares of ``tol`` for dense tiles and for factors. These are different tiles, so the squares
 #: of their shares add up to 1.

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, library, move
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, Format
-from dask_gemm_mp.kernels import backend, meter
+from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.tile import AnyTile, LowRankTile, scaling
 from dask_gemm_mp.tile.dense import scale_into
+from dask_gemm_mp.tile.devices import Array, library, move
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
 
 #: Multiplying in float32 is off by about this fraction of the terms, operands' rounding included.
 FLOAT32_ERROR = 4 * FLOAT32.roundoff
@@ -127,7 +127,7 @@ def thin_terms(pairs: Sequence[tuple[Side, Side]], log_cutoff: float) -> list[Th
 
 def _log_narrow(log_cutoff: float) -> float:
     """log2 of the norm below which a term may run in float32."""
-    narrows = backend.current().FLOAT32_IS_FASTER and abs(log_cutoff) <= _NARROW_RANGE
+    narrows = interface.current().FLOAT32_IS_FASTER and abs(log_cutoff) <= _NARROW_RANGE
     return log_cutoff - math.log2(FLOAT32_ERROR) if narrows else -math.inf
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, Floats, device_of, library_of, move
-from dask_gemm_mp.formats import E4M3, FLOAT16, FLOAT32, FLOAT64, Format
 from dask_gemm_mp.tile import bits
 from dask_gemm_mp.tile.dense import Extent, Tile, compiled_loops, log2_norm, scale_into
+from dask_gemm_mp.tile.devices import Array, Floats, device_of, library_of, move
+from dask_gemm_mp.tile.formats import E4M3, FLOAT16, FLOAT32, FLOAT64, Format
 
 #: The formats of a tile's directions, from the leading ones to the trailing ones.
 FACTOR_FORMATS = (FLOAT64, FLOAT32, FLOAT16, E4M3)

@@ -1,1 +1,1 @@
-"""Dask graphs whose keys are blocks, written with Dask's public API alone."""
+"""`LazyMatrix`: a matrix as a Dask graph whose keys are blocks, and the plain things done to one."""

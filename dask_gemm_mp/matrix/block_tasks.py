@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats, Mask, is_column_major, move
-from dask_gemm_mp.formats import ZERO, Codes
-from dask_gemm_mp.kernels import meter
-from dask_gemm_mp.placement import Ints
+from dask_gemm_mp.backend import meter
 from dask_gemm_mp.tile import Block, LowRankTile, Region, Tile
 from dask_gemm_mp.tile.block import Index
+from dask_gemm_mp.tile.devices import Floats, Mask, is_column_major, move
+from dask_gemm_mp.tile.formats import ZERO, Codes
+from dask_gemm_mp.tile.placement import Ints
 
 
 def cut(region: Region, blocks: Sequence[Block]) -> Block:

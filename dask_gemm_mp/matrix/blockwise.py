@@ -10,14 +10,14 @@ import numpy as np
 from dask.task_spec import Task, TaskRef
 from distributed import Future
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.graph.matrix import LazyMatrix
-from dask_gemm_mp.graph.recipes import Call
-from dask_gemm_mp.placement import BlockId
+from dask_gemm_mp.matrix.lazy import LazyMatrix
+from dask_gemm_mp.matrix.recipes import Call
 from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.collection import fetch
 from dask_gemm_mp.runtime.task import URGENT, Layer
 from dask_gemm_mp.runtime.workers import live_client
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.placement import BlockId
 
 #: It is called with the futures of a graph while they run on a cluster, to show progress.
 Watch = Callable[[list[Future[Any]]], None]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, library_of
-from dask_gemm_mp.formats import FLOAT64, exact_format
+from dask_gemm_mp.tile.devices import Array, library_of
+from dask_gemm_mp.tile.formats import FLOAT64, exact_format
 
 #: However badly a kernel rounds, that moves its values by less than this share of the largest.
 MOST_ROUNDING = 1e-3

@@ -15,21 +15,21 @@ from dask.tokenize import tokenize
 from dask.typing import Key
 from distributed import Future
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import FLOAT64, ZERO, Codes, exact_format
-from dask_gemm_mp.graph.meant import Meant
-from dask_gemm_mp.graph.recipes import Call, Recipe
-from dask_gemm_mp.kernels import blocks
-from dask_gemm_mp.kernels.reductions import formats_and_ranks
-from dask_gemm_mp.maps import Chunks
-from dask_gemm_mp.placement import BlockId, Grid, Layout
-from dask_gemm_mp.planning.fingerprint import fingerprint
-from dask_gemm_mp.planning.problem import Matrix, Problem
+from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
+from dask_gemm_mp.matrix import block_tasks
+from dask_gemm_mp.matrix.recipes import Call, Recipe
+from dask_gemm_mp.matrix.reductions import formats_and_ranks
+from dask_gemm_mp.matrix.storage_error import Meant
+from dask_gemm_mp.matrix.tokens import fingerprint
+from dask_gemm_mp.product.problem import Matrix, Problem
 from dask_gemm_mp.runtime.collection import fetch
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.runtime.workers import Workers, find_workers, live_client
 from dask_gemm_mp.tile import Block, Region, Span
-from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import FLOAT64, ZERO, Codes, exact_format
+from dask_gemm_mp.tile.maps import Chunks
+from dask_gemm_mp.tile.placement import BlockId, Grid, Layout
 from dask_gemm_mp.tile.table import TileTable
 
 #: Recipes nest, and one that reads an array twice doubles in size. This ends such growth.
@@ -113,7 +113,7 @@ class LazyMatrix(Matrix):
         if self.scales is None:
             return self
         place = Blueprint(self.table, self.dtype, self.layout, self.workers)
-        applied = place.derive("mul", self.token, [self], lambda r: (blocks.cut, r), fuse=True)
+        applied = place.derive("mul", self.token, [self], lambda r: (block_tasks.cut, r), fuse=True)
         return applied.meaning(self.meant)
 
     @property
@@ -219,7 +219,7 @@ class LazyMatrix(Matrix):
         sides = self.scales[0][region.rows.entries()], self.scales[1][region.cols.entries()]
         codes, factors = region.select(self.table.codes), self.table.may_have_factors
         room = region.select(self.table.bytes) * (factors and self.dtype == np.float64)
-        return Task(None, blocks.scale_sides, codes, room, *sides, block)
+        return Task(None, block_tasks.scale_sides, codes, room, *sides, block)
 
     def make(self, region: Region, standalone: bool = False) -> Task:
         """An argument that makes the tiles of `region` by the recipe, inside the task itself."""
@@ -249,7 +249,9 @@ class LazyMatrix(Matrix):
             if self.workers.name_of(holder) != layer.workers.name_of(owner):
                 part = _overlap(self.region(block), region)
                 key = layer.key("cut", tokenize(self.token, repr(part)))
-                ref = layer.add(key, holder, blocks.cut, part, listed([ref]), workers=self.workers)
+                ref = layer.add(
+                    key, holder, block_tasks.cut, part, listed([ref]), workers=self.workers
+                )
             refs.append(ref)
         return refs
 
@@ -267,7 +269,7 @@ class LazyMatrix(Matrix):
         place = Blueprint(self.table, self.dtype, layout, workers)
         if self.recipe is not None:
             return self._remade(place)
-        placed = place.derive("place", self.name, [self], lambda region: (blocks.cut, region))
+        placed = place.derive("place", self.name, [self], lambda region: (block_tasks.cut, region))
         return placed.meaning(self.meant)
 
     def on_all_workers(self) -> LazyMatrix:

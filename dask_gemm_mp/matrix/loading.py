@@ -10,12 +10,11 @@ from typing import Any, Literal
 import numpy as np
 import scipy.sparse
 
-from dask_gemm_mp import devices, parallel
-from dask_gemm_mp.devices import Array, device_of, library_of, move
-from dask_gemm_mp.formats import FLOAT64, Codes, Format, exact_format
-from dask_gemm_mp.kernels.rounding import agree, roundoff
-from dask_gemm_mp.tile import Block, Region, Tile
+from dask_gemm_mp.matrix.kernel_rounding import agree, roundoff
+from dask_gemm_mp.tile import Block, Region, Tile, devices, parallel
 from dask_gemm_mp.tile.block import Index
+from dask_gemm_mp.tile.devices import Array, device_of, library_of, move
+from dask_gemm_mp.tile.formats import FLOAT64, Codes, Format, exact_format
 from dask_gemm_mp.tile.memory import transposed
 
 TileFunction = Callable[[slice, slice], Any]

@@ -11,11 +11,11 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix, dtype_for
-from dask_gemm_mp.kernels.marks import convert_unchanged
+from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for
+from dask_gemm_mp.matrix.tile_fingerprints import convert_unchanged
 from dask_gemm_mp.runtime.collection import fetch
 from dask_gemm_mp.runtime.workers import live_client
+from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.table import TileTable
 
 #: A change to a tile of less than this share of tol, relative to its norm, is let pass.

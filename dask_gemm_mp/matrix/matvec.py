@@ -17,18 +17,18 @@ from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 from numpy.typing import NDArray
 
-from dask_gemm_mp import parallel
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import FLOAT64
-from dask_gemm_mp.graph.matrix import LazyMatrix
-from dask_gemm_mp.graph.meant import Probes
-from dask_gemm_mp.kernels import meter, sketch
-from dask_gemm_mp.kernels.loading import check_unmasked
-from dask_gemm_mp.kernels.probes import Rows, join_rows
-from dask_gemm_mp.placement import BlockId
+from dask_gemm_mp.backend import meter
+from dask_gemm_mp.backend.probes import Rows, join_rows
+from dask_gemm_mp.matrix import sketch
+from dask_gemm_mp.matrix.lazy import LazyMatrix
+from dask_gemm_mp.matrix.loading import check_unmasked
+from dask_gemm_mp.matrix.storage_error import Probes
 from dask_gemm_mp.runtime.collection import as_dask_array, fetch, with_shortcut
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
-from dask_gemm_mp.tile import Block, Span
+from dask_gemm_mp.tile import Block, Span, parallel
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import FLOAT64
+from dask_gemm_mp.tile.placement import BlockId
 
 #: One task's share of the values of some tile rows.
 Part = list[Rows]

@@ -9,9 +9,10 @@ import dask.array as da
 import numpy as np
 from dask.tokenize import tokenize
 
-from dask_gemm_mp.graph.blockwise import visit
-from dask_gemm_mp.graph.matrix import LazyMatrix
-from dask_gemm_mp.kernels import blocks, probes, reductions
+from dask_gemm_mp.backend import probes
+from dask_gemm_mp.matrix import block_tasks, reductions
+from dask_gemm_mp.matrix.blockwise import visit
+from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.runtime.collection import as_dask_array
 from dask_gemm_mp.runtime.task import Layer, listed
 from dask_gemm_mp.tile import Block
@@ -48,7 +49,7 @@ def diagonal(matrix: LazyMatrix) -> da.Array:
     for number, (start, stop) in enumerate(itertools.pairwise(cuts)):
         i, j = (int(np.searchsorted(axis, start, "right")) for axis in ends)
         offset = int(starts[0][i] - starts[1][j])
-        call = blocks.diagonal, offset, stop - start, dtype
+        call = block_tasks.diagonal, offset, stop - start, dtype
         _tile_task(matrix, layer, layer.key("diagonal", number), (i, j), *call)
     return _wrap(layer, "diagonal", (tuple(np.diff(cuts).tolist()),), dtype)
 

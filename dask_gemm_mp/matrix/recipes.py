@@ -14,12 +14,12 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, TaskRef
 from distributed import Future
 
-from dask_gemm_mp.formats import ZERO, Codes, Format
-from dask_gemm_mp.kernels.loading import KernelTiles, LazyBlock, SparseTiles, TileFunction, load
-from dask_gemm_mp.maps import Chunks
+from dask_gemm_mp.matrix.loading import KernelTiles, LazyBlock, SparseTiles, TileFunction, load
 from dask_gemm_mp.runtime.collection import ChunkTasks
 from dask_gemm_mp.runtime.task import listed
 from dask_gemm_mp.tile import Region
+from dask_gemm_mp.tile.formats import ZERO, Codes, Format
+from dask_gemm_mp.tile.maps import Chunks
 
 #: A function and its arguments, which may hold references to other tasks.
 Call = tuple[Any, ...]

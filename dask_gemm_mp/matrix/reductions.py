@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.kernels.probes import Rows, tile_norms
+from dask_gemm_mp.backend.probes import Rows, tile_norms
+from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
 from dask_gemm_mp.tile import Block
-from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
+from dask_gemm_mp.tile.devices import Floats
 
 
 def formats_and_ranks(block: Block) -> NDArray[np.int32]:

@@ -15,12 +15,12 @@ import numpy as np
 from dask.array.core import normalize_chunks
 from dask.utils import parse_bytes
 
-from dask_gemm_mp.formats import ZERO, Codes, exact_format, widest
-from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix
-from dask_gemm_mp.kernels.compress import LEAST_SIDE
-from dask_gemm_mp.kernels.retiling import retile
-from dask_gemm_mp.maps import Chunks
+from dask_gemm_mp.lowrank.range_finder import LEAST_SIDE
+from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
+from dask_gemm_mp.matrix.retile_tasks import retile
 from dask_gemm_mp.tile import Region, Span
+from dask_gemm_mp.tile.formats import ZERO, Codes, exact_format, widest
+from dask_gemm_mp.tile.maps import Chunks
 from dask_gemm_mp.tile.table import TileTable
 
 #: For each new tile along an axis: (old tile, entries there, entries in the new tile).

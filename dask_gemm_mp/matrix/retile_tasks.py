@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import library
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, FORMATS, Codes, Format
-from dask_gemm_mp.kernels.compress import most_rank
-from dask_gemm_mp.placement import Ints
+from dask_gemm_mp.lowrank.range_finder import most_rank
+from dask_gemm_mp.lowrank.tile import Place
 from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.low_rank import Place
+from dask_gemm_mp.tile.devices import library
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Codes, Format
+from dask_gemm_mp.tile.placement import Ints
 
 #: For each new tile along an axis, its parts: (old tile, entries there, entries in the new tile).
 Parts = Mapping[int, Sequence[tuple[int, slice, slice]]]

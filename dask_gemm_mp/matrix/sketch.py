@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, Floats, library_of, move
-from dask_gemm_mp.kernels import meter
-from dask_gemm_mp.kernels.probes import SKETCH_SEED
+from dask_gemm_mp.backend import meter
+from dask_gemm_mp.backend.probes import SKETCH_SEED
 from dask_gemm_mp.tile import AnyTile, Region
+from dask_gemm_mp.tile.devices import Array, Floats, library_of, move
 
 #: The number of vectors. Twice as many would cost a twentieth of compressing a kernel.
 COUNT = 8

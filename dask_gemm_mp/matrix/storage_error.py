@@ -14,10 +14,10 @@ import cloudpickle  # type: ignore[import-untyped]
 import dask.array as da
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.tile.devices import Floats
 
 if TYPE_CHECKING:
-    from dask_gemm_mp.graph.matrix import LazyMatrix
+    from dask_gemm_mp.matrix.lazy import LazyMatrix
 
 #: Exact terms keep their graphs alive, so a long chain of sums gives up its product.
 _MOST_TERMS = 4

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats, library, move
-from dask_gemm_mp.formats import Codes
-from dask_gemm_mp.kernels import meter
-from dask_gemm_mp.kernels.blocks import convert
-from dask_gemm_mp.kernels.probes import MARK_SEED, tile_norms
+from dask_gemm_mp.backend import meter
+from dask_gemm_mp.backend.probes import MARK_SEED, tile_norms
+from dask_gemm_mp.matrix.block_tasks import convert
 from dask_gemm_mp.tile import Block, Region
+from dask_gemm_mp.tile.devices import Floats, library, move
+from dask_gemm_mp.tile.formats import Codes
 
 #: Marks may differ by this much through rounding alone.
 LEAST_SLACK = 2.0**-40

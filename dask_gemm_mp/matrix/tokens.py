@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.planning.cubes import without_repeats
+from dask_gemm_mp.backend.cubes import without_repeats
 
 
 def fingerprint(value: object) -> str:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats, Mask, library, move
-from dask_gemm_mp.kernels import backend, meter, probes
-from dask_gemm_mp.kernels.method import Step
-from dask_gemm_mp.kernels.sums import Sums
+from dask_gemm_mp.backend import interface, meter, probes
+from dask_gemm_mp.backend.method import Step
+from dask_gemm_mp.backend.sums import Sums
 from dask_gemm_mp.tile import AnyTile, Block, Region
 from dask_gemm_mp.tile.block import Index
+from dask_gemm_mp.tile.devices import Floats, Mask, library, move
 
 
 class Budget(NamedTuple):
@@ -40,7 +40,9 @@ class Check:
     def subtract_exact(self, step: Step) -> None:
         """Subtract Σ A(i,l) (B(l,j) Ω(j)) over the products of `step`."""
         if step[2].any():
-            self._error -= backend.current().probe_products(step, self._omega, self._budget.scales)
+            self._error -= interface.current().probe_products(
+                step, self._omega, self._budget.scales
+            )
 
     def _add_held(self, sign: int, tiles: Mapping[Index, AnyTile]) -> None:
         if tiles:
@@ -54,7 +56,7 @@ class Check:
         `before` is the residual of the chain's earlier updates.
         """
         region, budget = self._region, self._budget
-        self._error += backend.current().probe_sums(sums, self._omega, sum(budget.scales))
+        self._error += interface.current().probe_sums(sums, self._omega, sum(budget.scales))
         self._add_held(1, {k: t for k, t in sums.held.items() if t is not sums.carried.get(k)})
         self._add_held(-1, {k: t for k, t in sums.carried.items() if t is not sums.held.get(k)})
         before = np.zeros(self._error.shape) if before is None else before

@@ -8,15 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from dask_gemm_mp import parallel
-from dask_gemm_mp.devices import Mask, library
-from dask_gemm_mp.formats import FLOAT64, FORMATS
-from dask_gemm_mp.kernels import backend, integers
-from dask_gemm_mp.kernels.sums import Finish, Sums, Term, sum_format
-from dask_gemm_mp.kernels.thin_sum import ThinSum
-from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile, scaling
+from dask_gemm_mp.backend import integers, interface
+from dask_gemm_mp.backend.sums import Finish, Sums, Term, sum_format
+from dask_gemm_mp.lowrank.recompress import ThinSum
+from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile, parallel, scaling
 from dask_gemm_mp.tile.block import Homes, Index
 from dask_gemm_mp.tile.dense import find_gpu_extents
+from dask_gemm_mp.tile.devices import Mask, library
+from dask_gemm_mp.tile.formats import FLOAT64, FORMATS
 
 #: For each position, the weights and tiles whose sum is its total.
 Terms = Mapping[Index, list[tuple[float, AnyTile]]]
@@ -133,6 +132,6 @@ def _block(
     if homes is None or not np.array_equal(codes, homes.codes):
         homes = Homes(region, codes)
     wanted = {at: dense[at] for at in homes.places if at in dense}
-    made = backend.current().finish(replace(spec, codes=codes), wanted, wide, homes)
+    made = interface.current().finish(replace(spec, codes=codes), wanted, wide, homes)
     block = homes.block(made[at] for at in homes.places)
     return block.including({region.index(at): tile for at, tile in kept.items()})

@@ -19,27 +19,27 @@ from typing import Any
 import dask.array as da
 
 from dask_gemm_mp.array.labels import align_for_product
+from dask_gemm_mp.array.matrix_vector import vector_product
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.graph.compressing import with_compressed_operands
-from dask_gemm_mp.graph.matrix import LazyMatrix, Rebuild, operands_of
-from dask_gemm_mp.graph.probing import probe, probe_scrambled
-from dask_gemm_mp.graph.summa import build, count_input_tasks
-from dask_gemm_mp.linalg.arguments import ProductOptions
-from dask_gemm_mp.linalg.general import general_product, is_general
-from dask_gemm_mp.linalg.matrix_vector import vector_product
-from dask_gemm_mp.linalg.operands import align, moved_to, workers_for
-from dask_gemm_mp.linalg.summary import Plan, summarize, why_too_large
-from dask_gemm_mp.planning.problem import Choice, Problem
-from dask_gemm_mp.planning.rules import choose_by_rules
-from dask_gemm_mp.planning.schedule import Schedule
-from dask_gemm_mp.planning.scheduling import make_schedule
+from dask_gemm_mp.fitting.product_operands import with_compressed_operands
+from dask_gemm_mp.interop.general import general_product, is_general
+from dask_gemm_mp.matrix.lazy import LazyMatrix, Rebuild, operands_of
+from dask_gemm_mp.product.choice.budget import with_budgets
+from dask_gemm_mp.product.choice.for_tol import choose_for_tol
+from dask_gemm_mp.product.choice.remembered import widened_choice
+from dask_gemm_mp.product.choice.rules import choose_by_rules
+from dask_gemm_mp.product.graph import build, count_input_tasks
+from dask_gemm_mp.product.operands import align, moved_to, workers_for
+from dask_gemm_mp.product.options import ProductOptions
+from dask_gemm_mp.product.plan import Plan, summarize, why_too_large
+from dask_gemm_mp.product.probe import probe, probe_scrambled
+from dask_gemm_mp.product.problem import Choice, Problem
+from dask_gemm_mp.product.schedule.records import Schedule
+from dask_gemm_mp.product.schedule.rounds import make_schedule
 from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.callers import caller_level
 from dask_gemm_mp.runtime.events import AccuracyWarning
 from dask_gemm_mp.runtime.workers import Workers
-from dask_gemm_mp.tolerance.budget import with_budgets
-from dask_gemm_mp.tolerance.choose import choose_for_tol
-from dask_gemm_mp.tolerance.remembered import widened_choice
 
 
 def gemm(

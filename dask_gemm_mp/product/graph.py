@@ -11,9 +11,12 @@ import numpy as np
 from dask.task_spec import TaskRef
 from dask.typing import Key
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import FLOAT64
-from dask_gemm_mp.graph.matrix import (
+from dask_gemm_mp.backend import cubes
+from dask_gemm_mp.backend.integers import LARGEST_EXACT
+from dask_gemm_mp.backend.methods import NAN_CHECK, methods_in
+from dask_gemm_mp.backend.sums import Finish
+from dask_gemm_mp.matrix import block_tasks
+from dask_gemm_mp.matrix.lazy import (
     Blueprint,
     LazyMatrix,
     handed_on,
@@ -21,22 +24,27 @@ from dask_gemm_mp.graph.matrix import (
     spans_of,
     transposed_view,
 )
-from dask_gemm_mp.graph.probing import audit
-from dask_gemm_mp.kernels import blocks
-from dask_gemm_mp.kernels.check import Budget
-from dask_gemm_mp.kernels.finishing import finish
-from dask_gemm_mp.kernels.integers import LARGEST_EXACT
-from dask_gemm_mp.kernels.methods import NAN_CHECK, methods_in
-from dask_gemm_mp.kernels.sums import Finish
-from dask_gemm_mp.kernels.update import Work, update, update_and_finish
-from dask_gemm_mp.planning import cubes
-from dask_gemm_mp.planning.fingerprint import fingerprint
-from dask_gemm_mp.planning.problem import A, B, C
-from dask_gemm_mp.planning.rules import has_named_map, is_exact
-from dask_gemm_mp.planning.schedule import OPENING, Output, Panel, Reads, Round, Schedule, Tiles
+from dask_gemm_mp.matrix.tokens import fingerprint
+from dask_gemm_mp.product.check import Budget
+from dask_gemm_mp.product.choice.rules import has_named_map, is_exact
+from dask_gemm_mp.product.finish import finish
+from dask_gemm_mp.product.probe import audit
+from dask_gemm_mp.product.problem import A, B, C
+from dask_gemm_mp.product.schedule.records import (
+    OPENING,
+    Output,
+    Panel,
+    Reads,
+    Round,
+    Schedule,
+    Tiles,
+)
+from dask_gemm_mp.product.update import Work, update, update_and_finish
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.runtime.workers import Workers
 from dask_gemm_mp.tile import Region, Span
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import FLOAT64
 from dask_gemm_mp.tile.table import Structure, TileTable
 
 
@@ -175,7 +183,7 @@ class _Builder:
         gates = map(self._gate, schedule.ring_gates.get((worker, panel.round), ()))
         arguments = source, int(panel.follows is not None), *gates
         key = layer.key("gemm_fetch", number)
-        return layer.add(key, worker, blocks.counted, *arguments, round=URGENT)
+        return layer.add(key, worker, block_tasks.counted, *arguments, round=URGENT)
 
     def _panel(self, number: int, panel: Panel) -> TaskRef:
         matrix = self.operands[panel.side]
@@ -185,7 +193,7 @@ class _Builder:
         gates = listed(map(self._gate, self.schedule.panel_gates(panel)))
         arguments = region, sources, panel.keep, panel.narrow, len(panel.consumers), gates
         key = self.layer.key("gemm_panel", number)
-        return self.layer.add(key, panel.owner, blocks.panel, *arguments, round=URGENT)
+        return self.layer.add(key, panel.owner, block_tasks.panel, *arguments, round=URGENT)
 
     def _arguments_uncached(self, side: int, reads: Reads) -> Any:
         matrix = self.operands[side]

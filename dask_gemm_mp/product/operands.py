@@ -10,18 +10,18 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_gemm_mp import devices, maps
 from dask_gemm_mp.array.inputs import are_transposes, array_like, to_matrix
 from dask_gemm_mp.array.labels import UNLABELLED, Labels, labels_of, matched
-from dask_gemm_mp.array.tiling import check_count, common_cuts, resolve_chunks
-from dask_gemm_mp.formats import FLOAT32, exact_format
-from dask_gemm_mp.graph.matrix import LazyMatrix, operands_of
-from dask_gemm_mp.graph.steady import measured
-from dask_gemm_mp.linalg.arguments import ProductOptions
-from dask_gemm_mp.placement import Grid
-from dask_gemm_mp.planning.problem import Problem
+from dask_gemm_mp.matrix.lazy import LazyMatrix, operands_of
+from dask_gemm_mp.matrix.materialize import measured
+from dask_gemm_mp.matrix.retile import check_count, common_cuts, resolve_chunks
+from dask_gemm_mp.product.options import ProductOptions
+from dask_gemm_mp.product.problem import Problem
 from dask_gemm_mp.runtime.workers import Workers, find_workers
 from dask_gemm_mp.settings import count_setting, setting
+from dask_gemm_mp.tile import devices, maps
+from dask_gemm_mp.tile.formats import FLOAT32, exact_format
+from dask_gemm_mp.tile.placement import Grid
 
 #: Planning takes a few bytes for each. This is 1024 tiles along each of the three axes.
 MOST_TILE_PRODUCTS = 2**30

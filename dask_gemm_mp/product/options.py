@@ -7,10 +7,10 @@ import numbers
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dask_gemm_mp.array.algebra import check_tol
-from dask_gemm_mp.devices import scalar
-from dask_gemm_mp.formats import Format, parse_format
-from dask_gemm_mp.placement import Grid, check_grid
+from dask_gemm_mp.elementwise.driver import check_tol
+from dask_gemm_mp.tile.devices import scalar
+from dask_gemm_mp.tile.formats import Format, parse_format
+from dask_gemm_mp.tile.placement import Grid, check_grid
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.backend.cubes import without_repeats
+from dask_gemm_mp.backend.machine import DIRECT_PROTOCOLS, Machine
+from dask_gemm_mp.backend.methods import FACTORS, FORMAT_OF, NAN_CHECK, methods_in
 from dask_gemm_mp.display import html, plots, text
-from dask_gemm_mp.formats import FORMATS
-from dask_gemm_mp.kernels.methods import FACTORS, FORMAT_OF, NAN_CHECK, methods_in
-from dask_gemm_mp.maps import Chunks, PrecisionMap, codes_of, describe, from_codes, tile_bytes
-from dask_gemm_mp.planning import cost
-from dask_gemm_mp.planning.cubes import without_repeats
-from dask_gemm_mp.planning.machine import DIRECT_PROTOCOLS, Machine
-from dask_gemm_mp.planning.problem import Choice
-from dask_gemm_mp.planning.rules import is_exact
-from dask_gemm_mp.planning.schedule import Schedule
+from dask_gemm_mp.product.choice.rules import is_exact
+from dask_gemm_mp.product.problem import Choice
+from dask_gemm_mp.product.schedule import cost
+from dask_gemm_mp.product.schedule.records import Schedule
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import FORMATS
+from dask_gemm_mp.tile.maps import Chunks, PrecisionMap, codes_of, describe, from_codes, tile_bytes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,21 +13,21 @@ import numpy as np
 from dask.task_spec import TaskRef
 from dask.typing import Key
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import ZERO
-from dask_gemm_mp.graph.blockwise import new_layer, per_tile, run, visit
-from dask_gemm_mp.graph.matrix import LazyMatrix, operands_of
-from dask_gemm_mp.graph.steady import held_operand, may_change, unchanged
-from dask_gemm_mp.kernels import probes
-from dask_gemm_mp.kernels.marks import tile_marks
-from dask_gemm_mp.maps import tile_bytes
-from dask_gemm_mp.placement import BlockId
-from dask_gemm_mp.planning.problem import A, B, C, Problem
-from dask_gemm_mp.planning.schedule import Schedule
-from dask_gemm_mp.planning.strategy import fits_in_core
+from dask_gemm_mp.backend import probes
+from dask_gemm_mp.matrix.blockwise import new_layer, per_tile, run, visit
+from dask_gemm_mp.matrix.lazy import LazyMatrix, operands_of
+from dask_gemm_mp.matrix.materialize import held_operand, may_change, unchanged
+from dask_gemm_mp.matrix.tile_fingerprints import tile_marks
+from dask_gemm_mp.product.choice.error_model import Probed, scale_for
+from dask_gemm_mp.product.problem import A, B, C, Problem
+from dask_gemm_mp.product.schedule.records import Schedule
+from dask_gemm_mp.product.schedule.strategy import fits_in_core
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.tile import Block
-from dask_gemm_mp.tolerance.error_model import Probed, scale_for
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import ZERO
+from dask_gemm_mp.tile.maps import tile_bytes
+from dask_gemm_mp.tile.placement import BlockId
 
 Operands = Sequence[LazyMatrix | None]
 

@@ -9,12 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import FLOAT64, Codes, Format
-from dask_gemm_mp.kernels.integers import keeps_integers
-from dask_gemm_mp.kernels.method import Facts
-from dask_gemm_mp.placement import BlockSize, Grid, Ints, Layout
-from dask_gemm_mp.planning.machine import Machine
+from dask_gemm_mp.backend.integers import keeps_integers
+from dask_gemm_mp.backend.machine import Machine
+from dask_gemm_mp.backend.method import Facts
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import FLOAT64, Codes, Format
+from dask_gemm_mp.tile.placement import BlockSize, Grid, Ints, Layout
 from dask_gemm_mp.tile.table import Summand, TileTable, log2_times, smallest_tol, tol_of_sum
 
 #: The operands of αAB + βC, as positions in `Problem.operands`.

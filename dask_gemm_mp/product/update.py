@@ -11,17 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp import parallel
-from dask_gemm_mp.devices import Floats, Mask
-from dask_gemm_mp.formats import FLOAT32, ZERO, Codes
-from dask_gemm_mp.kernels import backend, integers
-from dask_gemm_mp.kernels.check import Budget, Check
-from dask_gemm_mp.kernels.finishing import finish, partial_sum
-from dask_gemm_mp.kernels.method import Method, Step
-from dask_gemm_mp.kernels.methods import FACTORS, FORMAT_OF, IS_CHECKED, NAN_CHECK, methods_in
-from dask_gemm_mp.kernels.sums import Finish, Sums
-from dask_gemm_mp.tile import Block, LowRankTile, Region, Span
+from dask_gemm_mp.backend import integers, interface
+from dask_gemm_mp.backend.method import Method, Step
+from dask_gemm_mp.backend.methods import FACTORS, FORMAT_OF, IS_CHECKED, NAN_CHECK, methods_in
+from dask_gemm_mp.backend.sums import Finish, Sums
+from dask_gemm_mp.product.check import Budget, Check
+from dask_gemm_mp.product.finish import finish, partial_sum
+from dask_gemm_mp.tile import Block, LowRankTile, Region, Span, parallel
 from dask_gemm_mp.tile.block import Homes
+from dask_gemm_mp.tile.devices import Floats, Mask
+from dask_gemm_mp.tile.formats import FLOAT32, ZERO, Codes
 from dask_gemm_mp.tile.memory import keeping_buffers
 
 #: Blocks that hold an operand's tiles, or for each step a function that makes the block it needs.
@@ -136,7 +135,8 @@ def _products(
     """
     homes, budget = Homes(work.region, codes), work.budget
     exact, checked = (
-        backend.current().new_sums(homes, name, work.symmetric) for name in ("sums", "checked sums")
+        interface.current().new_sums(homes, name, work.symmetric)
+        for name in ("sums", "checked sums")
     )
     check = Check(budget, work.region) if budget and IS_CHECKED[work.methods].any() else None
     residual = earlier.residual if earlier else None

@@ -14,7 +14,7 @@ import distributed
 from distributed import Client
 from distributed.metrics import context_meter
 
-from dask_gemm_mp.kernels import meter
+from dask_gemm_mp.backend import meter
 from dask_gemm_mp.runtime.reporter import TOPIC, Report, Reporter, is_new, report_now
 from dask_gemm_mp.runtime.workers import live_client
 

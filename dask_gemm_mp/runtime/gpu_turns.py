@@ -9,7 +9,7 @@ from contextvars import ContextVar
 
 from distributed import get_worker
 
-from dask_gemm_mp import devices
+from dask_gemm_mp.tile import devices
 
 _locks: dict[int, threading.Lock] = {}
 #: Dask hands this on to the tasks of a computation that a task starts, which must not wait for it.

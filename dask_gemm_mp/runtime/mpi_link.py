@@ -21,8 +21,8 @@ from weakref import WeakValueDictionary
 
 from distributed.utils import nbytes
 
-from dask_gemm_mp.devices import Array
 from dask_gemm_mp.runtime import serialize
+from dask_gemm_mp.tile.devices import Array
 
 Inbox = asyncio.Queue[list[Array]]
 

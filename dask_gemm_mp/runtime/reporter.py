@@ -13,8 +13,8 @@ from typing import Any
 from dask.utils import key_split
 from distributed import Status, Worker
 
+from dask_gemm_mp.backend.meter import Reading
 from dask_gemm_mp.display.legend import Amounts, activities
-from dask_gemm_mp.kernels.meter import Reading
 from dask_gemm_mp.runtime import gauges
 
 TOPIC = "dask-gemm-mp"

@@ -16,9 +16,8 @@ import numpy as np
 from distributed.protocol import dask_deserialize, dask_serialize, register_serialization_family
 from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
 
-from dask_gemm_mp import devices
-from dask_gemm_mp.devices import Array
-from dask_gemm_mp.tile import Block, frames
+from dask_gemm_mp.tile import Block, devices, frames
+from dask_gemm_mp.tile.devices import Array
 
 Header = dict[str, Any]
 

@@ -15,12 +15,11 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 
-from dask_gemm_mp import devices, parallel
-from dask_gemm_mp.kernels import meter
-from dask_gemm_mp.kernels.threads import share_cores
+from dask_gemm_mp.backend import meter
+from dask_gemm_mp.backend.threads import share_cores
 from dask_gemm_mp.runtime import events, gpu_turns
 from dask_gemm_mp.runtime.workers import Workers, claim_gpu
-from dask_gemm_mp.tile import Block
+from dask_gemm_mp.tile import Block, devices, parallel
 
 T = TypeVar("T")
 

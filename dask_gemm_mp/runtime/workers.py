@@ -18,14 +18,14 @@ from dask.system import CPU_COUNT
 from distributed import Client, Worker, get_worker
 from distributed.system import MEMORY_LIMIT
 
-from dask_gemm_mp import devices
-from dask_gemm_mp.kernels import cuda
-from dask_gemm_mp.kernels.methods import METHODS
-from dask_gemm_mp.kernels.threads import cores
-from dask_gemm_mp.placement import BlockSize, Grid, Layout, fit_grid
-from dask_gemm_mp.planning.machine import CPU, GPUS, Device, Machine, gpu_named
+from dask_gemm_mp.backend import cuda
+from dask_gemm_mp.backend.machine import CPU, GPUS, Device, Machine, gpu_named
+from dask_gemm_mp.backend.methods import METHODS
+from dask_gemm_mp.backend.threads import cores
 from dask_gemm_mp.runtime import imports, serialize
 from dask_gemm_mp.settings import DEFAULTS, count_setting, setting
+from dask_gemm_mp.tile import devices
+from dask_gemm_mp.tile.placement import BlockSize, Grid, Layout, fit_grid
 
 DEVICES = ("auto", "cpu", "gpu")
 

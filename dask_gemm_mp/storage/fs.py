@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, cast
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_gemm_mp.array.stamps import Stamp as Stamp
+from dask_gemm_mp.array.stamps import Stamp
 from dask_gemm_mp.storage.atomic import replacing, status
 from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.permissions import Permissions

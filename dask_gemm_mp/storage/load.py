@@ -6,19 +6,19 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from dask_gemm_mp.array.algebra import from_source
 from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.array.labels import with_labels
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.array.tiling import resolve_chunks
-from dask_gemm_mp.formats import exact_format
-from dask_gemm_mp.graph.recipes import Source
-from dask_gemm_mp.kernels.integers import largest_integer
+from dask_gemm_mp.backend.integers import largest_integer
+from dask_gemm_mp.elementwise.driver import from_source
+from dask_gemm_mp.matrix.recipes import Source
+from dask_gemm_mp.matrix.retile import resolve_chunks
 from dask_gemm_mp.storage.fs import locate
 from dask_gemm_mp.storage.manifest import is_store
 from dask_gemm_mp.storage.readers import Labels, MatrixFile, open_matrix
 from dask_gemm_mp.storage.readers.contents import EmptyCells, Table
 from dask_gemm_mp.storage.store import Store
+from dask_gemm_mp.tile.formats import exact_format
 
 #: A matrix whose header has been read and checked. It belongs to no cluster yet.
 Opened = Store | MatrixFile

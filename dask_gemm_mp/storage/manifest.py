@@ -16,18 +16,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp import maps
 from dask_gemm_mp.array.labels import UNLABELLED, Labels
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import FORMATS, NAMES, WIDER, Codes, Format
-from dask_gemm_mp.graph.meant import Meant, Probes
-from dask_gemm_mp.kernels import sketch
+from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
+from dask_gemm_mp.matrix import sketch
+from dask_gemm_mp.matrix.storage_error import Meant, Probes
 from dask_gemm_mp.storage import fs
 from dask_gemm_mp.storage.errors import Refusal, naming
 from dask_gemm_mp.storage.fs import Location
 from dask_gemm_mp.storage.permissions import Permissions
+from dask_gemm_mp.tile import maps
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import FORMATS, NAMES, WIDER, Codes, Format
 from dask_gemm_mp.tile.table import TileTable, factor_bytes
 
 #: The newest layout. A matrix without factors is written as version 1, which every release reads.

@@ -17,7 +17,7 @@ from numpy.lib import format as npy_format
 
 from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.graph import blockwise
+from dask_gemm_mp.matrix import blockwise
 from dask_gemm_mp.storage.atomic import check_replaceable, replacing
 from dask_gemm_mp.storage.fs import Location
 from dask_gemm_mp.storage.load import load

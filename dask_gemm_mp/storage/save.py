@@ -21,8 +21,8 @@ import numpy as np
 
 from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.graph import blockwise, vectors
-from dask_gemm_mp.graph.matrix import LazyMatrix
+from dask_gemm_mp.matrix import blockwise, matvec
+from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.storage import fs
 from dask_gemm_mp.storage.atomic import is_draft
 from dask_gemm_mp.storage.fs import Location, locate
@@ -220,7 +220,7 @@ def _write_tiles(
     known = norms if table.norms is None else table.norms
     codes = table.codes if table.exact else records["code"]
     if (meant := matrix.meant) and meant.probes:
-        meant = replace(meant, probes=vectors.with_terms(meant.probes))
+        meant = replace(meant, probes=matvec.with_terms(meant.probes))
     manifest = Manifest(matrix.chunks, matrix.dtype, codes, records, known, table.tol, meant)
     return replace(manifest, named=table.named, largest_integer=table.largest_integer)
 

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from dask.tokenize import tokenize
 
-from dask_gemm_mp import devices, parallel
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.graph.matrix import Blueprint, LazyMatrix
-from dask_gemm_mp.graph.recipes import Recipe
-from dask_gemm_mp.kernels.probes import tile_norms
+from dask_gemm_mp.backend.probes import tile_norms
+from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
+from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
+from dask_gemm_mp.matrix.recipes import Recipe
 from dask_gemm_mp.runtime.workers import find_workers
 from dask_gemm_mp.storage import fs
 from dask_gemm_mp.storage.fs import Location
@@ -29,9 +28,9 @@ from dask_gemm_mp.storage.manifest import (
     chunk_name,
 )
 from dask_gemm_mp.storage.permissions import TreePermissions
-from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile
+from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile, devices, parallel
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
+from dask_gemm_mp.tile.devices import Floats
 
 
 def unseen(path: str) -> FileNotFoundError:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from dask_gemm_mp.devices import Array, device_of, is_column_major, move
-from dask_gemm_mp.formats import BFLOAT16, FLOAT32, Format
 from dask_gemm_mp.tile import gpu
+from dask_gemm_mp.tile.devices import Array, device_of, is_column_major, move
+from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT32, Format
 from dask_gemm_mp.tile.memory import temporary
 
 _STRIP_ENTRIES = 65536

@@ -13,12 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp import devices, parallel
-from dask_gemm_mp.devices import Array, Floats, Mask, is_column_major, library, move
-from dask_gemm_mp.formats import FLOAT64, FORMATS, ZERO, Codes
-from dask_gemm_mp.tile import gpu
+from dask_gemm_mp.lowrank.tile import AnyTile, LowRankTile
+from dask_gemm_mp.tile import devices, gpu, parallel
 from dask_gemm_mp.tile.dense import Extent, Tile, compiled_loops, find_gpu_extents, is_bulk
-from dask_gemm_mp.tile.low_rank import AnyTile, LowRankTile
+from dask_gemm_mp.tile.devices import Array, Floats, Mask, is_column_major, library, move
+from dask_gemm_mp.tile.formats import FLOAT64, FORMATS, ZERO, Codes
 from dask_gemm_mp.tile.memory import allocate, slab, temporary
 from dask_gemm_mp.tile.scaling import convert, convert_all
 
@@ -408,4 +407,4 @@ def add_products(
 
 @cache
 def _probe_loops() -> Any:
-    return compiled_loops() and importlib.import_module("dask_gemm_mp.tile.compiled_probes")
+    return compiled_loops() and importlib.import_module("dask_gemm_mp.lowrank.compiled_probes")

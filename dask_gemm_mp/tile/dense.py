@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from dask_gemm_mp.devices import Array, device_of, is_column_major, library_of, move
-from dask_gemm_mp.formats import BFLOAT16, FLOAT32, FLOAT64, Format, of_dtype
 from dask_gemm_mp.tile import bits, compiling, gpu
+from dask_gemm_mp.tile.devices import Array, device_of, is_column_major, library_of, move
+from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT32, FLOAT64, Format, of_dtype
 from dask_gemm_mp.tile.memory import temporary, transposed
 
 #: Up to this many multiplications, OpenBLAS reads its operands in place instead of copying them.

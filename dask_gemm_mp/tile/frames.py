@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, is_column_major, library, library_of
-from dask_gemm_mp.formats import FORMATS
 from dask_gemm_mp.tile.block import Block, Index, Region, Span
 from dask_gemm_mp.tile.dense import Extent, Tile
+from dask_gemm_mp.tile.devices import Array, is_column_major, library, library_of
+from dask_gemm_mp.tile.formats import FORMATS
 from dask_gemm_mp.tile.memory import slab
 from dask_gemm_mp.tile.scaling import convert_all
 

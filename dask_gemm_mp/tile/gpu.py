@@ -19,9 +19,9 @@ from typing import Any, NamedTuple, TypeVar
 import ml_dtypes
 import numpy as np
 
-from dask_gemm_mp.devices import Array, is_column_major, library
-from dask_gemm_mp.formats import FLOAT64, Format
 from dask_gemm_mp.tile import gpu_blas
+from dask_gemm_mp.tile.devices import Array, is_column_major, library
+from dask_gemm_mp.tile.formats import FLOAT64, Format
 from dask_gemm_mp.tile.memory import GPU_ALIGNMENT
 
 T = TypeVar("T")

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, library
-from dask_gemm_mp.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format
+from dask_gemm_mp.tile.devices import Array, library
+from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format
 from dask_gemm_mp.tile.memory import blas_layout
 
 #: Values of cudaDataType_t.

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.display import html, legend, plots
-from dask_gemm_mp.formats import FORMATS, ITEMSIZES, NAMES, STORED, Codes, Format, parse_format
+from dask_gemm_mp.tile.formats import FORMATS, ITEMSIZES, NAMES, STORED, Codes, Format, parse_format
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

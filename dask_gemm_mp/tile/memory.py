@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, is_column_major, library, library_of
+from dask_gemm_mp.tile.devices import Array, is_column_major, library, library_of
 
 Shape = tuple[int, ...]
 

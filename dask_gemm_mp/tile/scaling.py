@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from dask_gemm_mp.devices import Array, library_of
-from dask_gemm_mp.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, holds
+from dask_gemm_mp.lowrank.tile import AnyTile, LowRankTile
 from dask_gemm_mp.tile import bits, gpu
 from dask_gemm_mp.tile.dense import Extent, Tile, find_gpu_extents
-from dask_gemm_mp.tile.low_rank import AnyTile, LowRankTile
+from dask_gemm_mp.tile.devices import Array, library_of
+from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, holds
 from dask_gemm_mp.tile.memory import temporary
 
 BAND_WIDTH = 64

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.formats import ZERO, Codes
-from dask_gemm_mp.maps import Chunks, tile_bytes
-from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS
+from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
+from dask_gemm_mp.tile.formats import ZERO, Codes
+from dask_gemm_mp.tile.maps import Chunks, tile_bytes
 
 Structure = Literal["general", "symmetric", "lower", "upper", "diagonal"]
 _TRANSPOSED: dict[Structure, Structure] = {"lower": "upper", "upper": "lower"}

@@ -5,7 +5,7 @@ import pytest
 import scipy.linalg
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.kernels import cpu
+from dask_gemm_mp.backend import cpu
 from support import error, normal
 
 N = 1000

@@ -9,10 +9,10 @@ import pytest
 from dask.callbacks import Callback
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, parse_format
-from dask_gemm_mp.kernels import cuda
-from dask_gemm_mp.kernels.cuda import gathering
+from dask_gemm_mp.backend import cuda
+from dask_gemm_mp.backend.cuda import gathering
 from dask_gemm_mp.runtime.workers import find_workers
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, parse_format
 from support import ALL_SIX, error, fake_cupy, normal
 
 X, Y, Z = normal(50, 70), normal(70, 41, seed=1), normal(50, 41, seed=2)
@@ -335,7 +335,7 @@ def test_device_cpu_takes_operands_off_the_gpu(gpu):
 
 
 def test_without_a_gpu_gemm_refuses_and_plan_does_not(monkeypatch):
-    monkeypatch.setattr("dask_gemm_mp.devices.gpu_available", lambda: False)
+    monkeypatch.setattr("dask_gemm_mp.tile.devices.gpu_available", lambda: False)
     with pytest.raises(RuntimeError, match="no GPU or no CuPy"):
         mp.gemm(X, Y, device="gpu")
     assert mp.plan(X, Y, device="gpu", compute="tf32").flops["tf32"] == 2 * 50 * 70 * 41
@@ -346,7 +346,7 @@ def test_without_a_gpu_gemm_refuses_and_plan_does_not(monkeypatch):
     [("a100", False), ("h100", False), ("v100", True), ({"fp64": 1, "fp32": 32}, True)],
 )
 def test_float32_is_chosen_only_where_it_is_faster(monkeypatch, model, uses_float32):
-    monkeypatch.setattr("dask_gemm_mp.devices.gpu_available", lambda: False)
+    monkeypatch.setattr("dask_gemm_mp.tile.devices.gpu_available", lambda: False)
     A = mp.asarray(normal(64, 64) * np.logspace(0, -8, 64), 16).persist()
     with dask.config.set({"gemm-mp.gpu-model": model}):
         plans = [mp.plan(A, A, tol=tol, device="gpu") for tol in (1e-2, 1e-5, 1e-8)]

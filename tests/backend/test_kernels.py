@@ -8,24 +8,18 @@ import pytest
 from hypothesis import given
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from dask_gemm_mp.devices import move
-from dask_gemm_mp.formats import (
-    BFLOAT16,
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    STORED,
-    TF32,
-    ZERO,
-)
-from dask_gemm_mp.kernels import arithmetic, blocks, cpu, meter, probes, reductions, retiling
-from dask_gemm_mp.kernels.boxes import cover
-from dask_gemm_mp.kernels.check import Budget
-from dask_gemm_mp.kernels.finishing import finish
-from dask_gemm_mp.kernels.methods import IN_FORMAT, in_format
-from dask_gemm_mp.kernels.sums import Finish
-from dask_gemm_mp.kernels.update import Work, update, update_and_finish
+from dask_gemm_mp.backend import cpu, meter, probes
+from dask_gemm_mp.backend.boxes import cover
+from dask_gemm_mp.backend.methods import IN_FORMAT, in_format
+from dask_gemm_mp.backend.sums import Finish
+from dask_gemm_mp.elementwise import tasks as arithmetic
+from dask_gemm_mp.matrix import block_tasks, reductions, retile_tasks
+from dask_gemm_mp.product.check import Budget
+from dask_gemm_mp.product.finish import finish
+from dask_gemm_mp.product.update import Work, update, update_and_finish
 from dask_gemm_mp.tile import Block, Region
+from dask_gemm_mp.tile.devices import move
+from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, STORED, TF32, ZERO
 from support import error, normal
 from support import reference_kernel as reference
 from support.blocks import block_of, dense, host, span
@@ -160,7 +154,7 @@ def test_no_kernel_sees_a_subnormal_from_a_decaying_matrix(backend, monkeypatch,
         gemm(x, y, out, fmt, alpha)
 
     monkeypatch.setattr(backend, "gemm", spy)
-    monkeypatch.setattr("dask_gemm_mp.kernels.cuda.blas.can_batch", lambda fmt: False)
+    monkeypatch.setattr("dask_gemm_mp.backend.cuda.blas.can_batch", lambda fmt: False)
     result = update(work_for(a, a, compute), [a], [a], None)
     assert min(floors) >= np.finfo(np.float32).tiny
     assert error(dense(result), dense(a) @ dense(a)) < 8 * compute.roundoff
@@ -227,13 +221,13 @@ def test_every_kernel_takes_a_transposed_view(backend, formats):
     kernels = [
         lambda x: dense(update(checked, [x], [x], x)),
         lambda x: dense(finish(Finish(region, half, f64, 2.0, 3.0), [x], [x])),
-        lambda x: dense(blocks.panel(x.region, [x], np.tri(2, dtype=bool), half, 1, None)),
-        lambda x: dense(blocks.cut(Region(span(3), tiles), [x])),
-        lambda x: dense(blocks.convert(region, half, [x])),
+        lambda x: dense(block_tasks.panel(x.region, [x], np.tri(2, dtype=bool), half, 1, None)),
+        lambda x: dense(block_tasks.cut(Region(span(3), tiles), [x])),
+        lambda x: dense(block_tasks.convert(region, half, [x])),
         lambda x: dense(arithmetic.elementwise(region, double, room, f64, "mul", [x], [x])),
-        lambda x: dense(retiling.retile(region, double, room, f64, parts, parts, [x])),
-        lambda x: blocks.assemble([x], (7, 7), f64),
-        lambda x: blocks.diagonal(x, (0, 1), 1, 3, f64),
+        lambda x: dense(retile_tasks.retile(region, double, room, f64, parts, parts, [x])),
+        lambda x: block_tasks.assemble([x], (7, 7), f64),
+        lambda x: block_tasks.diagonal(x, (0, 1), 1, 3, f64),
         lambda x: probes.probe(x, 1, None)[1],
         lambda x: probes.storage_errors(x, f64),
         lambda x: reductions.row_sums(x)[1],

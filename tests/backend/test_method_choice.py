@@ -4,10 +4,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_gemm_mp.formats import FLOAT16, FLOAT32, FLOAT64
-from dask_gemm_mp.kernels.choosing import choose, squared_error, with_claims
-from dask_gemm_mp.kernels.method import Facts
-from dask_gemm_mp.kernels.methods import FACTORS, METHODS, SKIP, in_format
+from dask_gemm_mp.backend.method import Facts
+from dask_gemm_mp.backend.method_choice import choose, squared_error, with_claims
+from dask_gemm_mp.backend.methods import FACTORS, METHODS, SKIP, in_format
+from dask_gemm_mp.tile.formats import FLOAT16, FLOAT32, FLOAT64
 
 RATES = {"float64": 1, "float32": 2, "float16": 16}
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.graph import left_looking
-from dask_gemm_mp.kernels.probes import COUNT
+from dask_gemm_mp.backend.probes import COUNT
+from dask_gemm_mp.cholesky import graph as left_looking
 from support import bytes_sent, error, fake_cupy, normal, stock_cluster
 from support.midway import kill, stalling, until
 
@@ -122,7 +122,7 @@ def test_a_pivot_that_two_attempts_share_may_still_be_ours(attempts):
 
 
 def test_a_low_rank_matrix_keeps_its_factors_in_many_tile_rows(monkeypatch):
-    monkeypatch.setattr("dask_gemm_mp.linalg.square_tiles._MOST_TILES", 4)
+    monkeypatch.setattr("dask_gemm_mp.cholesky.square_tiles._MOST_TILES", 4)
     k = covariance(500, dimensions=1)
     factor = cholesky(mp.asarray(k, 100, tol=1e-9), tol=1e-8)
     assert factor.L.numblocks == (5, 5)

@@ -7,8 +7,8 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.graph import left_looking
-from dask_gemm_mp.planning.machine import Machine
+from dask_gemm_mp.backend.machine import Machine
+from dask_gemm_mp.cholesky import graph as left_looking
 from dask_gemm_mp.runtime import workers
 from support import error, normal, stock_cluster
 from support.midway import until

@@ -16,8 +16,8 @@ import psutil
 import pytest
 
 import dask_gemm_mp as mp
+from dask_gemm_mp.backend.threads import cores
 from dask_gemm_mp.cli import connect, ranks
-from dask_gemm_mp.kernels.threads import cores
 from support import error, normal, stock_cluster
 from support.mpi import SEARCH_PATH, run_mpi
 

@@ -11,11 +11,11 @@ import pytest
 from click.testing import CliRunner
 
 import dask_gemm_mp as mp
+from dask_gemm_mp.backend import cuda
+from dask_gemm_mp.backend.machine import Machine
 from dask_gemm_mp.cli import bench, limits, main, sweep
 from dask_gemm_mp.cli.cases import Percent, Study
 from dask_gemm_mp.display import plots
-from dask_gemm_mp.kernels import cuda
-from dask_gemm_mp.planning.machine import Machine
 from dask_gemm_mp.runtime import serialize
 from dask_gemm_mp.runtime.workers import Workers, find_workers, only
 from support import fake_cupy, stock_cluster

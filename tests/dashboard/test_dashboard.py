@@ -21,12 +21,13 @@ from dask.utils import key_split
 from playwright.sync_api import expect, sync_playwright
 
 import dask_gemm_mp as mp
-from dask_gemm_mp import dashboard, formats
+from dask_gemm_mp import dashboard
+from dask_gemm_mp.backend import cpu, meter, methods
 from dask_gemm_mp.cli import main
 from dask_gemm_mp.dashboard import colours
 from dask_gemm_mp.display import legend, text
-from dask_gemm_mp.kernels import cpu, meter, methods
 from dask_gemm_mp.runtime import events, reporter
+from dask_gemm_mp.tile import formats
 from support import stock_cluster
 
 QUIET_CHROMIUM = [

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import dask_gemm_mp as mp
+from dask_gemm_mp.backend import meter
 from dask_gemm_mp.dashboard.ledger import Ledger
 from dask_gemm_mp.dashboard.monitor import Monitor
 from dask_gemm_mp.dashboard.run import MOST_TASKS, SLOT, SLOTS, Run
-from dask_gemm_mp.kernels import meter
 from dask_gemm_mp.runtime import events, reporter
 from dask_gemm_mp.tile.dense import compiled_loops
 from support import stock_cluster

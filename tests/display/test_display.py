@@ -15,9 +15,9 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 import dask_gemm_mp as mp
-from dask_gemm_mp import formats
 from dask_gemm_mp.cli import cases
 from dask_gemm_mp.display import html, legend, plots, text
+from dask_gemm_mp.tile import formats
 from dask_gemm_mp.tile.table import TileTable
 from support import ALL_SIX, FORMATS
 

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.formats import FLOAT32, FLOAT64
-from dask_gemm_mp.graph import compressing, fitting
-from dask_gemm_mp.kernels.loading import is_symmetric
-from dask_gemm_mp.kernels.probes import storage_errors
+from dask_gemm_mp.backend.probes import storage_errors
+from dask_gemm_mp.fitting import driver as fitting
+from dask_gemm_mp.fitting import product_operands
+from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS, LIFTS, decode, encoded
+from dask_gemm_mp.matrix.loading import is_symmetric
 from dask_gemm_mp.tile import Block, bits
-from dask_gemm_mp.tile.low_rank import FACTOR_FORMATS, LIFTS, decode, encoded
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
 from dask_gemm_mp.tile.table import TileTable
 from support import error, normal
 
@@ -70,8 +71,8 @@ def test_a_bound_is_mirrored(bounded):
 
 @pytest.mark.parametrize(("rate", "repays"), [(1, True), (2000, False)])
 def test_operands_are_not_compressed_if_most_products_are_skipped(monkeypatch, rate, repays):
-    monkeypatch.setattr(compressing, "_LEAST_SIDE", 600)
-    monkeypatch.setattr(compressing, "_LEAST_VOLUME", 600**3)
+    monkeypatch.setattr(product_operands, "_LEAST_SIDE", 600)
+    monkeypatch.setattr(product_operands, "_LEAST_VOLUME", 600**3)
     points = np.linspace(0, 1, 1024)
     x = np.exp(-rate * np.abs(points[:, None] - points))
     a, b = mp.asarray(x, 128), mp.asarray(x * (1 + points), 128)

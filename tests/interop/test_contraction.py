@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.linalg.contraction import _compensated_sum
+from dask_gemm_mp.interop.einsum import _compensated_sum
 
 DTYPES = ["float64", "float32", "float16", "int16", "int64", "complex64", "complex128"]
 

@@ -120,7 +120,7 @@ def test_formats_are_not_ignored_for_small_members(options, dtype):
 
 
 def test_large_members_share_atol(monkeypatch):
-    monkeypatch.setattr("dask_gemm_mp.linalg.stacks._SMALL", 16)
+    monkeypatch.setattr("dask_gemm_mp.interop.stacks._SMALL", 16)
     x, y = normal((2, 1, 32, 32)), normal((2, 32, 32), seed=1)
     atol = 1e-5 * np.linalg.norm((x @ y).ravel())
     for options in ({"atol": atol}, {"atol": atol, "tol": 1e-5}):

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import dask
 import pytest
 
-from dask_gemm_mp import devices
 from dask_gemm_mp.launch import cluster, mpi
 from dask_gemm_mp.launch.cluster import ClusterOptions
 from dask_gemm_mp.launch.gpus import Gpus, deal_gpus, gather_gpus, take_gpu
 from dask_gemm_mp.launch.local import cuda_is_usable
 from dask_gemm_mp.launch.ranks import Node
+from dask_gemm_mp.tile import devices
 from support import fake_cupy
 
 # Follows dask-cuda 26.10 in its leading parameters, in what it passes on to LocalCluster (so that

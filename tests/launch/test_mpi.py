@@ -8,7 +8,7 @@ import textwrap
 import pytest
 from distributed.system import MEMORY_LIMIT
 
-from dask_gemm_mp.kernels.threads import cores as allowed_cores
+from dask_gemm_mp.backend.threads import cores as allowed_cores
 from dask_gemm_mp.launch import cluster
 from dask_gemm_mp.launch.ranks import Node
 from support.mpi import run_mpi

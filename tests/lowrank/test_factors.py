@@ -9,9 +9,8 @@ import pytest
 from distributed import wait
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.graph import compressing
-from dask_gemm_mp.kernels import survey
-from dask_gemm_mp.tolerance import budget
+from dask_gemm_mp.fitting import product_operands, survey_tasks
+from dask_gemm_mp.product.choice import budget
 from support import error, fake_cupy, normal
 
 N, TILE = 512, 128
@@ -56,7 +55,7 @@ def test_an_exact_rank_is_found_and_trailing_directions_are_narrow():
 
 
 def test_each_tile_is_compressed_once(monkeypatch):
-    calls, compress = Counter(), survey.compress
+    calls, compress = Counter(), survey_tasks.compress
     monkeypatch.setattr(
         survey, "compress", lambda x, *a: (calls.update([x.tobytes()]), compress(x, *a))[1]
     )
@@ -125,7 +124,7 @@ def test_products_meet_tol(pair, tol, grid):
 
 def test_looser_tolerances_drop_and_narrow_more_directions(pair, monkeypatch):
     # A plan counts the flops of a dense result.
-    monkeypatch.setattr("dask_gemm_mp.tolerance.result.LEAST_SIDE", N)
+    monkeypatch.setattr("dask_gemm_mp.product.choice.result.LEAST_SIDE", N)
     flops = []
     for tol in (1e-12, 1e-6, 1e-3):
         with mp.profile() as profile:
@@ -156,8 +155,8 @@ def test_nan_and_inf_spread_through_factors_as_in_numpy(pair):
 
 @pytest.mark.parametrize("tol", [1e-4, 1e-8])
 def test_dense_operands_are_compressed_only_where_they_have_low_rank(monkeypatch, tol):
-    monkeypatch.setattr(compressing, "_LEAST_SIDE", 0)
-    monkeypatch.setattr(compressing, "_LEAST_VOLUME", 0)
+    monkeypatch.setattr(product_operands, "_LEAST_SIDE", 0)
+    monkeypatch.setattr(product_operands, "_LEAST_VOLUME", 0)
     x, y = covariance(0.03, 1024), covariance(0.1, 1024)
     a, b, noise = (mp.asarray(v, TILE) for v in (x, y, normal(1024, 1024)))
     for left, right in [(a, b), (a.T, a), (noise, b)]:
@@ -172,10 +171,10 @@ def test_dense_operands_are_compressed_only_where_they_have_low_rank(monkeypatch
 
 @pytest.mark.parametrize("change", [0, 1e-15, 1e-3])
 def test_an_operands_tile_shares_factors_only_with_its_exact_mirror_image(monkeypatch, change):
-    monkeypatch.setattr(compressing, "_LEAST_SIDE", 0)
-    monkeypatch.setattr(compressing, "_LEAST_VOLUME", 0)
-    calls, compress = [], survey.compress
-    monkeypatch.setattr(survey, "compress", lambda *a: (calls.append(1), compress(*a))[1])
+    monkeypatch.setattr(product_operands, "_LEAST_SIDE", 0)
+    monkeypatch.setattr(product_operands, "_LEAST_VOLUME", 0)
+    calls, compress = [], survey_tasks.compress
+    monkeypatch.setattr(survey_tasks, "compress", lambda *a: (calls.append(1), compress(*a))[1])
     x = covariance(0.1, 1024)
     # Swapping two entries leaves the norms of the tiles symmetric.
     x[1000, 1] = x[1, 1000] = x[1000, 0] * (1 + change)

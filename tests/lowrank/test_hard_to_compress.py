@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.kernels import compress
+from dask_gemm_mp.lowrank import range_finder
 from support import error, normal
 
 N, TILE = 288, 96
@@ -58,8 +58,8 @@ def one_thread():
 
 @pytest.fixture
 def compressing(monkeypatch):
-    monkeypatch.setattr("dask_gemm_mp.graph.compressing._LEAST_SIDE", 0)
-    monkeypatch.setattr("dask_gemm_mp.graph.compressing._LEAST_VOLUME", 0)
+    monkeypatch.setattr("dask_gemm_mp.fitting.product_operands._LEAST_SIDE", 0)
+    monkeypatch.setattr("dask_gemm_mp.fitting.product_operands._LEAST_VOLUME", 0)
 
 
 def check_stored(k, x, tol):
@@ -90,19 +90,21 @@ def test_products_of_factors_and_of_operands_that_gemm_compresses(kind, compress
 
 
 def test_slowly_falling_singular_values_are_given_up_early(monkeypatch):
-    sampled, times = [], compress._times
-    monkeypatch.setattr(compress, "_times", lambda *a: (sampled.append(len(a[0])), times(*a))[1])
+    sampled, times = [], range_finder._times
+    monkeypatch.setattr(
+        range_finder, "_times", lambda *a: (sampled.append(len(a[0])), times(*a))[1]
+    )
     x = mp.testing.covariance(512, "exponential", 0.1).compute()
-    assert compress.find_factors(x, 1e-9) is None
-    assert sum(sampled) < compress.most_rank(*x.shape) / 2
+    assert range_finder.find_factors(x, 1e-9) is None
+    assert sum(sampled) < range_finder.most_rank(*x.shape) / 2
 
 
 @pytest.mark.parametrize("guess", [0, 1, 40, 1000])
 def test_directions_are_sorted_as_by_an_svd_down_to_the_smallest(guess):
     x = spectrum(singular := np.pad(np.logspace(0, -13, 60), (0, N - 60)))
-    basis, b = compress.find_factors(x, 1e-12, guess)
+    basis, b = range_finder.find_factors(x, 1e-12, guess)
     assert len(basis) <= 68
-    rows, weights = compress.sorted_directions(basis, b)
+    rows, weights = range_finder.sorted_directions(basis, b)
     u, v = rows[:, :N], rows[:, N:]
     np.testing.assert_allclose(weights, singular[: len(weights)], 1e-3, 1e-11)
     np.testing.assert_allclose(u @ u.T, np.eye(len(u)), atol=1e-13)
@@ -112,7 +114,7 @@ def test_directions_are_sorted_as_by_an_svd_down_to_the_smallest(guess):
 @pytest.mark.parametrize("rows", [13, 20, 24, 32])
 def test_a_tile_with_few_rows_gets_an_orthonormal_basis_and_its_rank(rows):
     x = few_rows(rows)[:TILE, :TILE]
-    basis, b = compress.find_factors(x, 1e-10)
+    basis, b = range_finder.find_factors(x, 1e-10)
     np.testing.assert_allclose(basis @ basis.T, np.eye(len(basis)), atol=1e-13)
     assert error(basis.T @ b, x) < 1e-13
     assert mp.asarray(x, TILE, tol=1e-10).ranks.tolist() == [[rows]]
@@ -141,8 +143,8 @@ def test_thin_and_ragged_tiles(chunks, compressing):
 
 
 def test_a_wide_tile_draws_only_the_samples_that_it_can_use(monkeypatch):
-    drawn, omega = [], compress._omega
-    monkeypatch.setattr(compress, "_omega", lambda *a: drawn.append(omega(*a)) or drawn[-1])
+    drawn, omega = [], range_finder._omega
+    monkeypatch.setattr(range_finder, "_omega", lambda *a: drawn.append(omega(*a)) or drawn[-1])
     x = normal(50, 3) @ normal(3, 6000)
     assert check_stored(mp.asarray(x, -1, tol=1e-9), x, 1e-9).ranks.tolist() == [[3]]
     assert 0 < max(samples.size for samples in drawn) < x.size

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from dask_gemm_mp.tile import LowRankTile, Tile, compiled_probes
+from dask_gemm_mp.lowrank import compiled_probes
+from dask_gemm_mp.tile import LowRankTile, Tile
 from dask_gemm_mp.tile.block import add_products
 
 

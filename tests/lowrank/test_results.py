@@ -6,8 +6,7 @@ import pytest
 import scipy.sparse
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.kernels import thin_sum
-from dask_gemm_mp.kernels.methods import factors
+from dask_gemm_mp.lowrank import products, recompress
 from dask_gemm_mp.tile import LowRankTile
 from support import error, fake_cupy, normal
 
@@ -38,8 +37,8 @@ def test_factors_give_factors_nearly_as_small_as_compressing_afterwards(pair, va
 
 
 def test_a_tile_of_low_rank_is_never_formed(pair, monkeypatch):
-    formed, add_to = [], thin_sum.ThinSum.add_to
-    monkeypatch.setattr(thin_sum.ThinSum, "add_to", lambda *x: formed.append(add_to(*x)))
+    formed, add_to = [], recompress.ThinSum.add_to
+    monkeypatch.setattr(recompress.ThinSum, "add_to", lambda *x: formed.append(add_to(*x)))
     monkeypatch.setattr(LowRankTile, "dense", None)
     ranks = mp.gemm(*pair, tol=1e-6).persist().ranks
     assert len(formed) == (ranks < 0).sum() == N // TILE
@@ -86,9 +85,9 @@ def test_dense_operands_give_factors_only_where_the_result_has_low_rank(values):
 
 @pytest.mark.parametrize("with_c", [False, True])
 def test_probes_catch_a_tile_that_is_compressed_too_far(pair, values, monkeypatch, with_c):
-    monkeypatch.setattr(factors, "_RECOMPRESSION", 1e3)
-    monkeypatch.setattr(thin_sum, "_DROPPED_SHARE", 1e3)
-    monkeypatch.setattr(thin_sum, "_RANGE_SHARE", 1e3)
+    monkeypatch.setattr(products, "_RECOMPRESSION", 1e3)
+    monkeypatch.setattr(recompress, "_DROPPED_SHARE", 1e3)
+    monkeypatch.setattr(recompress, "_RANGE_SHARE", 1e3)
     found = mp.gemm(*pair, pair[0] if with_c else None, tol=1e-8)
     assert error(found, values[0] @ values[1] + with_c * values[0]) <= 1e-8
 

@@ -12,9 +12,9 @@ from distributed import Event, wait
 from matplotlib.figure import Figure
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.graph.matrix import Blueprint
-from dask_gemm_mp.kernels import blocks
-from dask_gemm_mp.planning.machine import Machine
+from dask_gemm_mp.backend.machine import Machine
+from dask_gemm_mp.matrix import block_tasks
+from dask_gemm_mp.matrix.lazy import Blueprint
 from dask_gemm_mp.tile.table import TileTable
 from support import error, normal, stock_cluster
 
@@ -28,7 +28,7 @@ def stored():
     return mp.asarray(VALUES, 64, tol=TOL).persist()
 
 
-def bounded(array, cut=blocks.cut):
+def bounded(array, cut=block_tasks.cut):
     """The same tiles, made lazily under a table that says only that they fit in float64."""
     x = array._matrix
     table = TileTable(x.chunks, np.full_like(x.table.codes, x.table.codes.max()), tol=array.tol)
@@ -71,7 +71,7 @@ def test_a_held_matrix_reads_its_own_blocks_without_a_graph(K, request):
 def test_persist_and_reprs_do_not_wait_and_the_tiles_are_measured_once(client, request):
     def once_allowed(region, found):
         Event("allowed").wait(60)
-        return blocks.cut(region, found)
+        return block_tasks.cut(region, found)
 
     K = stored()
     C = bounded(K, once_allowed).persist()
@@ -120,7 +120,7 @@ def test_tol_holds_and_measures_a_lazy_operand(K):
 def test_a_cluster_holds_a_lazy_operand_whose_bound_would_not_fit(client, monkeypatch):
     K = stored()
     expected = mp.plan(K, K, tol=TOL).flops
-    monkeypatch.setattr("dask_gemm_mp.graph.probing.fits_in_core", lambda problem: False)
+    monkeypatch.setattr("dask_gemm_mp.product.probe.fits_in_core", lambda problem: False)
     assert mp.plan(bounded(K), K, tol=TOL).flops == expected
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.graph import vectors
+from dask_gemm_mp.matrix import matvec
 
 X = np.random.default_rng(0).standard_normal((50, 37))
 
@@ -74,6 +74,6 @@ def test_held_blocks_share_a_task_as_far_as_memory_allows():
     for matrix in (held._matrix, k._matrix):
         machine = replace(matrix.workers.machine, memory=k.nbytes)
         small = replace(matrix, workers=replace(matrix.workers, machine=machine))
-        result = vectors.product(small, X[0], np.dtype(np.float64))
+        result = matvec.product(small, X[0], np.dtype(np.float64))
         assert len(parts(result)) > 2
         np.testing.assert_allclose(result.compute(), X @ X[0], atol=1e-13)

@@ -11,7 +11,7 @@ from dask.utils import key_split
 from distributed import Client, LocalCluster, futures_of, get_task_stream, wait
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.planning import strategy
+from dask_gemm_mp.product.schedule import strategy
 from support import ALL_SIX, FORMATS, bytes_sent, error, normal, stock_cluster, watch_memory
 
 

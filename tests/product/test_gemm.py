@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.kernels import cpu
+from dask_gemm_mp.backend import cpu
 from dask_gemm_mp.tile import scaling
 from support import ALL_SIX, FORMATS, error, normal
 

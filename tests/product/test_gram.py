@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.tolerance import choose
+from dask_gemm_mp.product.choice import for_tol
 from support import error, normal
 
 UNITS = {
@@ -82,7 +82,7 @@ def test_uneven_units_still_run_in_float32(units):
 def test_an_even_diagonal_changes_no_plan(monkeypatch, tol):
     a = mp.asarray(normal(500, 256), 64)
     weighted = mp.gemm(a.T, a, tol=tol)
-    monkeypatch.setattr(choose, "_weights", lambda *_: None)
+    monkeypatch.setattr(for_tol, "_weights", lambda *_: None)
     assert mp.gemm(a.T, a, tol=tol).name == weighted.name
 
 

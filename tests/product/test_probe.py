@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.kernels import probes
+from dask_gemm_mp.backend import probes
 from support import error, normal
 
 

@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.tolerance import coarse
+from dask_gemm_mp.product.choice import coarse
 from support import error, normal
 from support.spies import uncopied
 
@@ -192,7 +192,7 @@ USES = {
 @pytest.mark.parametrize("change", [lambda t: 1.001 * t, np.negative, np.transpose])
 def test_an_input_that_changes_after_tol_measured_it_is_an_error(source, use, change, monkeypatch):
     # An operand is only made again if it does not fit.
-    monkeypatch.setattr("dask_gemm_mp.planning.machine.Machine.holds", lambda *_: False)
+    monkeypatch.setattr("dask_gemm_mp.backend.machine.Machine.holds", lambda *_: False)
     x = normal(8, 8)
     result = USES[use](lambda **options: SOURCES[source](x, **options))
     result.compute()

@@ -9,11 +9,11 @@ import pytest
 from dask.core import reverse_dict
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.graph.summa import build
-from dask_gemm_mp.linalg.arguments import ProductOptions
-from dask_gemm_mp.linalg.gemm import probe_and_choose, schedule_product
-from dask_gemm_mp.linalg.operands import align
-from dask_gemm_mp.planning import cost, strategy
+from dask_gemm_mp.product.gemm import probe_and_choose, schedule_product
+from dask_gemm_mp.product.graph import build
+from dask_gemm_mp.product.operands import align
+from dask_gemm_mp.product.options import ProductOptions
+from dask_gemm_mp.product.schedule import cost, strategy
 from dask_gemm_mp.runtime.task import URGENT
 from support import error, normal
 

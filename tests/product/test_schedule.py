@@ -7,17 +7,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_gemm_mp import maps
-from dask_gemm_mp.formats import FORMATS, ZERO
-from dask_gemm_mp.kernels.methods import FORMAT_OF, IN_FORMAT, METHODS, NAN_CHECK, SKIP
-from dask_gemm_mp.placement import BlockSize, Layout, fit_grid
-from dask_gemm_mp.planning import cost
-from dask_gemm_mp.planning.balance import balanced
-from dask_gemm_mp.planning.fingerprint import fingerprint
-from dask_gemm_mp.planning.machine import Machine
-from dask_gemm_mp.planning.problem import A, B, Matrix, Problem
-from dask_gemm_mp.planning.rules import choose_by_rules
-from dask_gemm_mp.planning.scheduling import make_schedule
+from dask_gemm_mp.backend.machine import Machine
+from dask_gemm_mp.backend.methods import FORMAT_OF, IN_FORMAT, METHODS, NAN_CHECK, SKIP
+from dask_gemm_mp.matrix.tokens import fingerprint
+from dask_gemm_mp.product.choice.rules import choose_by_rules
+from dask_gemm_mp.product.problem import A, B, Matrix, Problem
+from dask_gemm_mp.product.schedule import cost
+from dask_gemm_mp.product.schedule.balance import balanced
+from dask_gemm_mp.product.schedule.rounds import make_schedule
+from dask_gemm_mp.tile import maps
+from dask_gemm_mp.tile.formats import FORMATS, ZERO
+from dask_gemm_mp.tile.placement import BlockSize, Layout, fit_grid
 from dask_gemm_mp.tile.table import TileTable
 
 

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.kernels import cpu, probes
-from dask_gemm_mp.tolerance import budget
-from dask_gemm_mp.tolerance.knapsack import cheapest
+from dask_gemm_mp.backend import cpu, probes
+from dask_gemm_mp.product.choice import budget
+from dask_gemm_mp.product.choice.knapsack import cheapest
 from support import FORMATS, error, normal
 from support.spies import uncopied
 

@@ -14,7 +14,7 @@ from dask.utils import key_split
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.kernels import cpu, threads
+from dask_gemm_mp.backend import cpu, threads
 from dask_gemm_mp.runtime.task import PinnedTask, listed
 from support.spies import uncopied
 

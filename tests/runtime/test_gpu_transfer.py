@@ -14,13 +14,12 @@ from distributed import wait
 from distributed.protocol import deserialize, deserialize_bytes, serialize, serialize_bytes
 
 import dask_gemm_mp as mp
-from dask_gemm_mp import devices, maps
-from dask_gemm_mp.formats import FLOAT64
-from dask_gemm_mp.kernels.blocks import assemble
-from dask_gemm_mp.kernels.loading import load
+from dask_gemm_mp.matrix.block_tasks import assemble
+from dask_gemm_mp.matrix.loading import load
 from dask_gemm_mp.runtime import serialize as ours
 from dask_gemm_mp.runtime import workers
-from dask_gemm_mp.tile import Block, Region, Span
+from dask_gemm_mp.tile import Block, Region, Span, devices, maps
+from dask_gemm_mp.tile.formats import FLOAT64
 from support import ALL_SIX, error, fake_cupy, normal, stock_cluster
 
 UCX = ("cuda", "dask", "pickle")
@@ -110,7 +109,7 @@ def test_the_threads_that_move_blocks_keep_to_their_workers_gpu(monkeypatch):
 def test_ucx_frames_reach_a_process_without_cupy(gpu, monkeypatch):
     block = one_block(ALL_SIX)
     header, frames = serialize(block.on("gpu"), UCX, on_error="raise")
-    monkeypatch.setattr("dask_gemm_mp.devices.gpu_available", lambda: False)
+    monkeypatch.setattr("dask_gemm_mp.tile.devices.gpu_available", lambda: False)
     back = deserialize(header, [SimpleNamespace(copy_to_host=frame.get) for frame in frames])
     monkeypatch.undo()
     np.testing.assert_array_equal(values(back), values(block))

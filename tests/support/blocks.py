@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from dask_gemm_mp import devices
-from dask_gemm_mp.devices import move
-from dask_gemm_mp.tile import Block, Region, Span, Tile
+from dask_gemm_mp.tile import Block, Region, Span, Tile, devices
+from dask_gemm_mp.tile.devices import move
 
 
 def host(array):

@@ -13,14 +13,13 @@ from types import SimpleNamespace
 import numpy as np
 
 import dask_gemm_mp as mp
-from dask_gemm_mp import devices, formats
-from dask_gemm_mp.kernels import cuda
-from dask_gemm_mp.kernels.blocks import assemble
+from dask_gemm_mp.backend import cuda
 from dask_gemm_mp.launch import gpu_probe
 from dask_gemm_mp.launch.cluster import ClusterOptions
 from dask_gemm_mp.launch.local import local_arguments
+from dask_gemm_mp.matrix.block_tasks import assemble
 from dask_gemm_mp.runtime import workers
-from dask_gemm_mp.tile import gpu
+from dask_gemm_mp.tile import devices, formats, gpu
 from support import ALL_SIX, fake_cupy
 from support.fake_cupy import arrays, batches, blas, raw, routines
 

@@ -22,13 +22,13 @@ from distributed.comm.tcp import TCP
 from distributed.protocol import to_serialize
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.formats import FLOAT32, ZERO
-from dask_gemm_mp.kernels.blocks import assemble
 from dask_gemm_mp.launch import transport
+from dask_gemm_mp.matrix.block_tasks import assemble
 from dask_gemm_mp.runtime import mpi_comm, serialize
 from dask_gemm_mp.runtime.mpi_comm import MPIComm
 from dask_gemm_mp.runtime.mpi_link import Link
 from dask_gemm_mp.tile import LowRankTile
+from dask_gemm_mp.tile.formats import FLOAT32, ZERO
 from support import error, fake_cupy, normal
 from support import transport_job as this  # Dask would pickle the functions of __main__ whole.
 from support.blocks import block_of, span

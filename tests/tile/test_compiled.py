@@ -9,8 +9,9 @@ import numba
 import numpy as np
 import pytest
 
-from dask_gemm_mp.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, STORED
-from dask_gemm_mp.tile import LowRankTile, Tile, compiled, low_rank, scaling
+from dask_gemm_mp.lowrank import tile as low_rank
+from dask_gemm_mp.tile import LowRankTile, Tile, compiled, scaling
+from dask_gemm_mp.tile.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, STORED
 
 NARROW = STORED[1:]
 

@@ -5,15 +5,9 @@ import pickle
 import numpy as np
 import pytest
 
-from dask_gemm_mp.devices import is_column_major, move
-from dask_gemm_mp.formats import (
-    E4M3,
-    E5M2,
-    FLOAT32,
-    FLOAT64,
-    ZERO,
-)
 from dask_gemm_mp.tile import Block, LowRankTile, frames
+from dask_gemm_mp.tile.devices import is_column_major, move
+from dask_gemm_mp.tile.formats import E4M3, E5M2, FLOAT32, FLOAT64, ZERO
 from support import normal
 from support.blocks import block_of, dense, host, span
 

@@ -11,10 +11,9 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from dask_gemm_mp import devices
-from dask_gemm_mp.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, STORED, ZERO
-from dask_gemm_mp.tile import Tile, frames, gpu, scaling
+from dask_gemm_mp.tile import Tile, devices, frames, gpu, scaling
 from dask_gemm_mp.tile.dense import find_gpu_extents
+from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, STORED, ZERO
 from support import error, fake_cupy, normal
 from support.blocks import block_of, dense, host, span
 

@@ -1,11 +1,11 @@
 """The backend for CPUs: SciPy's BLAS and LAPACK, on the threads of a worker."""
 
-from dask_gemm_mp.kernels.cpu.blas import gemm, runs_as, syrk
-from dask_gemm_mp.kernels.cpu.calls import multiply
-from dask_gemm_mp.kernels.cpu.packing import Packed as pack
-from dask_gemm_mp.kernels.cpu.probing import log2_norms, probe_products, probe_sums, try_formats
-from dask_gemm_mp.kernels.cpu.solver import potrf, trsm
-from dask_gemm_mp.kernels.cpu.sums import HostSums as new_sums
-from dask_gemm_mp.kernels.cpu.sums import finish
+from dask_gemm_mp.backend.cpu.blas import gemm, runs_as, syrk
+from dask_gemm_mp.backend.cpu.calls import multiply
+from dask_gemm_mp.backend.cpu.packing import Packed as pack
+from dask_gemm_mp.backend.cpu.probing import log2_norms, probe_products, probe_sums, try_formats
+from dask_gemm_mp.backend.cpu.solver import potrf, trsm
+from dask_gemm_mp.backend.cpu.sums import HostSums as new_sums
+from dask_gemm_mp.backend.cpu.sums import finish
 
 FLOAT32_IS_FASTER = True

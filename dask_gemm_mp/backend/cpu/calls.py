@@ -12,19 +12,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from dask_gemm_mp import parallel
-from dask_gemm_mp.devices import Array, Mask
-from dask_gemm_mp.formats import Format
-from dask_gemm_mp.kernels import backend, meter
-from dask_gemm_mp.kernels.boxes import cover
-from dask_gemm_mp.kernels.cpu import envelope
-from dask_gemm_mp.kernels.cpu.blas import syrk
-from dask_gemm_mp.kernels.cpu.packing import Packed
-from dask_gemm_mp.kernels.cpu.sums import HostSums
-from dask_gemm_mp.kernels.packing import Operand
-from dask_gemm_mp.kernels.sums import Sums, product_scale
-from dask_gemm_mp.tile import Region, Span
+from dask_gemm_mp.backend import interface, meter
+from dask_gemm_mp.backend.boxes import cover
+from dask_gemm_mp.backend.cpu import envelope
+from dask_gemm_mp.backend.cpu.blas import syrk
+from dask_gemm_mp.backend.cpu.packing import Packed
+from dask_gemm_mp.backend.cpu.sums import HostSums
+from dask_gemm_mp.backend.packing import Operand
+from dask_gemm_mp.backend.sums import Sums, product_scale
+from dask_gemm_mp.tile import Region, Span, parallel
 from dask_gemm_mp.tile.block import Homes
+from dask_gemm_mp.tile.devices import Array, Mask
+from dask_gemm_mp.tile.formats import Format
 
 #: Where calls differ in size, each thread gets about this many patches, so that all end together.
 _PATCHES_A_THREAD = 16
@@ -51,7 +50,7 @@ def multiply(
     mask: Mask,
     exponents: tuple[int, int],
     sums: Sums,
-    gemm: backend.Gemm | None = None,
+    gemm: interface.Gemm | None = None,
 ) -> None:
     """See `Backend.multiply`. Neighbouring products whose sums are one array take one call."""
     assert isinstance(a, Packed)
@@ -110,7 +109,7 @@ def _continuing(homes: Homes) -> Mask:
 
 def _run(calls: Sequence[Call], region: Region, fmt: Format, alpha: float) -> None:
     """Threads take patches of the block, so that no two write the same entry."""
-    gemm, threads = backend.current().gemm, parallel.current.get().number
+    gemm, threads = interface.current().gemm, parallel.current.get().number
 
     def run_all(own: Sequence[Call]) -> None:
         with meter.timed("kernel", fmt.name):
@@ -138,7 +137,7 @@ def _run(calls: Sequence[Call], region: Region, fmt: Format, alpha: float) -> No
 
 def _run_symmetric(x: Array, out: Array, fmt: Format) -> None:
     """Add ``x @ x.T`` to the upper triangle of `out`, in strips of rows with equal work."""
-    device, threads, n = backend.current(), parallel.current.get().number, len(x)
+    device, threads, n = interface.current(), parallel.current.get().number, len(x)
     cuts = [n - round(n * math.sqrt(1 - t / threads)) for t in range(threads + 1)]
 
     def strip(ends: tuple[int, int]) -> None:

@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, Floats, Mask
+from dask_gemm_mp.tile.devices import Array, Floats, Mask
 from dask_gemm_mp.tile.memory import temporary
 
 #: The rows, inner indices and columns of a part of a product.

@@ -8,13 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from dask_gemm_mp import parallel
-from dask_gemm_mp.devices import Array, Mask, is_column_major
-from dask_gemm_mp.formats import Format
-from dask_gemm_mp.kernels import meter
-from dask_gemm_mp.kernels.packing import Operand
-from dask_gemm_mp.tile import Block, scaling
+from dask_gemm_mp.backend import meter
+from dask_gemm_mp.backend.packing import Operand
+from dask_gemm_mp.tile import Block, parallel, scaling
 from dask_gemm_mp.tile.block import Index
+from dask_gemm_mp.tile.devices import Array, Mask, is_column_major
+from dask_gemm_mp.tile.formats import Format
 from dask_gemm_mp.tile.memory import scratch
 
 

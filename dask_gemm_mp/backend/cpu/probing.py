@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp import parallel
-from dask_gemm_mp.devices import Array
-from dask_gemm_mp.kernels import meter
-from dask_gemm_mp.kernels.backend import Trial
-from dask_gemm_mp.kernels.method import Step
-from dask_gemm_mp.kernels.sums import Sums
-from dask_gemm_mp.tile import AnyTile, Tile, scaling
+from dask_gemm_mp.backend import meter
+from dask_gemm_mp.backend.interface import Trial
+from dask_gemm_mp.backend.method import Step
+from dask_gemm_mp.backend.sums import Sums
+from dask_gemm_mp.tile import AnyTile, Tile, parallel, scaling
 from dask_gemm_mp.tile.block import add_products
 from dask_gemm_mp.tile.dense import is_bulk, log2_norm
+from dask_gemm_mp.tile.devices import Array
 from dask_gemm_mp.tile.memory import temporary
 
 

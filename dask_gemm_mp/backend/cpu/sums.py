@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dask_gemm_mp import parallel
-from dask_gemm_mp.devices import Array, Mask
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, FORMATS, Format
-from dask_gemm_mp.kernels import meter
-from dask_gemm_mp.kernels.sums import Finish, Sums, Term, sum_format
-from dask_gemm_mp.tile import Tile, scaling
+from dask_gemm_mp.backend import meter
+from dask_gemm_mp.backend.sums import Finish, Sums, Term, sum_format
+from dask_gemm_mp.tile import Tile, parallel, scaling
 from dask_gemm_mp.tile.block import Homes, Index
 from dask_gemm_mp.tile.dense import scale_into
+from dask_gemm_mp.tile.devices import Array, Mask
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Format
 from dask_gemm_mp.tile.memory import scratch, temporary
 
 

@@ -1,11 +1,11 @@
 """The backend for GPUs, through CuPy. It serves ROCm too."""
 
-from dask_gemm_mp.kernels.cuda.calls import multiply
-from dask_gemm_mp.kernels.cuda.packing import DeviceOperand as pack
-from dask_gemm_mp.kernels.cuda.probing import log2_norms, probe_products, probe_sums, try_formats
-from dask_gemm_mp.kernels.cuda.solver import potrf, trsm
-from dask_gemm_mp.kernels.cuda.sums import DeviceSums as new_sums
-from dask_gemm_mp.kernels.cuda.sums import finish
+from dask_gemm_mp.backend.cuda.calls import multiply
+from dask_gemm_mp.backend.cuda.packing import DeviceOperand as pack
+from dask_gemm_mp.backend.cuda.probing import log2_norms, probe_products, probe_sums, try_formats
+from dask_gemm_mp.backend.cuda.solver import potrf, trsm
+from dask_gemm_mp.backend.cuda.sums import DeviceSums as new_sums
+from dask_gemm_mp.backend.cuda.sums import finish
 from dask_gemm_mp.tile import gpu_blas as blas
 from dask_gemm_mp.tile.gpu_blas import formats, gemm, runs_as
 

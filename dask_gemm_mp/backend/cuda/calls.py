@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, Mask, move
-from dask_gemm_mp.kernels import backend, meter
-from dask_gemm_mp.kernels.cuda import gathering
-from dask_gemm_mp.kernels.cuda.packing import DeviceOperand
-from dask_gemm_mp.kernels.cuda.sums import DeviceSums
-from dask_gemm_mp.kernels.packing import Operand
-from dask_gemm_mp.kernels.sums import Sums, product_scale
+from dask_gemm_mp.backend import interface, meter
+from dask_gemm_mp.backend.cuda import gathering
+from dask_gemm_mp.backend.cuda.packing import DeviceOperand
+from dask_gemm_mp.backend.cuda.sums import DeviceSums
+from dask_gemm_mp.backend.packing import Operand
+from dask_gemm_mp.backend.sums import Sums, product_scale
 from dask_gemm_mp.tile import Span, gpu, gpu_blas
 from dask_gemm_mp.tile.block import Index
+from dask_gemm_mp.tile.devices import Array, Mask, move
 from dask_gemm_mp.tile.memory import GPU_ALIGNMENT
 
 
@@ -29,7 +29,7 @@ def multiply(
     mask: Mask,
     exponents: tuple[int, int],
     sums: Sums,
-    gemm: backend.Gemm | None = None,
+    gemm: interface.Gemm | None = None,
 ) -> None:
     """See `Backend.multiply`."""
     assert isinstance(a, DeviceOperand)
@@ -41,7 +41,7 @@ def multiply(
         _run_batches(a, b, mask, sums.places(tiles, fmt, exponent), alpha)
     else:
         out = sums.matrix(fmt, exponent, tiles)
-        gathering.run(a, b, mask, out, alpha, gemm or backend.current().gemm)
+        gathering.run(a, b, mask, out, alpha, gemm or interface.current().gemm)
 
 
 def _suits_batches(a: Operand, b: Operand, mask: Mask) -> bool:

@@ -13,12 +13,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, Mask
-from dask_gemm_mp.formats import FLOAT32, FLOAT64
-from dask_gemm_mp.kernels import backend, meter
-from dask_gemm_mp.kernels.cuda.packing import DeviceOperand, compact, view_of
+from dask_gemm_mp.backend import interface, meter
+from dask_gemm_mp.backend.cuda.packing import DeviceOperand, compact, view_of
 from dask_gemm_mp.tile import Region, Span, gpu
 from dask_gemm_mp.tile.block import Index
+from dask_gemm_mp.tile.devices import Array, Mask
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
 
 #: Which tile rows, which inner tiles and which tile columns.
 Selection = tuple[Mask, ...]
@@ -50,7 +50,7 @@ def _rectangles(plane: Mask) -> list[tuple[Mask, Mask]]:
 
 
 def run(
-    a: DeviceOperand, b: DeviceOperand, mask: Mask, out: Array, alpha: float, gemm: backend.Gemm
+    a: DeviceOperand, b: DeviceOperand, mask: Mask, out: Array, alpha: float, gemm: interface.Gemm
 ) -> None:
     """Add the products in `mask` to `out`, with a call of `gemm` for each selection."""
     region, fmt = Region(a.block.region.rows, b.block.region.cols), a.format

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, Mask, is_column_major
-from dask_gemm_mp.formats import FLOAT16, FLOAT64, Format
-from dask_gemm_mp.kernels.packing import Operand
+from dask_gemm_mp.backend.packing import Operand
 from dask_gemm_mp.tile import Block, Region, gpu, scaling
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.dense import find_gpu_extents
+from dask_gemm_mp.tile.devices import Array, Mask, is_column_major
+from dask_gemm_mp.tile.formats import FLOAT16, FLOAT64, Format
 from dask_gemm_mp.tile.gpu_blas import flushes_half_subnormals
 from dask_gemm_mp.tile.memory import allocate, is_aligned
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, library, move
-from dask_gemm_mp.formats import STORED
-from dask_gemm_mp.kernels import meter
-from dask_gemm_mp.kernels.backend import Trial
-from dask_gemm_mp.kernels.method import Step
-from dask_gemm_mp.kernels.sums import Sums
+from dask_gemm_mp.backend import meter
+from dask_gemm_mp.backend.interface import Trial
+from dask_gemm_mp.backend.method import Step
+from dask_gemm_mp.backend.sums import Sums
 from dask_gemm_mp.tile import AnyTile, Tile, gpu, scaling
+from dask_gemm_mp.tile.devices import Array, library, move
+from dask_gemm_mp.tile.formats import STORED
 
 
 def probe_products(step: Step, omega: Array, scales: tuple[int, int]) -> Array:

@@ -7,13 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from dask_gemm_mp.devices import Array, Mask, library
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, FORMATS, Format
-from dask_gemm_mp.kernels import meter
-from dask_gemm_mp.kernels.cpu.sums import HostSums
-from dask_gemm_mp.kernels.sums import Finish, Term, sum_format
+from dask_gemm_mp.backend import meter
+from dask_gemm_mp.backend.cpu.sums import HostSums
+from dask_gemm_mp.backend.sums import Finish, Term, sum_format
 from dask_gemm_mp.tile import Tile, gpu, scaling
 from dask_gemm_mp.tile.block import Homes, Index
+from dask_gemm_mp.tile.devices import Array, Mask, library
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Format
 from dask_gemm_mp.tile.memory import allocate, is_aligned
 
 

@@ -11,16 +11,19 @@ import pkgutil
 
 import numpy as np
 
-from dask_gemm_mp.formats import FORMATS, ZERO, Codes
-from dask_gemm_mp.kernels.method import Method
-from dask_gemm_mp.kernels.methods.dense import DENSE
-from dask_gemm_mp.kernels.methods.factors import FACTORS
-from dask_gemm_mp.kernels.methods.zeros import NAN_CHECK, SKIP
+from dask_gemm_mp.backend.method import Method
+from dask_gemm_mp.backend.methods.dense import DENSE
+from dask_gemm_mp.backend.methods.zeros import NAN_CHECK, SKIP
+from dask_gemm_mp.lowrank.products import FACTORS
+from dask_gemm_mp.tile.formats import FORMATS, ZERO, Codes
 
 _FILES = (importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
 #: From the least accurate to the most. SKIP is first, so a code of 0 means that nothing runs.
 METHODS: tuple[Method, ...] = tuple(
-    sorted((m for file in _FILES for m in file.METHODS), key=lambda m: (m is not SKIP, m.digits))
+    sorted(
+        (*(m for file in _FILES for m in file.METHODS), FACTORS),
+        key=lambda m: (m is not SKIP, m.digits),
+    )
 )
 for _code, _method in enumerate(METHODS):
     _method.code = _code

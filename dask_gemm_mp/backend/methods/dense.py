@@ -9,12 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import BFLOAT16, DIGITS, FLOAT16, FLOAT32, FLOAT64, FORMATS, Format, holds
-from dask_gemm_mp.kernels import backend, meter
-from dask_gemm_mp.kernels.method import Facts, Method, Rates, Step
-from dask_gemm_mp.kernels.sums import Sums
+from dask_gemm_mp.backend import interface, meter
+from dask_gemm_mp.backend.method import Facts, Method, Rates, Step
+from dask_gemm_mp.backend.sums import Sums
 from dask_gemm_mp.tile import Block, scaling
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import (
+    BFLOAT16,
+    DIGITS,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FORMATS,
+    Format,
+    holds,
+)
 
 #: Rounding to a format changes a number by this many roundoffs in root mean square, if significands
 #: are spread evenly on a logarithmic scale: √(1/(8·ln 2)).
@@ -44,7 +53,7 @@ class Dense(Method):
 
     def run(self, steps: Sequence[Step], sums: Sums, log_cutoff: float) -> None:
         for step in steps:
-            multiply(step, backend.current().runs_as(self.format), sums, log_cutoff=log_cutoff)
+            multiply(step, interface.current().runs_as(self.format), sums, log_cutoff=log_cutoff)
 
     def run_exactly(self, steps: Sequence[Step], sums: Sums) -> None:
         DENSE[FLOAT64].run(steps, sums, -math.inf)
@@ -62,14 +71,14 @@ def multiply(
     step: Step,
     fmt: Format,
     sums: Sums,
-    gemm: backend.Gemm | None = None,
+    gemm: interface.Gemm | None = None,
     log_cutoff: float = -math.inf,
 ) -> None:
     """Add the products of `step` to `sums`, one pair of operand scales at a time.
 
     A GPU calls `gemm` in place of its own, if that is given.
     """
-    (a, b, mask), device = step, backend.current()
+    (a, b, mask), device = step, interface.current()
     if not mask.any():
         return
     left = device.pack(a, np.logical_or.reduce(mask, 2), fmt, "a")

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_gemm_mp.devices import Mask
-from dask_gemm_mp.formats import FLOAT64, ZERO
-from dask_gemm_mp.kernels.method import Method, Step
-from dask_gemm_mp.kernels.methods.dense import multiply
-from dask_gemm_mp.kernels.sums import Sums
+from dask_gemm_mp.backend.method import Method, Step
+from dask_gemm_mp.backend.methods.dense import multiply
+from dask_gemm_mp.backend.sums import Sums
 from dask_gemm_mp.tile import Block
+from dask_gemm_mp.tile.devices import Mask
+from dask_gemm_mp.tile.formats import FLOAT64, ZERO
 
 
 class Skip(Method):

@@ -1,1 +1,1 @@
-"""How ``tol`` chooses methods and formats. Nothing here imports Dask."""
+"""Step 3 of a product: a method for each tile product, and a format for each tile of the result."""

@@ -20,10 +20,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.kernels.methods import methods_in
-from dask_gemm_mp.placement import BlockId
-from dask_gemm_mp.planning.schedule import Chain, Schedule
+from dask_gemm_mp.backend.methods import methods_in
+from dask_gemm_mp.product.schedule.records import Chain, Schedule
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.placement import BlockId
 
 #: For p probe vectors, ‖MΩ‖² is at worst ‖M‖²·χ²ₚ/p. So the estimate of a norm is too high by this
 #: factor with a chance of at most P(χ²ₚ > p·2²) = 1.1e-7.

@@ -11,9 +11,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from dask_gemm_mp.formats import widest_in_runs
-from dask_gemm_mp.placement import Ints
-from dask_gemm_mp.planning.problem import Matrix, Problem
+from dask_gemm_mp.product.problem import Matrix, Problem
+from dask_gemm_mp.tile.formats import widest_in_runs
+from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.table import TileTable
 
 #: The error model holds about 200 bytes for each of these. Default tiles never make more.

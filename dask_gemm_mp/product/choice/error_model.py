@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import FLOAT64, Codes
-from dask_gemm_mp.kernels.choosing import squared_error
-from dask_gemm_mp.kernels.method import Facts
-from dask_gemm_mp.kernels.methods import METHODS, SKIP, methods_in
-from dask_gemm_mp.planning.problem import Problem
-from dask_gemm_mp.tolerance.budget import NORM_MARGIN
+from dask_gemm_mp.backend.method import Facts
+from dask_gemm_mp.backend.method_choice import squared_error
+from dask_gemm_mp.backend.methods import METHODS, SKIP, methods_in
+from dask_gemm_mp.product.choice.budget import NORM_MARGIN
+from dask_gemm_mp.product.problem import Problem
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import FLOAT64, Codes
 
 #: Applying α and β and adding the two terms round at most this many more times.
 FINAL_ROUNDINGS = 4

@@ -12,28 +12,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, WIDER, ZERO
-from dask_gemm_mp.kernels import probes
-from dask_gemm_mp.kernels.choosing import choose
-from dask_gemm_mp.kernels.methods import SKIP, in_format
-from dask_gemm_mp.placement import Ints
-from dask_gemm_mp.planning.problem import Choice, Matrix, Problem, Tolerance
-from dask_gemm_mp.planning.rules import skip_zeros
-from dask_gemm_mp.tile import Span
-from dask_gemm_mp.tile.dense import log2_norm
-from dask_gemm_mp.tile.table import log2_total
-from dask_gemm_mp.tolerance import budget as constants
-from dask_gemm_mp.tolerance.budget import ERROR_MARGIN, HEADROOM
-from dask_gemm_mp.tolerance.coarse import coarsened
-from dask_gemm_mp.tolerance.error_model import ErrorModel, Probed, from_logs, scale_for
-from dask_gemm_mp.tolerance.gram import Weights, weigh_by_diagonal, weigh_by_rows
-from dask_gemm_mp.tolerance.result import (
+from dask_gemm_mp.backend import probes
+from dask_gemm_mp.backend.method_choice import choose
+from dask_gemm_mp.backend.methods import SKIP, in_format
+from dask_gemm_mp.product.choice import budget as constants
+from dask_gemm_mp.product.choice.budget import ERROR_MARGIN, HEADROOM
+from dask_gemm_mp.product.choice.coarse import coarsened
+from dask_gemm_mp.product.choice.error_model import ErrorModel, Probed, from_logs, scale_for
+from dask_gemm_mp.product.choice.gram import Weights, weigh_by_diagonal, weigh_by_rows
+from dask_gemm_mp.product.choice.result import (
     choose_result,
     compressible_entries,
     float32_error,
     stays_float32,
 )
+from dask_gemm_mp.product.choice.rules import skip_zeros
+from dask_gemm_mp.product.problem import Choice, Matrix, Problem, Tolerance
+from dask_gemm_mp.tile import Span
+from dask_gemm_mp.tile.dense import log2_norm
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, WIDER, ZERO
+from dask_gemm_mp.tile.placement import Ints
+from dask_gemm_mp.tile.table import log2_total
 
 #: log2 of the least error that float64 can still tell, and of the least number that it overflows.
 _SMALLEST, _LARGEST = -1020, 1024

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.placement import Ints
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.scaling import BAND_WIDTH, KEPT, SMALL
 
 #: If no entry's error counts more than this many times, the margins of `budget` cover that.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.devices import Floats
+from dask_gemm_mp.tile.devices import Floats
 
 
 def cheapest(costs: Floats, errors: Floats, budget: float) -> NDArray[np.intp]:

@@ -11,16 +11,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats, Mask
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, FORMATS, ITEMSIZES, STORED, ZERO, Codes, holds
-from dask_gemm_mp.kernels.methods import IS_CHECKED, in_format
-from dask_gemm_mp.planning.cubes import without_repeats
-from dask_gemm_mp.planning.problem import Choice, Problem
+from dask_gemm_mp.backend.cubes import without_repeats
+from dask_gemm_mp.backend.methods import IS_CHECKED, in_format
+from dask_gemm_mp.product.choice.budget import LARGEST_TOL, SPENDABLE
+from dask_gemm_mp.product.choice.error_model import FINAL_ROUNDINGS, from_logs
+from dask_gemm_mp.product.choice.knapsack import cheapest
+from dask_gemm_mp.product.problem import Choice, Problem
+from dask_gemm_mp.tile.devices import Floats, Mask
+from dask_gemm_mp.tile.formats import (
+    FLOAT32,
+    FLOAT64,
+    FORMATS,
+    ITEMSIZES,
+    STORED,
+    ZERO,
+    Codes,
+    holds,
+)
 from dask_gemm_mp.tile.scaling import storage_error
 from dask_gemm_mp.tile.table import TileTable, log2_total
-from dask_gemm_mp.tolerance.budget import LARGEST_TOL, SPENDABLE
-from dask_gemm_mp.tolerance.error_model import FINAL_ROUNDINGS, from_logs
-from dask_gemm_mp.tolerance.knapsack import cheapest
 
 #: ``_HOLDS[a, b]`` is whether b is a stored format that has all values of the format a.
 _HOLDS = np.array([[b in STORED and holds(b, a) for b in FORMATS] for a in FORMATS])

@@ -6,7 +6,14 @@ import math
 
 import numpy as np
 
-from dask_gemm_mp.formats import (
+from dask_gemm_mp.backend.methods import SKIP
+from dask_gemm_mp.lowrank.range_finder import LEAST_SIDE
+from dask_gemm_mp.product.choice.budget import NORM_MARGIN
+from dask_gemm_mp.product.choice.error_model import ErrorModel
+from dask_gemm_mp.product.choice.gram import Weights
+from dask_gemm_mp.product.choice.knapsack import cheapest
+from dask_gemm_mp.product.problem import Problem
+from dask_gemm_mp.tile.formats import (
     FLOAT32,
     FLOAT64,
     FORMATS,
@@ -17,14 +24,7 @@ from dask_gemm_mp.formats import (
     ZERO,
     Codes,
 )
-from dask_gemm_mp.kernels.compress import LEAST_SIDE
-from dask_gemm_mp.kernels.methods import SKIP
-from dask_gemm_mp.planning.problem import Problem
 from dask_gemm_mp.tile.scaling import storage_error
-from dask_gemm_mp.tolerance.budget import NORM_MARGIN
-from dask_gemm_mp.tolerance.error_model import ErrorModel
-from dask_gemm_mp.tolerance.gram import Weights
-from dask_gemm_mp.tolerance.knapsack import cheapest
 
 #: A result whose norm has log2 outside this range may overflow or underflow in float32.
 _FITS_FLOAT32 = (-80, 120)

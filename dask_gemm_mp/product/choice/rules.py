@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from dask_gemm_mp.devices import Mask
-from dask_gemm_mp.formats import FLOAT32, FLOAT64, FORMATS, WIDER, ZERO, Codes, Format, widest
-from dask_gemm_mp.kernels.methods import FORMAT_OF, IN_FORMAT, NAN_CHECK, SKIP
-from dask_gemm_mp.planning.cubes import without_repeats
-from dask_gemm_mp.planning.problem import Choice, Problem
+from dask_gemm_mp.backend.cubes import without_repeats
+from dask_gemm_mp.backend.methods import FORMAT_OF, IN_FORMAT, NAN_CHECK, SKIP
+from dask_gemm_mp.product.problem import Choice, Problem
+from dask_gemm_mp.tile.devices import Mask
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, WIDER, ZERO, Codes, Format, widest
 from dask_gemm_mp.tile.table import TileTable
 
 

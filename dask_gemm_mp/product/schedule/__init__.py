@@ -1,1 +1,1 @@
-"""What a product will do, worked out from metadata alone. Nothing here imports Dask."""
+"""Step 4 of a product: who runs what in which round, and what travels. Start at `rounds`."""

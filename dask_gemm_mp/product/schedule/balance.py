@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.placement import Axis, BlockSize, Ints, Layout
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.placement import Axis, BlockSize, Ints, Layout
 
 #: The excess of the busiest worker over the mean that is not worth moving tiles for.
 _GOOD_ENOUGH = 1.02

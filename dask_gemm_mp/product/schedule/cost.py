@@ -6,14 +6,14 @@ from collections import defaultdict
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import FLOAT64
-from dask_gemm_mp.kernels.methods import FORMAT_OF, IS_CHECKED, METHODS, NAN_CHECK
-from dask_gemm_mp.kernels.probes import COUNT
-from dask_gemm_mp.maps import tile_bytes
-from dask_gemm_mp.planning import cubes
-from dask_gemm_mp.planning.schedule import Chain, Output, Schedule
-from dask_gemm_mp.planning.strategy import by_worker, resident_bytes
+from dask_gemm_mp.backend import cubes
+from dask_gemm_mp.backend.methods import FORMAT_OF, IS_CHECKED, METHODS, NAN_CHECK
+from dask_gemm_mp.backend.probes import COUNT
+from dask_gemm_mp.product.schedule.records import Chain, Output, Schedule
+from dask_gemm_mp.product.schedule.strategy import by_worker, resident_bytes
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import FLOAT64
+from dask_gemm_mp.tile.maps import tile_bytes
 
 #: Allowed for each task's bookkeeping in Dask's count of managed memory.
 _BYTES_PER_KEY = 256

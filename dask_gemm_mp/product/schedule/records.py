@@ -17,11 +17,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from dask_gemm_mp.devices import Mask
-from dask_gemm_mp.formats import Codes
-from dask_gemm_mp.placement import Axis, BlockId, Ints, Layout
-from dask_gemm_mp.planning.problem import C, Choice, Problem
-from dask_gemm_mp.planning.strategy import Strategy
+from dask_gemm_mp.product.problem import C, Choice, Problem
+from dask_gemm_mp.product.schedule.strategy import Strategy
+from dask_gemm_mp.tile.devices import Mask
+from dask_gemm_mp.tile.formats import Codes
+from dask_gemm_mp.tile.placement import Axis, BlockId, Ints, Layout
 
 #: A worker and the number of one of its rounds.
 Round = tuple[int, int]

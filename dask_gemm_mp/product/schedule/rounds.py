@@ -10,15 +10,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from dask_gemm_mp.kernels.choosing import with_claims
-from dask_gemm_mp.kernels.methods import SKIP
-from dask_gemm_mp.placement import BlockId, Ints
-from dask_gemm_mp.planning.problem import A, Choice, Problem
-from dask_gemm_mp.planning.routes import routed
-from dask_gemm_mp.planning.rules import without_unreached_tiles
-from dask_gemm_mp.planning.schedule import Chain, Output, Schedule, Update
-from dask_gemm_mp.planning.sharing import methods_of, share_out
-from dask_gemm_mp.planning.strategy import THREAD_SIDE, Strategy, decide, lay_out
+from dask_gemm_mp.backend.method_choice import with_claims
+from dask_gemm_mp.backend.methods import SKIP
+from dask_gemm_mp.product.choice.rules import without_unreached_tiles
+from dask_gemm_mp.product.problem import A, Choice, Problem
+from dask_gemm_mp.product.schedule.records import Chain, Output, Schedule, Update
+from dask_gemm_mp.product.schedule.routes import routed
+from dask_gemm_mp.product.schedule.sharing import methods_of, share_out
+from dask_gemm_mp.product.schedule.strategy import THREAD_SIDE, Strategy, decide, lay_out
+from dask_gemm_mp.tile.placement import BlockId, Ints
 
 
 def make_schedule(problem: Problem, choice: Choice) -> Schedule:

@@ -15,12 +15,29 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, ITEMSIZES, ZERO, Codes, Format
-from dask_gemm_mp.kernels.methods import METHODS, methods_in
-from dask_gemm_mp.placement import BlockId
-from dask_gemm_mp.planning import cubes
-from dask_gemm_mp.planning.problem import A, B, C
-from dask_gemm_mp.planning.schedule import Chain, Output, Panel, Reads, Round, Schedule, Tiles
+from dask_gemm_mp.backend import cubes
+from dask_gemm_mp.backend.methods import METHODS, methods_in
+from dask_gemm_mp.product.problem import A, B, C
+from dask_gemm_mp.product.schedule.records import (
+    Chain,
+    Output,
+    Panel,
+    Reads,
+    Round,
+    Schedule,
+    Tiles,
+)
+from dask_gemm_mp.tile.formats import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    ITEMSIZES,
+    ZERO,
+    Codes,
+    Format,
+)
+from dask_gemm_mp.tile.placement import BlockId
 
 #: For each tile, a bit for each method that reads it.
 Uses = NDArray[np.uint32]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import Codes
-from dask_gemm_mp.placement import BlockId, Ints
-from dask_gemm_mp.planning import cubes
-from dask_gemm_mp.planning.problem import Choice, Problem
-from dask_gemm_mp.planning.strategy import Strategy
+from dask_gemm_mp.backend import cubes
+from dask_gemm_mp.product.problem import Choice, Problem
+from dask_gemm_mp.product.schedule.strategy import Strategy
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import Codes
+from dask_gemm_mp.tile.placement import BlockId, Ints
 
 #: Under ``tol``, a worker with more than this multiple of the mean work hands some of it over.
 _OVERLOADED = 1.05

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dask_gemm_mp.devices import Floats
-from dask_gemm_mp.formats import FLOAT64, ZERO
-from dask_gemm_mp.kernels.methods import methods_in
-from dask_gemm_mp.maps import tile_bytes
-from dask_gemm_mp.placement import Axis, Layout, fit_grid
-from dask_gemm_mp.planning.balance import balanced
-from dask_gemm_mp.planning.cubes import volumes, without_repeats
-from dask_gemm_mp.planning.machine import CPU, Machine
-from dask_gemm_mp.planning.problem import A, B, Choice, Matrix, Problem
+from dask_gemm_mp.backend.cubes import volumes, without_repeats
+from dask_gemm_mp.backend.machine import CPU, Machine
+from dask_gemm_mp.backend.methods import methods_in
+from dask_gemm_mp.product.problem import A, B, Choice, Matrix, Problem
+from dask_gemm_mp.product.schedule.balance import balanced
+from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.formats import FLOAT64, ZERO
+from dask_gemm_mp.tile.maps import tile_bytes
+from dask_gemm_mp.tile.placement import Axis, Layout, fit_grid
 from dask_gemm_mp.tile.table import TileTable
 
 #: Panels may take this fraction of what A, B and the sums take, or this many bytes.

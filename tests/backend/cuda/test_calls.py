@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 
 import dask_gemm_mp as mp
-from dask_gemm_mp import devices
-from dask_gemm_mp.formats import FLOAT16, FLOAT32, FLOAT64, STORED
-from dask_gemm_mp.kernels import cpu, cuda
-from dask_gemm_mp.kernels.finishing import finish, partial_sum
-from dask_gemm_mp.kernels.methods.dense import multiply
-from dask_gemm_mp.kernels.sums import Finish, Homes
-from dask_gemm_mp.tile import Block, Region
+from dask_gemm_mp.backend import cpu, cuda
+from dask_gemm_mp.backend.methods.dense import multiply
+from dask_gemm_mp.backend.sums import Finish, Homes
+from dask_gemm_mp.product.finish import finish, partial_sum
+from dask_gemm_mp.tile import Block, Region, devices
+from dask_gemm_mp.tile.formats import FLOAT16, FLOAT32, FLOAT64, STORED
 from support import ALL_SIX, error, fake_cupy, normal
 from support.blocks import block_of, dense, host, span
 

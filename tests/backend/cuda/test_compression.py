@@ -13,12 +13,12 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import dask_gemm_mp as mp
-from dask_gemm_mp import devices
-from dask_gemm_mp.formats import FLOAT64
-from dask_gemm_mp.kernels import sketch, survey
-from dask_gemm_mp.kernels.loading import KernelTiles
-from dask_gemm_mp.kernels.thin_sum import ThinSum
-from dask_gemm_mp.tile import LowRankTile, Tile
+from dask_gemm_mp.fitting import survey_tasks
+from dask_gemm_mp.lowrank.recompress import ThinSum
+from dask_gemm_mp.matrix import sketch
+from dask_gemm_mp.matrix.loading import KernelTiles
+from dask_gemm_mp.tile import LowRankTile, Tile, devices
+from dask_gemm_mp.tile.formats import FLOAT64
 from support import error, fake_cupy, normal
 
 TILE = 128
@@ -122,10 +122,14 @@ def test_a_thin_product_is_compressed_where_it_lies(cupy):
 
 def test_guesses_and_digests_are_those_of_the_cpu(cupy):
     far = SMOOTH[:TILE, -TILE:]
-    assert survey.looks_low_rank(cupy.asarray(far), 1e-6)
-    assert not survey.looks_low_rank(cupy.asarray(normal(TILE, TILE)), 1e-6)
-    mirror = survey._digest(Tile.of(cupy.asarray(far.T.copy())), (2, 0))
-    assert mirror == survey._digest(Tile.of(far), (0, 2)) != survey._digest(Tile.of(far), (2, 0))
+    assert survey_tasks.looks_low_rank(cupy.asarray(far), 1e-6)
+    assert not survey_tasks.looks_low_rank(cupy.asarray(normal(TILE, TILE)), 1e-6)
+    mirror = survey_tasks._digest(Tile.of(cupy.asarray(far.T.copy())), (2, 0))
+    assert (
+        mirror
+        == survey_tasks._digest(Tile.of(far), (0, 2))
+        != survey_tasks._digest(Tile.of(far), (2, 0))
+    )
 
 
 def exponential(a, b):
@@ -169,7 +173,7 @@ def test_no_tile_of_a_cupy_kernel_crosses(gpu, tol):
 
 
 def test_a_worker_without_a_gpu_gives_the_kernel_numpy_points(gpu, monkeypatch):
-    monkeypatch.setattr("dask_gemm_mp.devices.gpu_available", lambda: False)
+    monkeypatch.setattr("dask_gemm_mp.tile.devices.gpu_available", lambda: False)
     points = {(0, 5): ORDERED[:5]}
     tiles = KernelTiles(on_host, points, points, None, FLOAT64, "gpu")
     np.testing.assert_array_equal(tiles(slice(0, 5), slice(0, 5)), on_host(*[ORDERED[:5]] * 2))

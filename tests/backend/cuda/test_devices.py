@@ -11,13 +11,12 @@ import numpy as np
 import pytest
 
 import dask_gemm_mp as mp
-from dask_gemm_mp import devices, parallel
-from dask_gemm_mp.formats import FLOAT64
-from dask_gemm_mp.kernels.blocks import assemble
-from dask_gemm_mp.kernels.loading import load
+from dask_gemm_mp.matrix.block_tasks import assemble
+from dask_gemm_mp.matrix.loading import load
 from dask_gemm_mp.runtime.task import Layer, Pin, PinnedTask
 from dask_gemm_mp.runtime.workers import find_workers
-from dask_gemm_mp.tile import Region, Span
+from dask_gemm_mp.tile import Region, Span, devices, parallel
+from dask_gemm_mp.tile.formats import FLOAT64
 from support import ALL_SIX, error, fake_cupy, normal
 
 X, Y = normal(50, 70), normal(70, 41, seed=1)

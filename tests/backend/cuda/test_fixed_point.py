@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import dask_gemm_mp as mp
-from dask_gemm_mp import devices
-from dask_gemm_mp.formats import FLOAT64
-from dask_gemm_mp.kernels.method import Facts
-from dask_gemm_mp.kernels.methods import fixed_point
+from dask_gemm_mp.backend.method import Facts
+from dask_gemm_mp.backend.methods import fixed_point
+from dask_gemm_mp.tile import devices
+from dask_gemm_mp.tile.formats import FLOAT64
 from support import fake_cupy
 from support.fake_cupy import emulation, routines
 from support.fake_cupy.arrays import ndarray

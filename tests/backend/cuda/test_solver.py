@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dask_gemm_mp.devices import move
-from dask_gemm_mp.formats import FLOAT32, FLOAT64
-from dask_gemm_mp.kernels import cpu, cuda
+from dask_gemm_mp.backend import cpu, cuda
+from dask_gemm_mp.tile.devices import move
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
 from support import error, fake_cupy, normal
 from support.fake_cupy import solver
 from support.real_packages import check_signature, parameters

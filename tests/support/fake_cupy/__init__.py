@@ -18,8 +18,7 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
-from dask_gemm_mp import devices
-from dask_gemm_mp.tile import bits
+from dask_gemm_mp.tile import bits, devices
 from dask_gemm_mp.tile.gpu import _kernel
 from support.fake_cupy import arrays, blas, launches, routines
 from support.fake_cupy.hardware import MODELS, Gpu, Queue

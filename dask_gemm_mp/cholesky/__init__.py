@@ -1,0 +1,1 @@
+"""The Cholesky factorization, its solves, and the error of a likelihood. Start at `driver`."""

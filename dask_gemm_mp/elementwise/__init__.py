@@ -1,0 +1,1 @@
+"""Sums, differences, entrywise products and scalings of matrices."""

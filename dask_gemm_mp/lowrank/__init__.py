@@ -1,0 +1,1 @@
+"""Tiles that are held as low-rank factors: finding them, multiplying them and adding them."""

@@ -1,0 +1,1 @@
+"""The product αAB + βC of real matrices. Start at `gemm`, which shows its five steps."""
