@@ -14,12 +14,12 @@ from dask_gemm_mp import dashboard as _dashboard  # noqa: F401  It adds our page
 from dask_gemm_mp import linalg, testing
 from dask_gemm_mp.array.creation import asarray, eye, from_function, standard_normal
 from dask_gemm_mp.array.kernel_matrices import from_kernel, spatial_order
+from dask_gemm_mp.array.matmul import gemm, plan
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.dashboard.profiling import Profile, profile
 from dask_gemm_mp.interop import numpy_functions as _numpy_functions  # noqa: F401
 from dask_gemm_mp.interop.einsum import einsum, tensordot
 from dask_gemm_mp.launch import cluster
-from dask_gemm_mp.product.gemm import gemm, plan
 from dask_gemm_mp.product.plan import Plan
 from dask_gemm_mp.runtime.events import AccuracyWarning
 from dask_gemm_mp.storage.load import load

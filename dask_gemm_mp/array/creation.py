@@ -15,9 +15,9 @@ from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.array.labels import labels_of
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.backend.integers import largest_integer
-from dask_gemm_mp.elementwise.driver import from_source
+from dask_gemm_mp.fitting.formats import from_source
+from dask_gemm_mp.matrix.chunks import resolve_chunks
 from dask_gemm_mp.matrix.recipes import Source
-from dask_gemm_mp.matrix.retile import resolve_chunks
 from dask_gemm_mp.tile import maps
 from dask_gemm_mp.tile.formats import FLOAT64, ZERO, exact_format
 from dask_gemm_mp.tile.table import diagonal_entries

@@ -15,11 +15,12 @@ from dask.tokenize import tokenize
 
 from dask_gemm_mp.array.on_disk import OnDisk, on_disk
 from dask_gemm_mp.backend.integers import largest_integer
-from dask_gemm_mp.elementwise.driver import converted, from_source
+from dask_gemm_mp.fitting.formats import converted, from_source
+from dask_gemm_mp.matrix.chunks import resolve_chunks
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.loading import check_integers, check_unmasked
 from dask_gemm_mp.matrix.recipes import Source, SparseEntries
-from dask_gemm_mp.matrix.retile import rechunked, resolve_chunks
+from dask_gemm_mp.matrix.retile import rechunked
 from dask_gemm_mp.runtime.collection import sample_of
 from dask_gemm_mp.runtime.workers import live_client
 from dask_gemm_mp.tile import devices

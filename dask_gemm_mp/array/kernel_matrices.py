@@ -17,13 +17,15 @@ from numpy.typing import ArrayLike, NDArray
 from dask_gemm_mp.array import kernel_functions
 from dask_gemm_mp.array.labels import labels_of, matched
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.elementwise.driver import check_tol, from_source
-from dask_gemm_mp.fitting.driver import fitted, mirrored
+from dask_gemm_mp.fitting.driver import fitted
+from dask_gemm_mp.fitting.formats import from_source
 from dask_gemm_mp.fitting.nugget import Nugget
+from dask_gemm_mp.matrix.chunks import chunks_to_factor, resolve_chunks
+from dask_gemm_mp.matrix.convert import mirrored
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.loading import KernelTiles, check_integers, check_unmasked
 from dask_gemm_mp.matrix.recipes import Source
-from dask_gemm_mp.matrix.retile import chunks_to_factor, resolve_chunks
+from dask_gemm_mp.product.options import check_tol
 from dask_gemm_mp.tile import devices, maps
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.formats import Codes, exact_format

@@ -257,7 +257,7 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
 
     def mp_matmul(self, other: Any, *args: Any, **options: Any) -> Any:
         """``gemm(self, other, ...)``."""
-        from dask_gemm_mp.product.gemm import gemm
+        from dask_gemm_mp.array.matmul import gemm
 
         return gemm(self, other, *args, **options)
 

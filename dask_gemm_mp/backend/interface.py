@@ -97,6 +97,6 @@ class Backend(Protocol):
 
 def current() -> Backend:
     """The backend of the running task."""
-    from dask_gemm_mp.backend import cpu, cuda  # They import `blas_layout` from here.
+    from dask_gemm_mp.backend import cpu, cuda  # They import this module in their turn.
 
     return cuda if devices.current.get() == "gpu" else cpu

@@ -14,13 +14,13 @@ from dask_gemm_mp.cholesky.likelihood import Errors
 from dask_gemm_mp.cholesky.memory_plan import plan_bands
 from dask_gemm_mp.cholesky.square_tiles import in_square_tiles
 from dask_gemm_mp.cholesky.tasks import Accuracy, Breakdown
-from dask_gemm_mp.elementwise.driver import check_tol
 from dask_gemm_mp.fitting.diagonal_scaling import Units
 from dask_gemm_mp.fitting.nugget import LIKELIHOOD_LIMIT
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.storage_error import meant_by
 from dask_gemm_mp.product.choice.budget import ERROR_MARGIN, LARGEST_TOL
 from dask_gemm_mp.product.operands import workers_for
+from dask_gemm_mp.product.options import check_tol
 from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning

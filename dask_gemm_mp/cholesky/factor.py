@@ -20,12 +20,12 @@ from dask_gemm_mp.cholesky.likelihood import Errors
 from dask_gemm_mp.cholesky.refine import refine
 from dask_gemm_mp.cholesky.square_tiles import in_square_tiles
 from dask_gemm_mp.display import text
-from dask_gemm_mp.elementwise.driver import check_tol
 from dask_gemm_mp.matrix import matvec
 from dask_gemm_mp.matrix.lazy import LazyMatrix, dtype_for
 from dask_gemm_mp.matrix.loading import real_values
 from dask_gemm_mp.matrix.retile import rechunked
 from dask_gemm_mp.product.operands import workers_for
+from dask_gemm_mp.product.options import check_tol
 from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning

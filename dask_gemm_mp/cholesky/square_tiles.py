@@ -8,9 +8,9 @@ import dask.array as da
 import numpy as np
 
 from dask_gemm_mp.array.inputs import array_like, to_matrix
+from dask_gemm_mp.matrix.chunks import common_cuts, resolve_chunks
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.materialize import measured
-from dask_gemm_mp.matrix.retile import common_cuts, resolve_chunks
 
 #: More dense tile rows than this are merged, as each must wait for the one before.
 _MOST_TILES = 256

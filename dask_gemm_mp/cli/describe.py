@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.array.creation import standard_normal
+from dask_gemm_mp.array.matmul import plan as plan_product
 from dask_gemm_mp.cli import flags
 from dask_gemm_mp.cli.input_files import InputFiles
 from dask_gemm_mp.cli.printing import show
 from dask_gemm_mp.display import text
-from dask_gemm_mp.product.gemm import plan as plan_product
 from dask_gemm_mp.storage.load import as_array, open_any
 from dask_gemm_mp.storage.readers import Labels
 from dask_gemm_mp.storage.store import Store

@@ -15,9 +15,8 @@ from typing import Any
 import click
 
 from dask_gemm_mp.cli.connect import ClusterFlags
-from dask_gemm_mp.elementwise.driver import check_tol
 from dask_gemm_mp.launch.cluster import check_memory_limit
-from dask_gemm_mp.product.options import ProductOptions
+from dask_gemm_mp.product.options import ProductOptions, check_tol
 from dask_gemm_mp.storage.readers import Labels
 from dask_gemm_mp.tile import maps
 from dask_gemm_mp.tile.formats import parse_format

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.matrix.retile import resolve_chunks
+from dask_gemm_mp.matrix.chunks import resolve_chunks
 from dask_gemm_mp.storage.load import Opened, as_array, open_any
 from dask_gemm_mp.storage.readers import Labels
 from dask_gemm_mp.storage.store import Store

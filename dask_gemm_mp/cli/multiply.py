@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 
+from dask_gemm_mp.array.matmul import gemm
 from dask_gemm_mp.cli import connect, flags
 from dask_gemm_mp.cli.input_files import InputFiles
 from dask_gemm_mp.cli.printing import progress, show
 from dask_gemm_mp.display import text
-from dask_gemm_mp.product.gemm import gemm
 from dask_gemm_mp.storage.atomic import check_folder_of
 from dask_gemm_mp.storage.fs import locate
 from dask_gemm_mp.storage.manifest import is_store

@@ -16,10 +16,10 @@ from threadpoolctl import threadpool_limits
 
 from dask_gemm_mp.array.creation import standard_normal
 from dask_gemm_mp.array.inputs import array_like, to_matrix
+from dask_gemm_mp.array.matmul import gemm
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.cli.cases import BASELINE, PURE, Case, Study, has_ideal
 from dask_gemm_mp.dashboard.profiling import profile
-from dask_gemm_mp.product.gemm import gemm
 from dask_gemm_mp.runtime.workers import find_workers, only
 from dask_gemm_mp.testing import relative_error
 from dask_gemm_mp.tile import maps

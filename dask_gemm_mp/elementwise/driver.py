@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from dataclasses import replace
 from typing import Any
 
@@ -11,20 +10,18 @@ import numpy as np
 
 from dask_gemm_mp.backend import probes
 from dask_gemm_mp.elementwise import tasks
-from dask_gemm_mp.fitting.driver import fitted, in_formats
 from dask_gemm_mp.lowrank import sums
 from dask_gemm_mp.matrix import blockwise
+from dask_gemm_mp.matrix.convert import in_formats
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for
 from dask_gemm_mp.matrix.materialize import held
-from dask_gemm_mp.matrix.recipes import Call, Source
+from dask_gemm_mp.matrix.recipes import Call
 from dask_gemm_mp.matrix.storage_error import of_sum
 from dask_gemm_mp.product.choice.budget import LARGEST_TOL
 from dask_gemm_mp.product.choice.remembered import widened_map
-from dask_gemm_mp.runtime.workers import find_workers
-from dask_gemm_mp.tile import Region, maps
+from dask_gemm_mp.tile import Region
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.formats import E5M2, FLOAT32, WIDER, ZERO, exact_format
-from dask_gemm_mp.tile.maps import Chunks
 from dask_gemm_mp.tile.table import (
     Summand,
     TileTable,
@@ -34,54 +31,6 @@ from dask_gemm_mp.tile.table import (
     smallest_tol,
     tol_of_sum,
 )
-
-
-def check_tol(tol: Any, name: str = "tol", /, **others: object) -> float | None:
-    """`tol` as a float; `others` are the options that cannot go with it."""
-    if tol is None:
-        return None
-    if isinstance(tol, bool) or not isinstance(tol, numbers.Real) or not 0 < float(tol) < math.inf:
-        raise ValueError(f"{name} must be a positive, finite number, not {tol!r}")
-    for other, value in others.items():
-        if value is not None:
-            raise ValueError(
-                f"{name} chooses the formats, so it cannot go with {other}=; give only one"
-            )
-    return float(tol)
-
-
-def from_source(
-    source: Source, chunks: Chunks, precision: object = None, tol: Any = None, seed: int = 0
-) -> LazyMatrix:
-    """The values of `source` in the formats of `precision`, or those that `tol` needs."""
-    tol, shape = check_tol(tol, precision=precision), (len(chunks[0]), len(chunks[1]))
-    workers = find_workers("auto")
-    if source.device == "gpu" and not workers.names:
-        workers = find_workers("gpu")
-    layout = workers.layout(chunks)
-
-    def loaded(table: TileTable) -> LazyMatrix:
-        blueprint = Blueprint(table, dtype_for(table.codes, source.format.dtype), layout, workers)
-        return blueprint.from_recipe(source.prefix, source.token, source.recipe(table.codes))
-
-    if precision is not None:
-        return loaded(TileTable(chunks, maps.resolve(precision, shape, seed), named=True))
-    exact = loaded(TileTable(chunks, source.exact_codes(shape)))
-    if tol is None:
-        return exact.with_table(largest_integer=source.largest_integer)
-    return fitted(exact, tol, lambda codes: loaded(TileTable(chunks, codes)))
-
-
-def converted(
-    matrix: LazyMatrix, precision: object = None, tol: Any = None, seed: int = 0
-) -> LazyMatrix:
-    """`matrix` in the formats of `precision`, or as `tol` needs."""
-    if (tol := check_tol(tol, precision=precision)) is not None:
-        result = fitted(held(matrix) if matrix.fits else matrix, tol)
-        return result.with_table(named=False, largest_integer=None)
-    codes = maps.resolve(precision, matrix.table.codes.shape, seed)
-    result = in_formats(matrix, TileTable(matrix.chunks, codes).following(matrix.table))
-    return result.with_table(named=True, largest_integer=None)
 
 
 def without_empty_tiles(matrix: LazyMatrix, given: Any) -> LazyMatrix:

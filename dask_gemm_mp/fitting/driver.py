@@ -11,7 +11,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -20,13 +19,14 @@ from dask_gemm_mp.fitting.nugget import AIM, FINEST_TOL, Nugget
 from dask_gemm_mp.fitting.survey import surveyed
 from dask_gemm_mp.fitting.survey_tasks import Request
 from dask_gemm_mp.lowrank.range_finder import LEAST_SIDE
-from dask_gemm_mp.matrix import block_tasks, blockwise
-from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for
+from dask_gemm_mp.matrix import blockwise
+from dask_gemm_mp.matrix.convert import in_formats, merge_tiles, mirrored
+from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.materialize import held, may_change, unchanged
 from dask_gemm_mp.matrix.storage_error import Meant, meant_by
 from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.task import URGENT, listed
-from dask_gemm_mp.tile import Block, Region, Span
+from dask_gemm_mp.tile import Region, Span
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.formats import ZERO, Codes
 from dask_gemm_mp.tile.placement import Layout
@@ -108,19 +108,6 @@ def _in_few_blocks(matrix: LazyMatrix) -> Layout:
     return replace(layout, rows=rows, cols=cols)
 
 
-def in_formats(matrix: LazyMatrix, table: TileTable) -> LazyMatrix:
-    """`matrix` as dense tiles in the formats of `table`."""
-    codes = table.codes
-    old = matrix.table
-    if np.array_equal(codes, old.codes) and not old.may_have_factors and old.ceilings is None:
-        return replace(matrix, table=table if table.tol else replace(old, tol=None))
-    blueprint = Blueprint(table, dtype_for(codes, matrix.dtype), matrix.layout, matrix.workers)
-    return blueprint.derive(
-        "with_precision", matrix.token, [matrix],
-        lambda region: (block_tasks.convert, region, region.select(codes)),
-    ).meaning(matrix.meant)  # fmt: skip
-
-
 def compressed(operands: Sequence[tuple[LazyMatrix, Floats]], tol: float) -> list[LazyMatrix]:
     """Operands with the tiles that compress within `tol` as factors, given log2 of their norms."""
     jobs, results = [], []
@@ -195,30 +182,5 @@ def _with_factors(
     """The whole matrix of `table`, from one that has its dense tiles but for those `copied`."""
     if table.factors is not None:
         codes, counts = table.codes * ~copied, table.factors * ~copied[..., None]
-        dense = _merged(table, survey_tasks.with_factors, codes, counts, dense, masters)
+        dense = merge_tiles(table, survey_tasks.with_factors, codes, counts, dense, masters)
     return mirrored(dense, table, copied)
-
-
-def mirrored(matrix: LazyMatrix, table: TileTable, copied: Mask | None = None) -> LazyMatrix:
-    """The matrix of `table`, whose tiles `copied` are transposes of those across the diagonal.
-
-    By default these are all tiles below it. The others are those of `matrix`.
-    """
-    copied = np.tri(len(table.codes), k=-1, dtype=bool) if copied is None else copied
-    if not copied.any():
-        return replace(matrix, table=replace(matrix.table, structure=table.structure))
-    # Without its recipe, a tile is copied to its mirror image, and not made again.
-    matrix = replace(matrix, recipe=None)
-    return _merged(table, survey_tasks.either, table.codes, copied, matrix, matrix.T)
-
-
-def _merged(
-    table: TileTable, merge: Callable[..., Block], codes: Codes, which: Any, *inputs: LazyMatrix
-) -> LazyMatrix:
-    """The tiles that are not ZERO in `codes`, which `merge` takes from `inputs` as `which` says."""
-    layout, workers = inputs[0].layout, inputs[0].workers
-    return Blueprint(table, dtype_for(table.codes, inputs[0].dtype), layout, workers).derive(
-        "with_precision", [x.token for x in inputs], inputs,
-        lambda region: (merge, region, region.select(codes), region.select(which)),
-        fuse=True,
-    )  # fmt: skip

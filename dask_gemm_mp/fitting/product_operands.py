@@ -11,10 +11,11 @@ import numpy as np
 from dask_gemm_mp.backend import cubes
 from dask_gemm_mp.backend.machine import CPU
 from dask_gemm_mp.fitting.driver import compressed, seeming_to_compress
-from dask_gemm_mp.matrix.lazy import LazyMatrix, operands_of
+from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.product.choice.budget import COMPRESSION_SHARE
 from dask_gemm_mp.product.choice.error_model import Probed
 from dask_gemm_mp.product.choice.for_tol import choose_for_tol, compression_tol
+from dask_gemm_mp.product.operands import operands_of
 from dask_gemm_mp.product.problem import A, B, C, Problem
 from dask_gemm_mp.product.schedule.strategy import fits_in_core
 from dask_gemm_mp.tile.devices import Floats

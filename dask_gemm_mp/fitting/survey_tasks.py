@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.probes import least_error, storage_errors, tile_norms
 from dask_gemm_mp.lowrank.range_finder import Menu, compress, looks_low_rank, most_rank, narrowed
 from dask_gemm_mp.matrix import sketch
+from dask_gemm_mp.matrix.block_tasks import either
 from dask_gemm_mp.matrix.loading import LazyBlock, is_symmetric
 from dask_gemm_mp.matrix.sketch import Sketch
 from dask_gemm_mp.matrix.tile_fingerprints import tile_marks
@@ -231,20 +231,6 @@ def with_factors(
     with meter.timed("convert", "compression"):
         tiles = {index: narrowed(found[index], counts[at]) for at, index in region if factored[at]}
     return either(region, codes, factored, dense, [Block(region, tiles)])
-
-
-def either(region: Region, codes: Codes, second: Mask, *blocks: Sequence[Block]) -> Block:
-    """The tiles that are not ZERO in `codes`, from the first matrix unless marked `second`."""
-    sources = [Block.gather(region, own) for own in blocks]
-    found = {index: sources[int(second[at])].tiles.get(index) for at, index in region if codes[at]}
-    whole = Block(region, {index: tile for index, tile in found.items() if tile is not None})
-    old, new = (
-        {k: x for k, x in block.tiles.items() if isinstance(x, Tile)}
-        for block in (sources[0], whole)
-    )
-    if sources[0].slab is not None and old == new:  # The dense tiles can stay in their slab.
-        return replace(sources[0], tiles=old).including(whole.factored)
-    return Block.collect(region, whole.tiles)
 
 
 def samples_are_low_rank(

@@ -9,9 +9,9 @@ import scipy.linalg
 from sklearn.gaussian_process.kernels import Kernel
 
 from dask_gemm_mp.array.kernel_matrices import from_kernel
+from dask_gemm_mp.array.matmul import gemm
 from dask_gemm_mp.gaussian_process import tiling
 from dask_gemm_mp.gaussian_process.covariance import Covariance
-from dask_gemm_mp.product.gemm import gemm
 from dask_gemm_mp.tile.devices import Floats
 
 #: Up to this many covariances, one call of the kernel in this process is faster than tasks.

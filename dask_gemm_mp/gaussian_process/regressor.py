@@ -15,13 +15,13 @@ from sklearn.gaussian_process.kernels import RBF, ConstantKernel
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
-from dask_gemm_mp.elementwise.driver import check_tol
 from dask_gemm_mp.gaussian_process import search
 from dask_gemm_mp.gaussian_process.covariance import DEFAULT_TOL, Covariance, is_tiled, order_for
 from dask_gemm_mp.gaussian_process.gradient import COLOURS
 from dask_gemm_mp.gaussian_process.prediction import Cross
 from dask_gemm_mp.gaussian_process.tiling import Untileable, check_dense_fits
 from dask_gemm_mp.gaussian_process.trials import Trials, report
+from dask_gemm_mp.product.options import check_tol
 from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning

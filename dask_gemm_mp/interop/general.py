@@ -11,10 +11,10 @@ import numpy as np
 from dask_gemm_mp.array.inputs import array_like, as_chunks, is_complex
 from dask_gemm_mp.array.labels import labels_of, matched
 from dask_gemm_mp.array.mixed import MixedArray
+from dask_gemm_mp.array.operands import result_shape
 from dask_gemm_mp.interop.complex import complex_product
 from dask_gemm_mp.interop.stacks import MatrixProduct, stack_product
 from dask_gemm_mp.matrix.lazy import LazyMatrix
-from dask_gemm_mp.product.operands import result_shape
 from dask_gemm_mp.product.options import ProductOptions
 from dask_gemm_mp.runtime.collection import refuse_query_planning
 from dask_gemm_mp.runtime.workers import find_workers

@@ -15,11 +15,11 @@ import dask.array as da
 import numpy as np
 import opt_einsum
 
+from dask_gemm_mp.array.matmul import gemm
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.array.protocols import OURS, as_dask
 from dask_gemm_mp.cholesky.driver import cholesky
 from dask_gemm_mp.interop.einsum import einsum, tensordot
-from dask_gemm_mp.product.gemm import gemm
 
 #: The options with which opt_einsum calls NumPy's `tensordot` and `einsum`.
 _NUMPY_OPTIONS = {"axes", "casting", "dtype", "order", "out"}

@@ -23,7 +23,7 @@ from dask.tokenize import tokenize
 from dask_gemm_mp.array.inputs import as_chunks, chunk_values, in_chunks
 from dask_gemm_mp.backend import meter, probes
 from dask_gemm_mp.backend.integers import check_stack
-from dask_gemm_mp.matrix.retile import resolve_chunks
+from dask_gemm_mp.matrix.chunks import resolve_chunks
 from dask_gemm_mp.product.choice.budget import AUDITED_SHARE
 from dask_gemm_mp.product.choice.error_model import FINAL_ROUNDINGS
 from dask_gemm_mp.product.choice.result import FLOAT32_TOL

@@ -15,8 +15,8 @@ from dask.task_spec import TaskRef
 from dask.tokenize import tokenize
 
 from dask_gemm_mp.elementwise import tasks as arithmetic
-from dask_gemm_mp.fitting.driver import mirrored
 from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
+from dask_gemm_mp.matrix.convert import mirrored
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, spans_of
 from dask_gemm_mp.matrix.tokens import fingerprint
 from dask_gemm_mp.product.choice.budget import LARGEST_TOL, SPENDABLE

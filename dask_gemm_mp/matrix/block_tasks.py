@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -100,3 +101,17 @@ def diagonal(block: Block, at: Index, offset: int, length: int, dtype: np.dtype[
     rows, cols = (slice(start, start + length) for start in (max(-offset, 0), max(offset, 0)))
     square = block.dense_tile(at).part(rows, cols)
     return move(square.holding(square.data.diagonal()[None].copy()).values(dtype)[0], "cpu")
+
+
+def either(region: Region, codes: Codes, second: Mask, *blocks: Sequence[Block]) -> Block:
+    """The tiles that are not ZERO in `codes`, from the first matrix unless marked `second`."""
+    sources = [Block.gather(region, own) for own in blocks]
+    found = {index: sources[int(second[at])].tiles.get(index) for at, index in region if codes[at]}
+    whole = Block(region, {index: tile for index, tile in found.items() if tile is not None})
+    old, new = (
+        {k: x for k, x in block.tiles.items() if isinstance(x, Tile)}
+        for block in (sources[0], whole)
+    )
+    if sources[0].slab is not None and old == new:  # The dense tiles can stay in their slab.
+        return replace(sources[0], tiles=old).including(whole.factored)
+    return Block.collect(region, whole.tiles)

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
@@ -17,11 +17,11 @@ from distributed import Future
 
 from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
 from dask_gemm_mp.matrix import block_tasks
+from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.matrix.recipes import Call, Recipe
 from dask_gemm_mp.matrix.reductions import formats_and_ranks
 from dask_gemm_mp.matrix.storage_error import Meant
 from dask_gemm_mp.matrix.tokens import fingerprint
-from dask_gemm_mp.product.problem import Matrix, Problem
 from dask_gemm_mp.runtime.collection import fetch
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.runtime.workers import Workers, find_workers, live_client
@@ -431,11 +431,6 @@ def _scaled_table(old: TileTable, dtype: np.dtype[Any]) -> TileTable:
         factors = np.zeros_like(old.factors)
         factors[..., 0] = old.factors.sum(-1)
     return TileTable(old.chunks, codes, tol=old.tol, factors=factors, exact=old.exact)
-
-
-def operands_of(problem: Problem) -> Sequence[LazyMatrix | None]:
-    """A, B and, if it is read, C. The planner sees them only as `Matrix`."""
-    return cast("Sequence[LazyMatrix | None]", problem.operands)
 
 
 def dtype_for(codes: Codes, *sources: Any) -> np.dtype[Any]:

@@ -1,157 +1,74 @@
-"""`gemm` and `plan`: a product from top to bottom.
+"""A product from top to bottom. It takes five steps.
 
-It takes five steps, and each hands the next a frozen value.
+1. *Align* deals out operands with matching tiles to the workers: a `Problem` (`operands`).
+2. *Probe*, only under ``tol``, measures the operands on the workers: `Probed` (`probe`). Dense
+   operands are then compressed, if that pays.
+3. *Choose* gives each tile product a method and each result tile a format: a `Choice` (`choice`).
+4. *Schedule* decides who runs what in which round, and what travels: a `Schedule` (`schedule`).
+5. *Build* turns that into Dask tasks: a `LazyMatrix` (`graph`). A `Plan` summarizes it instead.
 
-1. *Align* checks the arguments and cuts the operands to matching tiles: a `Problem`.
-2. *Probe*, only under ``tol``, measures the operands on the workers, and compresses them if that
-   pays: `Probed`.
-3. *Choose* gives each tile product a method and each result tile a format: a `Choice`.
-4. *Schedule* decides who runs what in which round, and what travels: a `Schedule`.
-5. *Build* turns that into Dask tasks: a `LazyMatrix`. `plan` summarizes it instead.
+`array.matmul` takes the user's arguments through step 1, and calls the functions here.
 """
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-import dask.array as da
-
-from dask_gemm_mp.array.labels import align_for_product
-from dask_gemm_mp.array.matrix_vector import vector_product
-from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.fitting.product_operands import with_compressed_operands
-from dask_gemm_mp.interop.general import general_product, is_general
-from dask_gemm_mp.matrix.lazy import LazyMatrix, Rebuild, operands_of
+from dask_gemm_mp.matrix.lazy import LazyMatrix, Rebuild
 from dask_gemm_mp.product.choice.budget import with_budgets
+from dask_gemm_mp.product.choice.error_model import Probed
 from dask_gemm_mp.product.choice.for_tol import choose_for_tol
 from dask_gemm_mp.product.choice.remembered import widened_choice
 from dask_gemm_mp.product.choice.rules import choose_by_rules
 from dask_gemm_mp.product.graph import build, count_input_tasks
-from dask_gemm_mp.product.operands import align, moved_to, workers_for
-from dask_gemm_mp.product.options import ProductOptions
+from dask_gemm_mp.product.operands import moved_to, operands_of, workers_for
 from dask_gemm_mp.product.plan import Plan, summarize, why_too_large
 from dask_gemm_mp.product.probe import probe, probe_scrambled
 from dask_gemm_mp.product.problem import Choice, Problem
 from dask_gemm_mp.product.schedule.records import Schedule
 from dask_gemm_mp.product.schedule.rounds import make_schedule
-from dask_gemm_mp.runtime import progress
-from dask_gemm_mp.runtime.callers import caller_level
+from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning
 from dask_gemm_mp.runtime.workers import Workers
 
-
-def gemm(
-    A: Any,
-    B: Any,
-    C: Any = None,
-    *,
-    alpha: complex = 1.0,
-    beta: complex = 1.0,
-    precision: Any = None,
-    compute: Any = None,
-    tol: float | None = None,
-    atol: float | None = None,
-    conversion: str = "receiver",
-    device: str = "auto",
-    grid: tuple[int, int] | None = None,
-    seed: int = 0,
-) -> Any:
-    """The lazy product αAB + βC. No operand is modified.
-
-    Parameters
-    ----------
-    A, B, C
-        Each a `MixedArray`, or anything that `asarray` takes. C is optional. They may also be
-        complex, and 1-D or stacks of matrices as in `np.matmul`.
-    alpha, beta
-        With ``alpha=0`` A and B are never read, and with ``beta=0`` C is not.
-    precision
-        The result's map, in any form that `asarray` takes. By default it is the map that was named
-        for C. Without one, each tile gets the widest format in its row of A, its column of B and
-        its tile of C, and float32 at least.
-    compute
-        The format of each tile product: "output" (the result tile's), "operands" (the wider of
-        the two tiles), a format, or "tf32". By default it is "output" if C or `precision` is
-        given, else "operands". Sums never run below float32.
-    tol
-        Choose all formats so that ‖result − exact‖ ≤ tol·‖exact‖ in the Frobenius norm. The call
-        then blocks while it measures the operands. It cannot go with `precision` or `compute`.
-        Tiles of the result may be zero, or held as low-rank factors.
-        With none of the three, a `MixedArray.tol` of the operands holds for the size of the terms.
-    atol
-        Allow an error of max(tol·‖exact‖, atol), for results that may cancel to nearly nothing. It
-        may be given without `tol`.
-    conversion
-        "sender" narrows a tile before it travels, if no product at its destination needs more.
-        The result has the same bits as with "receiver".
-    device
-        "cpu", "gpu", or "auto" for the GPU workers if there are any.
-    grid
-        The process grid (P, Q); by default as square as the live cluster allows.
-    seed
-        Places the formats when `precision` is a mix.
-
-    Returns
-    -------
-    MixedArray, or a dask array if A or B is 1-D or a stack, or anything is complex
-
-    Raises
-    ------
-    MemoryError
-        If a single tile product cannot fit in a worker.
-    OverflowError
-        When it is computed, if the sums of a product of integers reach 2⁵³.
-
-    Warns
-    -----
-    AccuracyWarning
-        If not even float64 can meet `tol`.
-
-    Examples
-    --------
-    >>> A = mp.standard_normal((256, 256), chunks=64)
-    >>> mp.gemm(A, A, tol=1e-5).precision.shares
-    {'float32': 1.0}
-    >>> mp.gemm([[1, 2]], [[3], [4]], [[10]], alpha=2, beta=-1).compute()
-    array([[12.]])
-    """
-    options = ProductOptions(
-        alpha, beta, precision, compute, tol, atol, conversion, device, grid, seed
-    )
-    B = align_for_product(A, B)
-    if is_general(A, B, C, options):
-        return general_product(A, B, C, options, _real_product)
-    return _real_product(A, B, C, options)
+#: It gives the same product with operands that are cheaper to multiply, within their share of tol.
+Compress = Callable[[Problem, Probed], tuple[Problem, Probed]]
 
 
-def _real_product(A: Any, B: Any, C: Any, options: ProductOptions) -> Any:
-    if C is None and (product := vector_product(A, B, options)) is not None:
-        return product
-    with progress.stage("Measuring the operands of a product"):
-        aligned = align(A, B, C, options)
-        problem, choice = probe_and_choose(aligned.problem)
-    matrix = _schedule_and_build(problem, choice, aligned.workers, options.device)
+def multiply(problem: Problem, workers: Workers, device: str, compress: Compress) -> LazyMatrix:
+    """The lazy result of `problem`. `device` is the caller's option, by which workers are found."""
+    problem, choice = probe_and_choose(problem, compress)
+    result = _schedule_and_build(problem, choice, workers, device)
     if choice.warning:
-        warnings.warn(choice.warning, AccuracyWarning, stacklevel=caller_level())
-    result = MixedArray(matrix, aligned.labels)
-    return result if aligned.squeeze is None else result.to_dask()[aligned.squeeze]
+        warn(choice.warning, AccuracyWarning)
+    return result
 
 
-def probe_and_choose(problem: Problem) -> tuple[Problem, Choice]:
+def make_plan(problem: Problem, compress: Compress) -> Plan:
+    """What `multiply` would do."""
+    problem, choice = probe_and_choose(problem, compress)
+    schedule = schedule_product(problem, choice)
+    return summarize(schedule, count_input_tasks(schedule))
+
+
+def probe_and_choose(problem: Problem, compress: Compress) -> tuple[Problem, Choice]:
     """Steps 2 and 3. Under ``tol`` they give a problem with measured, maybe compressed operands."""
     if not problem.is_probed:
-        choice = choose_by_rules(problem)
-        if (tol := problem.remembered_tol) is not None:
-            choice = widened_choice(problem, choice, tol)
-        return problem, choice
-    problem, probed = with_compressed_operands(*probe(problem))
+        return problem, _choose_without_probes(problem)
+    problem, probed = probe(problem)
+    problem, probed = compress(problem, probed)
     choice = choose_for_tol(problem, probed)
     if choice.warning:
         # Tile norms alone can overstate float64's rounding, so a warning gets a second probe.
         choice = choose_for_tol(problem, probe_scrambled(problem, probed))
     return problem, choice
+
+
+def _choose_without_probes(problem: Problem) -> Choice:
+    choice = choose_by_rules(problem)
+    tol = problem.remembered_tol
+    return choice if tol is None else widened_choice(problem, choice, tol)
 
 
 def schedule_product(problem: Problem, choice: Choice) -> Schedule:
@@ -172,66 +89,7 @@ def _schedule_and_build(
         live = workers_for(operands_of(problem), device, problem.grid)
         moved = moved_to(live, problem)
         # The formats of the result stay, as users and later operations have already seen them.
-        methods = choice if problem.is_probed else probe_and_choose(moved)[1]
+        methods = choice if problem.is_probed else _choose_without_probes(moved)
         return _schedule_and_build(moved, methods, live, device)
 
     return replace(build(schedule, workers), rebuild=Rebuild(for_more_workers))
-
-
-def plan(
-    A: Any,
-    B: Any,
-    C: Any = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    precision: Any = None,
-    compute: Any = None,
-    tol: float | None = None,
-    atol: float | None = None,
-    conversion: str = "receiver",
-    device: str = "auto",
-    grid: tuple[int, int] | None = None,
-    seed: int = 0,
-) -> Plan:
-    """What `gemm` would do with these arguments.
-
-    Nothing is computed, except that `tol` needs the operands measured. Without a cluster, `grid`
-    is planned with a worker for each owner, and ``device="gpu"`` needs no GPU.
-
-    Examples
-    --------
-    >>> A = mp.standard_normal((8192, 8192), chunks=1024, precision="float32")
-    >>> p = mp.plan(A, A, grid=(2, 2))
-    >>> p.flops, p.bytes_moved == 2 * A.nbytes
-    ({'float32': 1099511627776, 'skipped': 0}, True)
-    """
-    options = ProductOptions(
-        alpha, beta, precision, compute, tol, atol, conversion, device, grid, seed
-    )
-    B = align_for_product(A, B)
-    if is_general(A, B, C, options):
-        raise TypeError(
-            "plan describes one product of real matrices, so it takes no stacks and no complex "
-            "numbers; plan one member, or the real parts"
-        )
-    with progress.stage("Measuring the operands of a product"):
-        aligned = align(A, B, C, options, pretend=True)
-        schedule = schedule_product(*probe_and_choose(aligned.problem))
-    return summarize(schedule, count_input_tasks(schedule))
-
-
-def mp_matmul(self: da.Array, other: Any, *args: Any, **options: Any) -> Any:
-    """The mixed-precision product ``dask_gemm_mp.gemm(self, other, ...)``.
-
-    Examples
-    --------
-    >>> import dask.array as da
-    >>> da.ones((2, 300), chunks=100).mp_matmul(da.ones((300, 1)), tol=1e-6).compute()
-    array([[300.],
-           [300.]])
-    """
-    return gemm(self, other, *args, **options)
-
-
-da.Array.mp_matmul = mp_matmul  # type: ignore[attr-defined]

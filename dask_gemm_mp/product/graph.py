@@ -16,18 +16,12 @@ from dask_gemm_mp.backend.integers import LARGEST_EXACT
 from dask_gemm_mp.backend.methods import NAN_CHECK, methods_in
 from dask_gemm_mp.backend.sums import Finish
 from dask_gemm_mp.matrix import block_tasks
-from dask_gemm_mp.matrix.lazy import (
-    Blueprint,
-    LazyMatrix,
-    handed_on,
-    operands_of,
-    spans_of,
-    transposed_view,
-)
+from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, handed_on, spans_of, transposed_view
 from dask_gemm_mp.matrix.tokens import fingerprint
 from dask_gemm_mp.product.check import Budget
 from dask_gemm_mp.product.choice.rules import has_named_map, is_exact
 from dask_gemm_mp.product.finish import finish
+from dask_gemm_mp.product.operands import operands_of
 from dask_gemm_mp.product.probe import audit
 from dask_gemm_mp.product.problem import A, B, C
 from dask_gemm_mp.product.schedule.records import (

@@ -7,7 +7,6 @@ import numbers
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dask_gemm_mp.elementwise.driver import check_tol
 from dask_gemm_mp.tile.devices import scalar
 from dask_gemm_mp.tile.formats import Format, parse_format
 from dask_gemm_mp.tile.placement import Grid, check_grid
@@ -73,3 +72,17 @@ def _compute(compute: Any) -> Format | str | None:
         raise ValueError(
             f"compute must be 'output', 'operands', 'tf32' or a format: {error}"
         ) from None
+
+
+def check_tol(tol: Any, name: str = "tol", /, **others: object) -> float | None:
+    """`tol` as a float; `others` are the options that cannot go with it."""
+    if tol is None:
+        return None
+    if isinstance(tol, bool) or not isinstance(tol, numbers.Real) or not 0 < float(tol) < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number, not {tol!r}")
+    for other, value in others.items():
+        if value is not None:
+            raise ValueError(
+                f"{name} chooses the formats, so it cannot go with {other}=; give only one"
+            )
+    return float(tol)

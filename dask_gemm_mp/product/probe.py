@@ -15,10 +15,11 @@ from dask.typing import Key
 
 from dask_gemm_mp.backend import probes
 from dask_gemm_mp.matrix.blockwise import new_layer, per_tile, run, visit
-from dask_gemm_mp.matrix.lazy import LazyMatrix, operands_of
+from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.materialize import held_operand, may_change, unchanged
 from dask_gemm_mp.matrix.tile_fingerprints import tile_marks
 from dask_gemm_mp.product.choice.error_model import Probed, scale_for
+from dask_gemm_mp.product.operands import operands_of
 from dask_gemm_mp.product.problem import A, B, C, Problem
 from dask_gemm_mp.product.schedule.records import Schedule
 from dask_gemm_mp.product.schedule.strategy import fits_in_core

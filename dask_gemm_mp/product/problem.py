@@ -5,46 +5,21 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from dask_gemm_mp.backend.integers import keeps_integers
 from dask_gemm_mp.backend.machine import Machine
 from dask_gemm_mp.backend.method import Facts
+from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.formats import FLOAT64, Codes, Format
-from dask_gemm_mp.tile.placement import BlockSize, Grid, Ints, Layout
-from dask_gemm_mp.tile.table import Summand, TileTable, log2_times, smallest_tol, tol_of_sum
+from dask_gemm_mp.tile.placement import BlockSize, Grid, Ints
+from dask_gemm_mp.tile.table import Summand, log2_times, smallest_tol, tol_of_sum
 
 #: The operands of αAB + βC, as positions in `Problem.operands`.
 A, B, C = range(3)
-
-
-@dataclass(frozen=True, eq=False)
-class Matrix:
-    """The part of a `LazyMatrix` that needs no Dask. Its table and layout are as users see it."""
-
-    name: str  #: The name of its blocks in the graph, which its transpose shares.
-    table: TileTable
-    layout: Layout
-    dtype: np.dtype[Any]
-    #: Whether the blocks in the graph are those of its transpose.
-    transposed: bool
-
-    @property
-    def has_recipe(self) -> bool:
-        """Whether any task can make its tiles anew, without fetching them."""
-        return False
-
-    @property
-    def made_alone(self) -> bool:
-        """Whether it has a recipe that needs no other task, and so can run at any time."""
-        return False
-
-    def dealt(self, layout: Layout) -> Self:
-        """This matrix in other blocks, which its recipe makes as cheaply as its own."""
-        return replace(self, layout=layout)
 
 
 @dataclass(frozen=True, eq=False)

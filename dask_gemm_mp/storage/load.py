@@ -10,9 +10,9 @@ from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.array.labels import with_labels
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.backend.integers import largest_integer
-from dask_gemm_mp.elementwise.driver import from_source
+from dask_gemm_mp.fitting.formats import from_source
+from dask_gemm_mp.matrix.chunks import resolve_chunks
 from dask_gemm_mp.matrix.recipes import Source
-from dask_gemm_mp.matrix.retile import resolve_chunks
 from dask_gemm_mp.storage.fs import locate
 from dask_gemm_mp.storage.manifest import is_store
 from dask_gemm_mp.storage.readers import Labels, MatrixFile, open_matrix

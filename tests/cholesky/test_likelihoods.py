@@ -10,7 +10,7 @@ import dask_gemm_mp as mp
 from dask_gemm_mp.array.kernel_functions import roughness
 from dask_gemm_mp.cholesky import solve as substitution
 from dask_gemm_mp.fitting.nugget import Nugget
-from dask_gemm_mp.matrix.retile import chunks_to_factor
+from dask_gemm_mp.matrix.chunks import chunks_to_factor
 from support import error, likelihoods
 from support.likelihoods import kernel, outcome, points
 

@@ -9,9 +9,9 @@ import pytest
 from dask.core import reverse_dict
 
 import dask_gemm_mp as mp
+from dask_gemm_mp.array.operands import align
 from dask_gemm_mp.product.gemm import probe_and_choose, schedule_product
 from dask_gemm_mp.product.graph import build
-from dask_gemm_mp.product.operands import align
 from dask_gemm_mp.product.options import ProductOptions
 from dask_gemm_mp.product.schedule import cost, strategy
 from dask_gemm_mp.runtime.task import URGENT
@@ -26,7 +26,7 @@ def small_panels(monkeypatch):
 def planned(a, b, grid, c=None, conversion="receiver"):
     options = ProductOptions(2.0, -1.0, None, None, None, None, conversion, "auto", grid, 0)
     aligned = align(a, b, c, options)
-    return schedule_product(*probe_and_choose(aligned.problem)), aligned.workers
+    return schedule_product(*probe_and_choose(aligned.problem, compress=None)), aligned.workers
 
 
 @pytest.mark.parametrize(

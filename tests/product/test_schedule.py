@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from dask_gemm_mp.backend.machine import Machine
 from dask_gemm_mp.backend.methods import FORMAT_OF, IN_FORMAT, METHODS, NAN_CHECK, SKIP
+from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.matrix.tokens import fingerprint
 from dask_gemm_mp.product.choice.rules import choose_by_rules
-from dask_gemm_mp.product.problem import A, B, Matrix, Problem
+from dask_gemm_mp.product.problem import A, B, Problem
 from dask_gemm_mp.product.schedule import cost
 from dask_gemm_mp.product.schedule.balance import balanced
 from dask_gemm_mp.product.schedule.rounds import make_schedule

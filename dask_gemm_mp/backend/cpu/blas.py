@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from scipy.linalg import cython_blas
 
-from dask_gemm_mp.backend.interface import blas_layout
 from dask_gemm_mp.tile.devices import Array
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
+from dask_gemm_mp.tile.memory import blas_layout
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import scipy.linalg
 
 from dask_gemm_mp.backend.cpu.blas import c_int, function, prefix_and_one
-from dask_gemm_mp.backend.interface import blas_layout
 from dask_gemm_mp.tile.devices import Array
 from dask_gemm_mp.tile.formats import Format
+from dask_gemm_mp.tile.memory import blas_layout
 
 
 def trsm(a: Array, x: Array, fmt: Format, upper: bool = False) -> None:

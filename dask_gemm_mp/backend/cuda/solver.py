@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from dask_gemm_mp.backend.interface import blas_layout
 from dask_gemm_mp.tile.devices import Array, library
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
 from dask_gemm_mp.tile.gpu_blas import plain_handle
+from dask_gemm_mp.tile.memory import blas_layout
 
 
 def trsm(a: Array, x: Array, fmt: Format, upper: bool = False) -> None:

@@ -17,12 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.backend import cuda, interface
+from dask_gemm_mp.backend import cuda
 from dask_gemm_mp.backend.method import Facts, Method, Step
 from dask_gemm_mp.backend.methods.dense import DENSE, multiply
 from dask_gemm_mp.backend.sums import Sums
 from dask_gemm_mp.tile.devices import Array, Floats, library, synchronize
 from dask_gemm_mp.tile.formats import FLOAT64, Format
+from dask_gemm_mp.tile.memory import blas_layout
 
 #: The first cuBLAS that has this arithmetic, that of CUDA 13.0 Update 2, and the first cards.
 _FIRST_VERSION, _FIRST_CAPABILITY = (13, 1), 80
@@ -101,7 +102,7 @@ class FixedPoint(Method):
         cublas.set_stream(handle, cupy.cuda.get_current_stream().ptr)  # This drops any workspace.
         cublas.set_workspace(handle, workspace.data.ptr, workspace.nbytes)
         cublas.set_fixed_point_emulation_max_mantissa_bit_count(handle, self.digits)
-        (flip_a, lda), (flip_b, ldb), (_, ldc) = map(interface.blas_layout, (a, b, out))
+        (flip_a, lda), (flip_b, ldb), (_, ldc) = map(blas_layout, (a, b, out))
         weight, one = np.array(alpha, np.float64), np.array(1.0)
         cublas.gemm_ex(
             handle, int(flip_b), int(flip_a), n, m, k,

@@ -11,7 +11,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from dask_gemm_mp.product.problem import Matrix, Problem
+from dask_gemm_mp.matrix.description import Matrix
+from dask_gemm_mp.product.problem import Problem
 from dask_gemm_mp.tile.formats import widest_in_runs
 from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.table import TileTable

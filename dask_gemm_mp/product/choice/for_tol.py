@@ -15,6 +15,7 @@ import numpy as np
 from dask_gemm_mp.backend import probes
 from dask_gemm_mp.backend.method_choice import choose
 from dask_gemm_mp.backend.methods import SKIP, in_format
+from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.product.choice import budget as constants
 from dask_gemm_mp.product.choice.budget import ERROR_MARGIN, HEADROOM
 from dask_gemm_mp.product.choice.coarse import coarsened
@@ -27,7 +28,7 @@ from dask_gemm_mp.product.choice.result import (
     stays_float32,
 )
 from dask_gemm_mp.product.choice.rules import skip_zeros
-from dask_gemm_mp.product.problem import Choice, Matrix, Problem, Tolerance
+from dask_gemm_mp.product.problem import Choice, Problem, Tolerance
 from dask_gemm_mp.tile import Span
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Floats

@@ -10,7 +10,8 @@ import numpy as np
 from dask_gemm_mp.backend.cubes import volumes, without_repeats
 from dask_gemm_mp.backend.machine import CPU, Machine
 from dask_gemm_mp.backend.methods import methods_in
-from dask_gemm_mp.product.problem import A, B, Choice, Matrix, Problem
+from dask_gemm_mp.matrix.description import Matrix
+from dask_gemm_mp.product.problem import A, B, Choice, Problem
 from dask_gemm_mp.product.schedule.balance import balanced
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.formats import FLOAT64, ZERO
