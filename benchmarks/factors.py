@@ -184,7 +184,7 @@ def incompressible(repeat: int, n: int = 4096) -> Iterator[Figure]:
         looks.append(timing.seconds)
         return result
 
-    step = mock.patch("dask_gemm_mp.product.gemm.with_compressed_operands", timed)
+    step = mock.patch("dask_gemm_mp.array.matmul.with_compressed_operands", timed)
     with venue("mp.cluster"), step:
         a, b = (held(mp.standard_normal((n, n), seed=seed)) for seed in (0, 1))
         ours = fastest(

@@ -342,7 +342,7 @@ def staged_cluster(count: int, rates: Rates) -> Iterator[Client]:
         for module, name, stand_in in (
             (recipes, "load", _load),
             (blocks, "panel", _panel),
-            (blocks, "counted", _counted),
+            (blocks, "count_transfers", _counted),
             (summa, "update", _update),
             (summa, "update_and_finish", _update_and_finish),
             (summa, "finish", _finish),

@@ -15,12 +15,12 @@ from dask.tokenize import tokenize
 
 from dask_gemm_mp.array.on_disk import OnDisk, on_disk
 from dask_gemm_mp.backend.integers import largest_integer
-from dask_gemm_mp.fitting.formats import converted, from_source
+from dask_gemm_mp.fitting.formats import change_formats, from_source
 from dask_gemm_mp.matrix.chunks import resolve_chunks
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.loading import check_integers, check_unmasked
 from dask_gemm_mp.matrix.recipes import Source, SparseEntries
-from dask_gemm_mp.matrix.retile import rechunked
+from dask_gemm_mp.matrix.retile import rechunk_matrix
 from dask_gemm_mp.runtime.collection import sample_of
 from dask_gemm_mp.runtime.workers import live_client
 from dask_gemm_mp.tile import devices
@@ -146,8 +146,8 @@ def to_matrix(
     own = x.chunks if isinstance(x, LazyMatrix | da.Array) else None
     tiles = resolve_chunks(own if chunks is None else chunks, x.shape, tol is not None, own)
     if isinstance(x, LazyMatrix):
-        x = rechunked(x, tiles)
-        return x if precision is None and tol is None else converted(x, precision, tol, seed)
+        x = rechunk_matrix(x, tiles)
+        return x if precision is None and tol is None else change_formats(x, precision, tol, seed)
     fmt = exact_format(x.dtype, narrow=precision is not None)
     if isinstance(x, da.Array):
         data = in_chunks(x, tiles)

@@ -15,9 +15,9 @@ from dask.tokenize import tokenize
 from numpy.typing import ArrayLike, NDArray
 
 from dask_gemm_mp.array import kernel_functions
-from dask_gemm_mp.array.labels import labels_of, matched
+from dask_gemm_mp.array.labels import labels_of, match_labels
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.fitting.driver import fitted
+from dask_gemm_mp.fitting.driver import fit_to_tol
 from dask_gemm_mp.fitting.formats import from_source
 from dask_gemm_mp.fitting.nugget import Nugget
 from dask_gemm_mp.matrix.chunks import chunks_to_factor, resolve_chunks
@@ -129,7 +129,7 @@ def from_kernel(
     if noise.any() and y is not None:
         raise ValueError("nugget goes on the diagonal of a symmetric matrix; leave out y or nugget")
     if noise.ndim:
-        matched(labels_of(x)[0], labels_of(nugget)[0], "the points and their nuggets")
+        match_labels(labels_of(x)[0], labels_of(nugget)[0], "the points and their nuggets")
     original = kernel
     kernel, token = kernel_functions.snapshot(original)
     from_gpu = "gpu" in map(devices.device_of, (x, y))
@@ -169,7 +169,9 @@ def from_kernel(
     if tol is None:
         return MixedArray(exact)
     roughness = partial(kernel_functions.roughness, kernel, device, left, noise)
-    return MixedArray(fitted(exact, tol, only, Nugget(noise, roughness) if noise.any() else None))
+    return MixedArray(
+        fit_to_tol(exact, tol, only, Nugget(noise, roughness) if noise.any() else None)
+    )
 
 
 def _variances(nugget: Any, count: int) -> Floats:
@@ -201,7 +203,7 @@ def _both_points(x: Any, y: Any) -> tuple[Any, Any]:
             f"{right.shape}"
         )
     if left.ndim == 2 and y is not None:
-        matched(labels_of(x)[1], labels_of(y)[1], "the columns of x and y")
+        match_labels(labels_of(x)[1], labels_of(y)[1], "the columns of x and y")
     return left, right
 
 

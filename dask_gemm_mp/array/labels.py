@@ -50,7 +50,7 @@ def with_labels(array: Labelled, rows: Axis, columns: Axis) -> Labelled:
     return result  # type: ignore[no-any-return]
 
 
-def matched(first: Axis, second: Axis, what: str) -> Axis:
+def match_labels(first: Axis, second: Axis, what: str) -> Axis:
     """The labels of two axes whose entries are paired by position, or an error if they disagree.
 
     Axes that have no label in common, or that both only count, say nothing about each other.
@@ -74,13 +74,13 @@ def is_count(axis: Axis) -> bool:
     return isinstance(axis, range) and axis.step == 1
 
 
-def matched_axes(operands: Sequence[Any], what: str) -> Labels:
+def match_axes(operands: Sequence[Any], what: str) -> Labels:
     """The labels of an elementwise result. Axes are paired from the last, as in broadcasting."""
     found: dict[int, Axis] = {}
     for x in operands:
         own = labels_of(x)[: getattr(x, "ndim", 0)]
         for axis, labels in enumerate(own, start=-len(own)):
-            found[axis] = matched(found.get(axis), labels, what)
+            found[axis] = match_labels(found.get(axis), labels, what)
     return found.get(-2), found.get(-1)
 
 
@@ -94,7 +94,7 @@ def align_for_product(a: Any, b: Any) -> Any:
     position = {label: n for n, label in enumerate(present)}
     is_permutation = len(position) == len(present) == len(wanted) and set(wanted) == set(position)
     if not is_permutation:
-        matched(wanted, present, "A's columns and B's rows")
+        match_labels(wanted, present, "A's columns and B's rows")
         return b
     order = [position[label] for label in wanted]
     if order == list(range(len(order))):

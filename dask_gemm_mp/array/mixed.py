@@ -18,13 +18,14 @@ from numpy.typing import ArrayLike, NDArray
 from dask_gemm_mp.array import protocols
 from dask_gemm_mp.array.delegation import LikeDaskArray
 from dask_gemm_mp.array.inputs import array_like, to_matrix
-from dask_gemm_mp.array.labels import UNLABELLED, Labels, align_for_product, matched_axes
+from dask_gemm_mp.array.labels import UNLABELLED, Labels, align_for_product, match_axes
 from dask_gemm_mp.array.operators import UFUNCS, arithmetic
-from dask_gemm_mp.elementwise import driver as algebra
 from dask_gemm_mp.elementwise.integers import may_overflow
+from dask_gemm_mp.fitting.formats import change_formats
 from dask_gemm_mp.matrix import matvec as vectors
 from dask_gemm_mp.matrix import outputs, retile
 from dask_gemm_mp.matrix.block_tasks import assemble
+from dask_gemm_mp.matrix.chunks import resolve_chunks
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.storage_error import noted
 from dask_gemm_mp.runtime import callers, collection
@@ -199,7 +200,7 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         """
         if precision is None and tol is None:
             raise ValueError("with_precision needs precision= or tol=")
-        return MixedArray(algebra.converted(self._matrix, precision, tol, seed), self._labels)
+        return MixedArray(change_formats(self._matrix, precision, tol, seed), self._labels)
 
     def rechunk(self, chunks: Any = None, *args: Any, **options: Any) -> MixedArray:
         """The same values in other tiles. Where tiles merge, the wider format wins.
@@ -211,8 +212,8 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
         if args or options or extra_axes:
             chunks = self.to_dask().rechunk("auto" if chunks is None else chunks, *args, **options)
             chunks = chunks.chunks
-        tiles = retile.resolve_chunks(chunks, self.shape, previous=self.chunks)
-        return MixedArray(retile.rechunked(self._matrix, tiles), self._labels)
+        tiles = resolve_chunks(chunks, self.shape, previous=self.chunks)
+        return MixedArray(retile.rechunk_matrix(self._matrix, tiles), self._labels)
 
     def __getitem__(self, index: Any) -> Any:
         """Ranges give a `MixedArray`; integers, lists and masks give a dask array."""
@@ -226,7 +227,7 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
             return protocols.indexed(self.to_dask(), index)
         rows, cols = (*parts, slice(None), slice(None))[:2]
         labels = (x if x is None else x[s] for x, s in zip(self._labels, (rows, cols), strict=True))
-        return MixedArray(retile.sliced(self._matrix, (rows, cols)), tuple(labels))
+        return MixedArray(retile.slice_matrix(self._matrix, (rows, cols)), tuple(labels))
 
     def _take_rows(self, order: list[int]) -> MixedArray:
         """The rows in another order. Tiles then mix their rows, so all get `dtype`'s format."""
@@ -354,7 +355,7 @@ class MixedArray(LikeDaskArray, DaskMethodsMixin):
                 if ufunc is known and not isinstance(inputs[0], MixedArray):
                     return arithmetic(name, *inputs)
         if method == "__call__" and ufunc.signature is None:
-            matched_axes(inputs, "the operands")
+            match_axes(inputs, "the operands")
         return getattr(ufunc, method)(*protocols.as_dask(inputs), **protocols.as_dask(kwargs))
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 
 from dask_gemm_mp.array.inputs import are_transposes, array_like, to_matrix
-from dask_gemm_mp.array.labels import Labels, labels_of, matched
+from dask_gemm_mp.array.labels import Labels, labels_of, match_labels
 from dask_gemm_mp.matrix.chunks import check_count, common_cuts, resolve_chunks
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.materialize import measured
@@ -94,9 +94,9 @@ def _result_labels(a: Any, b: Any, c: Any, squeeze: Squeeze) -> Labels:
     columns = labels_of(b)[1] if has_columns else None
     of_c = labels_of(c)
     if has_rows:
-        rows = matched(rows, of_c[0], "A's rows and of C")
+        rows = match_labels(rows, of_c[0], "A's rows and of C")
     if has_columns:
-        columns = matched(columns, of_c[-1], "B's columns and of C")
+        columns = match_labels(columns, of_c[-1], "B's columns and of C")
     return rows, columns
 
 

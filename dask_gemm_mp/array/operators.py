@@ -9,11 +9,11 @@ import numpy as np
 
 from dask_gemm_mp.array import protocols
 from dask_gemm_mp.array.inputs import array_like, is_complex, to_matrix
-from dask_gemm_mp.array.labels import labels_of, matched_axes
+from dask_gemm_mp.array.labels import labels_of, match_axes
 from dask_gemm_mp.array.scaled import Scale, is_scale, scaled
 from dask_gemm_mp.elementwise import driver as algebra
 from dask_gemm_mp.elementwise.integers import with_integer_bound
-from dask_gemm_mp.matrix import retile
+from dask_gemm_mp.matrix.chunks import common_cuts
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.tile.devices import scalar
 
@@ -50,7 +50,7 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
         return scaled(matrix, Scale(UFUNCS[name], other))
     sides = array_like(left), array_like(right)
     np.broadcast_shapes(sides[0].shape, sides[1].shape)
-    labels = matched_axes((left, right), "the two operands")
+    labels = match_axes((left, right), "the two operands")
     if name == "truediv" or sides[0].shape != sides[1].shape:
         return UFUNCS[name](*protocols.as_dask((left, right)))
     matrices = [x for x in sides if isinstance(x, LazyMatrix)]
@@ -58,7 +58,7 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
     others = [x for x in matrices if x.table.structure != "diagonal"]
     has_factors = any(x.table.may_have_factors for x in others)
     tiled = [x.chunks for x in (others if has_factors else matrices)]
-    chunks = [retile.common_cuts(*axis) for axis in zip(*tiled, strict=True)]
+    chunks = [common_cuts(*axis) for axis in zip(*tiled, strict=True)]
     operands = [to_matrix(x, chunks) for x in sides]
     if has_factors:  # They do not survive a sum with dense zeros.
         operands = list(map(algebra.without_empty_tiles, operands, sides))

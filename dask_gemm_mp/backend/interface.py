@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from dask_gemm_mp.tile import AnyTile, Block, Tile, devices
-from dask_gemm_mp.tile.block import Homes, Index
+from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import Format
 
@@ -41,7 +41,7 @@ class Backend(Protocol):
         """``pack(block, used, fmt, side)`` is an operand, valid until the next one for `side`."""
 
     @property
-    def new_sums(self) -> Callable[[Homes, str, bool], Sums]:
+    def new_sums(self) -> Callable[[OutputBuffers, str, bool], Sums]:
         """This device's kind of `Sums`."""
 
     def multiply(
@@ -73,7 +73,11 @@ class Backend(Protocol):
         """``sums @ omega / 2**scale`` in float64. Symmetric diagonal tiles count as mirrored."""
 
     def finish(
-        self, spec: Finish, terms: Mapping[Index, Sequence[Term]], wide: Mask, homes: Homes
+        self,
+        spec: Finish,
+        terms: Mapping[Index, Sequence[Term]],
+        wide: Mask,
+        output_buffers: OutputBuffers,
     ) -> dict[Index, Tile]:
         """For each position, the sum of its terms in its home, where one of them may lie already.
 

@@ -77,7 +77,7 @@ class Method:
     #: Whether its error is set by the cutoff that `run` gets, and not by rounding.
     uses_cutoff = False
     #: Whether it gains only in large calls, so that it gets all products or none.
-    runs_alone = False
+    all_or_nothing = False
     #: What the plan tells the user if it uses this method.
     note: str | None = None
 
@@ -101,7 +101,7 @@ class Method:
         """The flops of each product, as a share of those of dense tiles."""
         return 1.0
 
-    def claims(self, facts: Facts) -> Mask | None:
+    def required_for(self, facts: Facts) -> Mask | None:
         """The products that must run this way, if any, whatever was chosen for them."""
         return None
 

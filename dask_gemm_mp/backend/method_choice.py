@@ -23,12 +23,12 @@ def choose(
     It takes skips, then steps down the ladder, in order of error for the time that they save. The
     bound on what is skipped and the expected rounding error add in full, each times its margin.
     A method that runs alone gets all products instead, if that is within `budget` and faster.
-    Products that a method claims count as exact here; `with_claims` then hands them over.
+    Products that a method claims count as exact here; `with_required_methods` then hands them over.
     """
     ladder, shape, count = _ladder(rates), facts.bounds.shape, facts.bounds.size
     volumes = facts.areas[:, None, :] * facts.sizes[1][:, None]
     for method in METHODS:
-        if (claimed := method.claims(facts)) is not None:
+        if (claimed := method.required_for(facts)) is not None:
             volumes = volumes * np.where(claimed, method.work(facts), 1)
     volumes, costs = volumes.ravel(), np.array([method.cost(rates) for method in ladder])
     skip_order, skip_errors = _skips_in_order(facts)
@@ -50,17 +50,17 @@ def choose(
         return (costs[rungs] * kept) @ volumes, codes[rungs] * kept
 
     found = [attempt(share) for share in SKIP_SHARES]
-    for method in (m for m in METHODS if m.runs_alone and m.name in rates and m.suits(facts)):
+    for method in (m for m in METHODS if m.all_or_nothing and m.name in rates and m.suits(facts)):
         if squared_error(facts, method).sum() < (budget / margins[1]) ** 2:
             codes = np.uint8(method.code) * (facts.bounds.ravel() > 0)
             found.append((method.cost(rates) * volumes.sum(), codes))
     return min(found, key=lambda choice: choice[0])[1].reshape(shape)
 
 
-def with_claims(facts: Facts, methods: Codes) -> Codes:
+def with_required_methods(facts: Facts, methods: Codes) -> Codes:
     """`methods`, with each product that runs given to the method that claims it, if any does."""
     for method in METHODS:
-        if (claimed := method.claims(facts)) is not None:
+        if (claimed := method.required_for(facts)) is not None:
             runs = FORMAT_OF[methods] != ZERO.code
             methods = np.where(claimed & runs, np.uint8(method.code), methods)
     return methods
@@ -70,14 +70,14 @@ def squared_error(facts: Facts, method: Method) -> Floats:
     """`Method.squared_error` of each product, or 0 where another method claims it."""
     errors = np.broadcast_to(method.squared_error(facts), facts.bounds.shape)
     for other in METHODS:
-        if (claimed := other.claims(facts)) is not None:
+        if (claimed := other.required_for(facts)) is not None:
             errors = errors * ~claimed
     return errors
 
 
 def _ladder(rates: Rates) -> list[Method]:
     """From float64 down, each method that is faster at `rates` than all more accurate ones."""
-    ladder, mixable = [in_format(FLOAT64)], [m for m in METHODS if not m.runs_alone]
+    ladder, mixable = [in_format(FLOAT64)], [m for m in METHODS if not m.all_or_nothing]
     for _, equals in itertools.groupby(reversed(mixable), lambda method: method.digits):
         fastest = min(equals, key=lambda method: (method.cost(rates), method.code))
         if fastest.cost(rates) < ladder[-1].cost(rates):

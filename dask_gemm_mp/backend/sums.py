@@ -13,7 +13,7 @@ import numpy as np
 from dask_gemm_mp.lowrank.recompress import ThinSum
 from dask_gemm_mp.lowrank.thin_terms import Thin
 from dask_gemm_mp.tile import AnyTile, Region, Tile, parallel, scaling
-from dask_gemm_mp.tile.block import Homes, Index
+from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Array, Floats, Mask
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, ZERO, Codes, Format
 
@@ -28,29 +28,29 @@ class Sums(abc.ABC):
     A tile that only gets thin terms needs none, if it may be compressed.
     """
 
-    def __init__(self, homes: Homes, name: str, symmetric: bool) -> None:
-        """Sums that are alive together have different names, and may share their `homes`."""
-        self.homes, self.region, self.name = homes, homes.region, name
+    def __init__(self, output_buffers: OutputBuffers, name: str, symmetric: bool) -> None:
+        """Sums that are alive together have different names, and may share their buffers."""
+        self.output_buffers, self.region, self.name = output_buffers, output_buffers.region, name
         #: Whether B is Aᵀ and the block lies on the diagonal, so only its upper triangle counts.
         self.symmetric = symmetric
         #: For each tile that may be compressed, the format whose bytes it must beat; else ZERO.
-        self._rivals = np.zeros_like(homes.codes)
+        self._dense_formats = np.zeros_like(output_buffers.codes)
         self._narrow = False
         #: The sums that are whole tiles, by their index in the matrix: at the start, and now.
         self.carried: Mapping[Index, AnyTile] = {}
         self.held: dict[Index, AnyTile] = {}
 
     def keep_compressed(
-        self, rivals: Codes, narrow: bool, carried: Mapping[Index, AnyTile]
+        self, dense_formats: Codes, narrow: bool, carried: Mapping[Index, AnyTile]
     ) -> None:
         """Start from the tiles `carried`, and recompress each with the thin terms that it gets."""
-        self._rivals, self._narrow, self.carried = rivals, narrow, carried
+        self._dense_formats, self._narrow, self.carried = dense_formats, narrow, carried
         self.held = dict(carried)
 
     def add_thin(self, terms: Callable[[Index], list[Thin]], tiles: Mask, allowed: Floats) -> None:
         """Add ``terms(position)`` to each of `tiles`. Compressing one may cost it `allowed`."""
         region = self.region
-        places = self.places(tiles & ((self._rivals == ZERO.code) | (allowed == 0)))
+        places = self.places(tiles & ((self._dense_formats == ZERO.code) | (allowed == 0)))
 
         def add(at: Index) -> None:
             total, index = ThinSum(region.tile_shape(at), terms(at)), region.index(at)
@@ -59,7 +59,7 @@ class Sums(abc.ABC):
             elif total.width:
                 if index in self.held:
                     total.add_tile(1.0, self.held.pop(index))
-                most = FORMATS[self._rivals[at]].itemsize * math.prod(total.shape)
+                most = FORMATS[self._dense_formats[at]].itemsize * math.prod(total.shape)
                 if tile := total.tile(allowed[at], most, self._narrow):
                     self.held[index] = tile
 

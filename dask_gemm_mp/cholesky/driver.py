@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.array.labels import labels_of, matched
+from dask_gemm_mp.array.labels import labels_of, match_labels
 from dask_gemm_mp.cholesky import graph as left_looking
 from dask_gemm_mp.cholesky.factor import CholeskyFactor
 from dask_gemm_mp.cholesky.likelihood import Errors
 from dask_gemm_mp.cholesky.memory_plan import plan_bands
 from dask_gemm_mp.cholesky.square_tiles import in_square_tiles
 from dask_gemm_mp.cholesky.tasks import Accuracy, Breakdown
-from dask_gemm_mp.fitting.diagonal_scaling import Units
+from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling
 from dask_gemm_mp.fitting.nugget import LIKELIHOOD_LIMIT
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.storage_error import meant_by
@@ -83,7 +83,7 @@ def cholesky(
     """
     tol, grid = check_tol(tol), None if grid is None else check_grid(grid)
     (matrix, tiles), (rows, columns) = in_square_tiles(K), labels_of(K)
-    labels = matched(rows, columns, "K's rows and columns")
+    labels = match_labels(rows, columns, "K's rows and columns")
     meant, stored_with = meant_by(matrix), matrix.table.tol
     tightens = bool(meant and meant.nugget and (tol or 0) <= meant.nugget[0])
     tol = min(tol, stored_with) if tightens and tol and stored_with else tol
@@ -129,7 +129,7 @@ def _is_kept(errors: Errors, tol: float, tightens: bool) -> bool:
 
 
 def _attempts(
-    half: LazyMatrix, log_norm: float, units: Units | None, tol: float | None, dense: bool
+    half: LazyMatrix, log_norm: float, units: DiagonalScaling | None, tol: float | None, dense: bool
 ) -> list[Accuracy]:
     """Ever more accurate ways to factor in float64. `dense` says whether a dense factor fits."""
     least = units.least_share if units else 0

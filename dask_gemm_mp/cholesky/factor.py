@@ -12,7 +12,7 @@ import numpy as np
 
 from dask_gemm_mp.array.creation import asarray
 from dask_gemm_mp.array.inputs import array_like
-from dask_gemm_mp.array.labels import labels_of, matched
+from dask_gemm_mp.array.labels import labels_of, match_labels
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.cholesky import graph as left_looking
 from dask_gemm_mp.cholesky import solve as substitution
@@ -23,7 +23,7 @@ from dask_gemm_mp.display import text
 from dask_gemm_mp.matrix import matvec
 from dask_gemm_mp.matrix.lazy import LazyMatrix, dtype_for
 from dask_gemm_mp.matrix.loading import real_values
-from dask_gemm_mp.matrix.retile import rechunked
+from dask_gemm_mp.matrix.retile import rechunk_matrix
 from dask_gemm_mp.product.operands import workers_for
 from dask_gemm_mp.product.options import check_tol
 from dask_gemm_mp.runtime import progress
@@ -67,7 +67,10 @@ class CholeskyFactor:
         array([1., 1.])
         """
         matrix, tiles = in_square_tiles(L)
-        matrix, workers = rechunked(matrix, (tiles, tiles)), workers_for([matrix], device, None)
+        matrix, workers = (
+            rechunk_matrix(matrix, (tiles, tiles)),
+            workers_for([matrix], device, None),
+        )
         return cls(*left_looking.given_factor(matrix, workers), labels_of(L)[0])
 
     @property
@@ -175,7 +178,7 @@ class CholeskyFactor:
             raise ValueError(
                 f"the factor has shape {(n, n)}, so b cannot have shape {values.shape}"
             )
-        matched(self._rows, labels_of(b)[0], "K's rows and b's")
+        match_labels(self._rows, labels_of(b)[0], "K's rows and b's")
         if isinstance(values, LazyMatrix):
             values = MixedArray(values).to_dask().astype(values.working_dtype)
         lazy, is_vector = isinstance(values, da.Array), len(values.shape) == 1

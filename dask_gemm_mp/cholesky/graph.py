@@ -25,7 +25,7 @@ from distributed import Future, wait
 from dask_gemm_mp.cholesky import tasks as triangular
 from dask_gemm_mp.cholesky.tasks import Accuracy, Breakdown, factor_column, factor_row
 from dask_gemm_mp.display.text import size
-from dask_gemm_mp.fitting.diagonal_scaling import Units, units_of
+from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling, units_of
 from dask_gemm_mp.matrix import blockwise, matvec
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for, handed_on
 from dask_gemm_mp.matrix.materialize import persisted
@@ -168,7 +168,7 @@ def _by_rows(tiles: tuple[int, ...], owners: Sequence[int]) -> Layout:
     return Layout(rows, Axis(tiles, (numbers,), (0,)), (max(owners) + 1, 1))
 
 
-def sizes_of(half: LazyMatrix) -> tuple[float, Units | None]:
+def sizes_of(half: LazyMatrix) -> tuple[float, DiagonalScaling | None]:
     """log2 of the norm of the finite tiles of K = H + Hᵀ, and its units."""
     parts = blockwise.map_blocks(
         half, "cholesky_norms", triangular.whole_norms, watch=_unless_stuck
@@ -195,7 +195,7 @@ def probed_error(half: LazyMatrix, lower: LazyMatrix, log_norm: float, accepted:
     return _audit(half, lower, np.array([2.0**shift]), log_norm - shift, accepted)
 
 
-def probed_in_units(half: LazyMatrix, lower: LazyMatrix, units: Units) -> Audit:
+def probed_in_units(half: LazyMatrix, lower: LazyMatrix, units: DiagonalScaling) -> Audit:
     """`probed_error` for K scaled to a unit diagonal."""
     found = _audit(half, lower, np.sqrt(units.diagonal), 0, -1)
     log_error = log2_norm(found.residual / found.units[:, None]) - units.log_norm

@@ -16,7 +16,7 @@ import numpy as np
 from dask_gemm_mp.cholesky import graph as left_looking
 from dask_gemm_mp.cholesky import solve
 from dask_gemm_mp.cholesky.graph import Audit
-from dask_gemm_mp.fitting.diagonal_scaling import Units
+from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling
 from dask_gemm_mp.fitting.nugget import AIM, FINEST_TOL, LIKELIHOOD_LIMIT, MARGIN
 from dask_gemm_mp.matrix import matvec, sketch
 from dask_gemm_mp.matrix.lazy import LazyMatrix
@@ -44,11 +44,11 @@ class Errors:
     diagonal: Floats  #: That of `lower`.
     meant: Meant | None
     stored_with: float | None  #: K's own ``tol``.
-    known_sizes: tuple[float, Units | None] | None = None  #: `left_looking.sizes_of` K.
+    known_sizes: tuple[float, DiagonalScaling | None] | None = None  #: `left_looking.sizes_of` K.
     accepted: float = -1  #: The largest error that profiles get.
 
     @cached_property
-    def sizes(self) -> tuple[float, Units | None]:
+    def sizes(self) -> tuple[float, DiagonalScaling | None]:
         return self.known_sizes or left_looking.sizes_of(self.half)
 
     @cached_property

@@ -17,7 +17,7 @@ import numpy as np
 
 from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.backend.method import Facts
-from dask_gemm_mp.backend.method_choice import choose, with_claims
+from dask_gemm_mp.backend.method_choice import choose, with_required_methods
 from dask_gemm_mp.backend.methods import FACTORS, SKIP, in_format
 from dask_gemm_mp.backend.probes import RESULT_SEED, tile_norms, vectors
 from dask_gemm_mp.display.text import size
@@ -27,7 +27,7 @@ from dask_gemm_mp.lowrank.thin_terms import Side, thin_terms
 from dask_gemm_mp.lowrank.tile import squared_norms
 from dask_gemm_mp.product.update import Work, update
 from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Span, Tile, parallel, scaling
-from dask_gemm_mp.tile.block import Homes
+from dask_gemm_mp.tile.block import OutputBuffers
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Array, Floats, library, move
 from dask_gemm_mp.tile.formats import FLOAT16, FLOAT32, FLOAT64, Codes, Format
@@ -195,8 +195,8 @@ def _dense_column(fmt: Format, source: Block, columns: Sequence[Block], row: Blo
     region, k = source.region, source.region.cols.tiles[0]
     lefts: Any = [Block.gather(Region(region.rows, c.region.cols), [c]).packed for c in columns]
     *rights, diagonal = (row.tiles[k, j].values(fmt.dtype) for j in range(k + 1))
-    homes = Homes(region, np.full(region.numblocks, fmt.code, np.uint8))
-    values: Array = homes.packed
+    output_buffers = OutputBuffers(region, np.full(region.numblocks, fmt.code, np.uint8))
+    values: Array = output_buffers.packed
 
     def solve(numbers: list[int]) -> None:
         own = region.rows.packed(numbers[0], numbers[-1] + 1)
@@ -211,7 +211,7 @@ def _dense_column(fmt: Format, source: Block, columns: Sequence[Block], row: Blo
 
     parallel.each(solve, parallel.batches(list(range(region.numblocks[0]))), values.size)
     meter.count("flops", fmt.name, 2 * values.size * region.cols.starts[0])
-    return homes.block(map(Tile.of, homes.places.values()))
+    return output_buffers.block(map(Tile.of, output_buffers.places.values()))
 
 
 def factor_row(
@@ -293,7 +293,7 @@ class _Products:
         sizes = np.array(rows.sizes), np.array(inner.sizes[:count]), np.array(cols.sizes)
         # Products of L are far from random, so each is expected to be as large as its bound.
         facts = Facts(sizes, codes, ranks, bounds, typical=bounds)
-        return with_claims(facts, choose(facts, dict(accuracy.rates), 1.0) * present)
+        return with_required_methods(facts, choose(facts, dict(accuracy.rates), 1.0) * present)
 
     def _dense_products(self, row: Block) -> Block:
         region = self._region

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.lowrank.range_finder import OPTIONS, Menu
-from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
+from dask_gemm_mp.lowrank.range_finder import OPTIONS, TruncationOptions
 from dask_gemm_mp.product.choice.knapsack import cheapest
 from dask_gemm_mp.tile.devices import Floats, Mask
+from dask_gemm_mp.tile.factored import FACTOR_FORMATS
 from dask_gemm_mp.tile.formats import FORMATS, ITEMSIZES, ZERO
 from dask_gemm_mp.tile.maps import Chunks
 from dask_gemm_mp.tile.placement import Ints
@@ -32,7 +32,7 @@ class Fit(NamedTuple):
 def smallest_table(
     chunks: Chunks,
     dense: Floats,
-    menus: Mapping[tuple[int, int], Menu],
+    menus: Mapping[tuple[int, int], TruncationOptions],
     mirrored: Mask,
     tol: float,
     shares: Floats | float = 0.0,

@@ -19,7 +19,7 @@ from dask_gemm_mp.tile.table import log2_total
 _EVEN = 1e-9
 
 
-class Units(NamedTuple):
+class DiagonalScaling(NamedTuple):
     """What a positive diagonal asks of the tiles."""
 
     diagonal: Floats
@@ -34,14 +34,14 @@ class Units(NamedTuple):
         return float(self.shares[0].min() + self.shares[1].min())
 
 
-def units_of(diagonal: Floats, chunks: Chunks, norms: Floats) -> Units | None:
+def units_of(diagonal: Floats, chunks: Chunks, norms: Floats) -> DiagonalScaling | None:
     """The units of a matrix, given log2 of its tiles' norms; None unless it has any."""
     if not (diagonal.size and np.isfinite(diagonal).all() and diagonal.min() > 0):
         return None
     logs, total = np.log2(diagonal) / 2, log2_total(norms)
     if np.ptp(logs) < _EVEN:
         rows, cols = (np.zeros(len(axis)) for axis in chunks)
-        return Units(diagonal, (rows, cols), total - 2 * logs[0])
+        return DiagonalScaling(diagonal, (rows, cols), total - 2 * logs[0])
     parts = [np.split(logs, np.cumsum(axis[:-1], dtype=int)) for axis in chunks]
     largest = ([part.max(initial=logs.min()) for part in axis] for axis in parts)
     log_norm = max(log2_total(norms - np.add.outer(*largest)), math.log2(len(logs)) / 2)
@@ -49,4 +49,4 @@ def units_of(diagonal: Floats, chunks: Chunks, norms: Floats) -> Units | None:
         np.minimum([part.min(initial=np.inf) + (log_norm - total) / 2 for part in axis], 0)
         for axis in parts
     )
-    return Units(diagonal, (rows, cols), log_norm)
+    return DiagonalScaling(diagonal, (rows, cols), log_norm)

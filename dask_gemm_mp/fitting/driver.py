@@ -16,9 +16,8 @@ import numpy as np
 
 from dask_gemm_mp.fitting import survey_tasks
 from dask_gemm_mp.fitting.nugget import AIM, FINEST_TOL, Nugget
-from dask_gemm_mp.fitting.survey import surveyed
+from dask_gemm_mp.fitting.survey import run_surveys
 from dask_gemm_mp.fitting.survey_tasks import Request
-from dask_gemm_mp.lowrank.range_finder import LEAST_SIDE
 from dask_gemm_mp.matrix import blockwise
 from dask_gemm_mp.matrix.convert import in_formats, merge_tiles, mirrored
 from dask_gemm_mp.matrix.lazy import LazyMatrix
@@ -28,6 +27,7 @@ from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.task import URGENT, listed
 from dask_gemm_mp.tile import Region, Span
 from dask_gemm_mp.tile.devices import Floats, Mask
+from dask_gemm_mp.tile.factored import LEAST_FACTORED_SIDE
 from dask_gemm_mp.tile.formats import ZERO, Codes
 from dask_gemm_mp.tile.placement import Layout
 from dask_gemm_mp.tile.table import TileTable, log2_total
@@ -42,7 +42,7 @@ _LEAST_SHARE = -4
 
 
 @progress.stage("Choosing how to hold each tile")
-def fitted(
+def fit_to_tol(
     matrix: LazyMatrix,
     tol: float,
     only: Callable[[Codes], LazyMatrix] | None = None,
@@ -58,7 +58,7 @@ def fitted(
     below = np.tril(np.full(whole.codes.shape, symmetric), -1)
     if only is not None:
         layout = _in_few_blocks(matrix)
-        matrix = only(np.triu(whole.codes) if symmetric else whole.codes).dealt(layout)
+        matrix = only(np.triu(whole.codes) if symmetric else whole.codes).remake_in(layout)
     spread = min(math.sqrt(min(matrix.table.codes.shape)) / 2, _MOST_SPREAD)
     request = Request(
         *(math.log2(tol), max(math.prod(matrix.shape), 1), matrix.dtype),
@@ -70,26 +70,29 @@ def fitted(
         sketched=matrix.shape[0] == matrix.shape[1],
         symmetric=symmetric,
     )
-    [found] = surveyed([(matrix, request, below)])
+    [found] = run_surveys([(matrix, request, below)])
     units = found.units()
     if nugget:
         tol = nugget.tightened(tol, found.log_norm, units)
     if units and units.least_share < _LEAST_SHARE:
         request = request._replace(log_tol=math.log2(tol), log_norm=found.log_norm)
         del found  # Its factors are too coarse, and the new ones need their memory.
-        [found] = surveyed([(matrix, request._replace(log_most=math.inf), below)], units)
-    fit, marks = found.fit(tol, units), found.marks
-    masters, table = found.masters(fit), replace(fit.table, tol=max(tol, min(asked, FINEST_TOL)))
+        [found] = run_surveys([(matrix, request._replace(log_most=math.inf), below)], units)
+    fit, fingerprints = found.fit(tol, units), found.fingerprints
+    float64_factors, table = (
+        found.float64_factors(fit),
+        replace(fit.table, tol=max(tol, min(asked, FINEST_TOL))),
+    )
     copied = fit.mirrored & (symmetric | (table.ranks >= 0))
     dense = np.where((table.ranks >= 0) | copied, np.uint8(ZERO.code), table.codes)
     plain = table if np.array_equal(dense, table.codes) else TileTable(table.chunks, dense)
     if only is not None or may_change(matrix):
         wanted = np.where(dense, matrix.table.codes, dense)
-        source = matrix if only is None else only(wanted).dealt(matrix.layout)
-        result = unchanged(source, marks, asked, plain)
+        source = matrix if only is None else only(wanted).remake_in(matrix.layout)
+        result = unchanged(source, fingerprints, asked, plain)
     else:
         result = in_formats(matrix, plain)
-    result = _with_factors(result, masters, table, copied)
+    result = _with_factors(result, float64_factors, table, copied)
     # Zeros do not survive in factors, and symmetry only if the tiles below are copies.
     if np.array_equal(copied, below) if symmetric else table.factors is None:
         result = replace(result, table=result.table.following(whole))
@@ -115,14 +118,16 @@ def compressed(operands: Sequence[tuple[LazyMatrix, Floats]], tol: float) -> lis
         entries, dtype = math.prod(matrix.shape), np.dtype(np.float64)
         request = Request(math.log2(tol), entries, dtype, log2_total(norms), narrow=False)
         jobs.append((matrix, request, _copies(matrix, norms)))
-    for (matrix, _), found in zip(operands, surveyed(jobs), strict=True):
-        masters = found.masters(fit := found.fit(tol))
+    for (matrix, _), found in zip(operands, run_surveys(jobs), strict=True):
+        float64_factors = found.float64_factors(fit := found.fit(tol))
         stays_dense, old = fit.table.ranks < 0, matrix.table
         if fit.table.factors is not None:
             # Factors that were not found again become dense.
             if not old.exact or (stays_dense & (old.ranks >= 0)).any():
                 matrix = in_formats(matrix, TileTable(old.chunks, fit.table.codes * stays_dense))
-            matrix = held(_with_factors(matrix, masters, fit.table, fit.mirrored & ~stays_dense))
+            matrix = held(
+                _with_factors(matrix, float64_factors, fit.table, fit.mirrored & ~stays_dense)
+            )
         results.append(matrix)
     return results
 
@@ -154,7 +159,7 @@ def seeming_to_compress(matrices: Sequence[LazyMatrix], tol: float) -> list[Lazy
     layer, samples = blockwise.new_layer(matrices[0]), defaultdict(list)
     for number, matrix in enumerate(matrices):
         table, layout = matrix.table, matrix.layout
-        large = np.minimum.outer(*table.chunks) >= 2 * LEAST_SIDE
+        large = np.minimum.outer(*table.chunks) >= 2 * LEAST_FACTORED_SIDE
         candidates = np.argwhere(large & (table.codes != ZERO.code) & (table.ranks < 0))
         if 2 * len(candidates) < table.codes.size:
             continue
@@ -177,10 +182,10 @@ def seeming_to_compress(matrices: Sequence[LazyMatrix], tol: float) -> list[Lazy
 
 
 def _with_factors(
-    dense: LazyMatrix, masters: LazyMatrix, table: TileTable, copied: Mask
+    dense: LazyMatrix, float64_factors: LazyMatrix, table: TileTable, copied: Mask
 ) -> LazyMatrix:
     """The whole matrix of `table`, from one that has its dense tiles but for those `copied`."""
     if table.factors is not None:
         codes, counts = table.codes * ~copied, table.factors * ~copied[..., None]
-        dense = merge_tiles(table, survey_tasks.with_factors, codes, counts, dense, masters)
+        dense = merge_tiles(table, survey_tasks.with_factors, codes, counts, dense, float64_factors)
     return mirrored(dense, table, copied)

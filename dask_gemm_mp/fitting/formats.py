@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dask_gemm_mp.fitting.driver import fitted
+from dask_gemm_mp.fitting.driver import fit_to_tol
 from dask_gemm_mp.matrix.convert import in_formats
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for
 from dask_gemm_mp.matrix.materialize import held
@@ -37,15 +37,15 @@ def from_source(
     exact = loaded(TileTable(chunks, source.exact_codes(shape)))
     if tol is None:
         return exact.with_table(largest_integer=source.largest_integer)
-    return fitted(exact, tol, lambda codes: loaded(TileTable(chunks, codes)))
+    return fit_to_tol(exact, tol, lambda codes: loaded(TileTable(chunks, codes)))
 
 
-def converted(
+def change_formats(
     matrix: LazyMatrix, precision: object = None, tol: Any = None, seed: int = 0
 ) -> LazyMatrix:
     """`matrix` in the formats of `precision`, or as `tol` needs."""
     if (tol := check_tol(tol, precision=precision)) is not None:
-        result = fitted(held(matrix) if matrix.fits else matrix, tol)
+        result = fit_to_tol(held(matrix) if matrix.fits else matrix, tol)
         return result.with_table(named=False, largest_integer=None)
     codes = maps.resolve(precision, matrix.table.codes.shape, seed)
     result = in_formats(matrix, TileTable(matrix.chunks, codes).following(matrix.table))

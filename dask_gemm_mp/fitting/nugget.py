@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.fitting.diagonal_scaling import Units
+from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling
 from dask_gemm_mp.tile.devices import Floats
 
 #: The most error that a log-likelihood may have, and the multiple of that norm that stands for it.
@@ -39,7 +39,7 @@ class Nugget(NamedTuple):
         """The smallest variance that is not zero."""
         return float(self.variances[self.variances > 0].min())
 
-    def tightened(self, tol: float, log_norm: float, units: Units | None) -> float:
+    def tightened(self, tol: float, log_norm: float, units: DiagonalScaling | None) -> float:
         """`tol` or a smaller one, for a matrix whose norm has the log2 `log_norm`."""
         log_least = math.log2(self.least)
         if units is not None:

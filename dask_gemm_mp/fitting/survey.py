@@ -15,7 +15,7 @@ from dask.task_spec import TaskRef
 
 from dask_gemm_mp.fitting import survey_tasks
 from dask_gemm_mp.fitting.choice import Fit, smallest_table
-from dask_gemm_mp.fitting.diagonal_scaling import Units, units_of
+from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling, units_of
 from dask_gemm_mp.fitting.survey_tasks import Findings, InUnits, Request
 from dask_gemm_mp.matrix import blockwise, sketch
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
@@ -48,7 +48,7 @@ class Survey:
     factors: LazyMatrix  #: The float64 factors, which the workers hold. Its table means nothing.
     diagonal: Floats  #: This and the next are empty unless the matrix was sketched.
     product: Floats
-    taken_in: Units | None
+    taken_in: DiagonalScaling | None
 
     @cached_property
     def dense(self) -> Floats:
@@ -57,14 +57,16 @@ class Survey:
         return dense
 
     @property
-    def marks(self) -> Floats:
-        return blockwise.per_tile(self.matrix, {k: x.marks for k, x in self.findings.items()})
+    def fingerprints(self) -> Floats:
+        return blockwise.per_tile(
+            self.matrix, {k: x.fingerprints for k, x in self.findings.items()}
+        )
 
     @property
     def log_norm(self) -> float:
         return log2_total(self.dense[..., ZERO.code, 0])
 
-    def fit(self, tol: float, units: Units | None = None) -> Fit:
+    def fit(self, tol: float, units: DiagonalScaling | None = None) -> Fit:
         """How to hold each tile."""
         menus = {k: menu for x in self.findings.values() for k, menu in x.menus.items()}
         hashes = {k: digest for x in self.findings.values() for k, digest in x.hashes.items()}
@@ -74,11 +76,11 @@ class Survey:
         shares = np.add.outer(*units.shares) if units else 0.0
         return smallest_table(self.matrix.chunks, self.dense, menus, copies, tol, shares)
 
-    def masters(self, fit: Fit) -> LazyMatrix:
+    def float64_factors(self, fit: Fit) -> LazyMatrix:
         """The float64 factors of the tiles that `fit` holds as factors."""
         return replace(self.factors, table=fit.table)
 
-    def units(self) -> Units | None:
+    def units(self) -> DiagonalScaling | None:
         """Those of a symmetric matrix with a positive diagonal."""
         if self.probes(_ROUNDED) is None and not self.matrix.table.is_symmetric:
             return None
@@ -97,7 +99,7 @@ class Survey:
         return Probes((units, units), product) if symmetric else None
 
 
-def surveyed(jobs: Sequence[Job], units: Units | None = None) -> list[Survey]:
+def run_surveys(jobs: Sequence[Job], units: DiagonalScaling | None = None) -> list[Survey]:
     """All matrices share one graph, so that no worker waits for another between them."""
     layer = blockwise.new_layer(jobs[0][0])
     refs: tuple[dict[Any, TaskRef], ...] = {}, {}, {}
@@ -121,15 +123,17 @@ def surveyed(jobs: Sequence[Job], units: Units | None = None) -> list[Survey]:
         findings = {block: found[n, block] for block in matrix.layout.blocks()}
         keys = {block: refs[0][n, block].key for block in findings}
         blueprint = Blueprint(matrix.table, matrix.dtype, matrix.layout, matrix.workers)
-        masters = blueprint.holding(f"factors-{n}-{layer.token}", layer, keys)
-        masters = masters.persisted({key: factors[n, block] for block, key in keys.items()})
+        float64_factors = blueprint.holding(f"factors-{n}-{layer.token}", layer, keys)
+        float64_factors = float64_factors.persisted(
+            {key: factors[n, block] for block, key in keys.items()}
+        )
         taken = sketch.added(found[key] for key in sums if key[0] == n)
         whole = taken.whole(matrix.shape[0] * request.sketched)
-        surveys.append(Survey(matrix, known, findings, masters, *whole, units))
+        surveys.append(Survey(matrix, known, findings, float64_factors, *whole, units))
     return surveys
 
 
-def _call(job: Job, units: Units | None, block: BlockId) -> Call:
+def _call(job: Job, units: DiagonalScaling | None, block: BlockId) -> Call:
     matrix, request, known = job
     region, own = matrix.region(block), None
     if units is not None:

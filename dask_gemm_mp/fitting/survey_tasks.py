@@ -10,16 +10,17 @@ import numpy as np
 
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.probes import least_error, storage_errors, tile_norms
-from dask_gemm_mp.lowrank.range_finder import Menu, compress, looks_low_rank, most_rank, narrowed
+from dask_gemm_mp.lowrank.range_finder import TruncationOptions, compress, looks_low_rank, narrowed
 from dask_gemm_mp.matrix import sketch
 from dask_gemm_mp.matrix.block_tasks import either
 from dask_gemm_mp.matrix.loading import LazyBlock, is_symmetric
 from dask_gemm_mp.matrix.sketch import Sketch
-from dask_gemm_mp.matrix.tile_fingerprints import tile_marks
+from dask_gemm_mp.matrix.tile_fingerprints import fingerprint_tiles
 from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, parallel
 from dask_gemm_mp.tile.bits import strips
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask, is_column_major, library_of, move
+from dask_gemm_mp.tile.factored import most_rank
 from dask_gemm_mp.tile.formats import FLOAT64, FORMATS, STORED, ZERO, Codes
 from dask_gemm_mp.tile.memory import temporary
 from dask_gemm_mp.tile.placement import Ints
@@ -62,8 +63,10 @@ class Findings(NamedTuple):
 
     #: By tile and format code, log2 of the error and of the norm; inf where it was not measured.
     dense: Floats
-    marks: Floats
-    menus: dict[Index, Menu]  #: For each tile that compresses, by its index in the matrix.
+    fingerprints: Floats
+    menus: dict[
+        Index, TruncationOptions
+    ]  #: For each tile that compresses, by its index in the matrix.
     hashes: dict[Index, int]
 
 
@@ -139,23 +142,23 @@ def survey(
         if isinstance(r[2], Tile)
     }
     findings = Findings(*_dense_findings(Block(region, rest), request), {}, {})
-    masters: dict[Index, AnyTile] = {}
+    float64_factors: dict[Index, AnyTile] = {}
     for (at, index), (found, digest, other) in zip(present, results, strict=True):
         if found:
-            masters[index], findings.menus[index] = found
+            float64_factors[index], findings.menus[index] = found
         if digest is not None:
             findings.hashes[index] = digest
         if not isinstance(other, Tile):
-            norm, code, findings.marks[at] = other
+            norm, code, findings.fingerprints[at] = other
             findings.dense[at] = _only_exact(norm, code)
-    return Block(region, masters), findings, sketch.added(sketches[at] for at, _ in present)
+    return Block(region, float64_factors), findings, sketch.added(sketches[at] for at, _ in present)
 
 
 def _only(region: Region, at: Index) -> Region:
     return Region(region.rows.only(at[0]), region.cols.only(at[1]))
 
 
-def _beats_narrower_formats(menu: Menu, tile: Tile) -> bool:
+def _beats_narrower_formats(menu: TruncationOptions, tile: Tile) -> bool:
     """Whether no narrower format is worth measuring, as some factors are smaller and no worse."""
     sizes = factor_bytes(menu.counts, sum(tile.shape))
     for fmt in STORED:
@@ -174,7 +177,7 @@ def _is_own_mirror(tile: Tile, index: Index) -> bool:
 def _marks(block: Block, request: Request) -> Floats:
     if not request.narrow:
         return np.zeros((*block.region.numblocks, 2))
-    return tile_marks(block, request.transposed)
+    return fingerprint_tiles(block, request.transposed)
 
 
 def _dense_findings(block: Block, request: Request) -> tuple[Floats, Floats]:
@@ -223,10 +226,14 @@ def _digest(tile: Tile, index: Index) -> int:
 
 
 def with_factors(
-    region: Region, codes: Codes, counts: Ints, dense: Sequence[Block], masters: Sequence[Block]
+    region: Region,
+    codes: Codes,
+    counts: Ints,
+    dense: Sequence[Block],
+    float64_factors: Sequence[Block],
 ) -> Block:
     """The option `counts` of each master for which that has any direction, among `dense` tiles."""
-    found: Any = Block.gather(region, masters).tiles
+    found: Any = Block.gather(region, float64_factors).tiles
     factored = counts.sum(-1) > 0
     with meter.timed("convert", "compression"):
         tiles = {index: narrowed(found[index], counts[at]) for at, index in region if factored[at]}

@@ -19,7 +19,7 @@ import scipy.sparse
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from dask_gemm_mp.array.inputs import chunk_values, to_matrix
-from dask_gemm_mp.array.labels import labels_of, matched
+from dask_gemm_mp.array.labels import labels_of, match_labels
 from dask_gemm_mp.array.matmul import gemm
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.array.on_disk import OnDisk
@@ -135,7 +135,7 @@ def _check_labels(arrays: Sequence[Any], subscripts: Sequence[str]) -> None:
     seen: dict[str, Any] = {}
     for x, own in zip(arrays, subscripts, strict=True):
         for s, labels in zip(own, labels_of(x), strict=False):
-            seen[s] = matched(seen.get(s), labels, "two axes with one subscript")
+            seen[s] = match_labels(seen.get(s), labels, "two axes with one subscript")
 
 
 def _contract(terms: list[Term], output: str, optimize: Any, options: dict[str, Any]) -> Any:

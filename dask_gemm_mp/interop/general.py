@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dask_gemm_mp.array.inputs import array_like, as_chunks, is_complex
-from dask_gemm_mp.array.labels import labels_of, matched
+from dask_gemm_mp.array.labels import labels_of, match_labels
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.array.operands import result_shape
 from dask_gemm_mp.interop.complex import complex_product
@@ -46,7 +46,7 @@ def general_product(
     result_shape(a, b, c)
     row, column = len(a.shape) == 1, len(b.shape) == 1
     inner = labels_of(A)[0 if row else -1], labels_of(B)[0 if column else -2]
-    matched(*inner, "A's columns and B's rows")
+    match_labels(*inner, "A's columns and B's rows")
     a, b = a[None, :] if row else a, b[:, None] if column else b
     if c is not None and column:
         c = as_chunks(c)[..., None]

@@ -42,7 +42,7 @@ class Factors(Method):
         ranks = np.where((a < 0) | (b < 0), 2 * np.maximum(a, b), np.minimum(a, b)).clip(0)
         return np.minimum(ranks / np.maximum(facts.sizes[1], 1)[:, None], 1.0, dtype=np.float32)  # type: ignore[no-any-return]
 
-    def claims(self, facts: Facts) -> Mask | None:
+    def required_for(self, facts: Facts) -> Mask | None:
         return facts.ranks and (facts.ranks[0] >= 0)[:, :, None] | (facts.ranks[1] >= 0)
 
     def run(self, steps: Sequence[Step], sums: Sums, log_cutoff: float) -> None:

@@ -16,18 +16,15 @@ from scipy.linalg import lapack
 
 from dask_gemm_mp.backend import interface
 from dask_gemm_mp.backend.probes import RANGE_SEED
-from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS, LIFTS, LowRankTile, squared_norms
+from dask_gemm_mp.lowrank.tile import LowRankTile, squared_norms
 from dask_gemm_mp.tile import bits
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Array, Floats, device_of, is_column_major, library_of, move
+from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS, most_rank
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
 from dask_gemm_mp.tile.memory import temporary
 from dask_gemm_mp.tile.placement import Ints
 
-#: Tiles with a shorter side than this stay dense: their factors would save less than they cost.
-LEAST_SIDE = 48
-#: No rank is above this share of a tile's shorter side.
-_MOST_SHARE = 0.75
 #: Rounding in float64 leaves about this much of a tile's norm, so no finer threshold is tried.
 _FINEST = 2.0**-47
 #: Without a guess, this many samples are taken first. The last few tell whether more are needed.
@@ -47,7 +44,7 @@ OPTIONS = len(_LEVELS)
 _ROUNDOFFS = np.array([fmt.roundoff for fmt in FACTOR_FORMATS])
 
 
-class Menu(NamedTuple):
+class TruncationOptions(NamedTuple):
     """The ways to hold one tile as factors."""
 
     counts: Ints  #: For each option, its directions in each of `FACTOR_FORMATS`.
@@ -74,14 +71,6 @@ class Implicit(Protocol):
 
 def _times(rows: Array, values: Array | Implicit) -> Array:
     return values.times(rows) if hasattr(values, "times") else rows @ values
-
-
-def most_rank(height: int, width: int) -> int:
-    """The largest rank at which a tile is worth holding as factors; 0 if there is none."""
-    if min(height, width) < LEAST_SIDE:
-        return 0
-    # Factors with as many entries as the tile still gain, as most of their directions are narrow.
-    return int(min(height * width / (height + width), _MOST_SHARE * min(height, width)))
 
 
 def find_factors(
@@ -216,7 +205,7 @@ def counts_for(
 
 def compress(
     values: Array, log_norm: float, log_threshold: float, dtype: np.dtype[Any], doubt: bool = False
-) -> tuple[LowRankTile, Menu] | None:
+) -> tuple[LowRankTile, TruncationOptions] | None:
     """`values` as float64 factors, and the ways to cut and narrow them.
 
     With `doubt`, it first tests whether they have full rank, which saves time if they do.
@@ -255,7 +244,7 @@ def compress(
         norm + errors, np.sqrt(np.cumsum(weights**2))[ranks - 1] + errors - tails[ranks]
     )
     master = LowRankTile.of(rows, weights, height, (rank, 0, 0, 0)).times(1.0)
-    return master, Menu(counts, np.log2(errors), np.log2(held))
+    return master, TruncationOptions(counts, np.log2(errors), np.log2(held))
 
 
 def _rounding_errors(rows: Array, weights: Floats, height: int, counts: Ints) -> Floats:

@@ -15,14 +15,14 @@ from dask.task_spec import TaskRef
 from dask.tokenize import tokenize
 
 from dask_gemm_mp.elementwise import tasks as arithmetic
-from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
 from dask_gemm_mp.matrix.convert import mirrored
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, spans_of
-from dask_gemm_mp.matrix.tokens import fingerprint
+from dask_gemm_mp.matrix.tokens import token_of
 from dask_gemm_mp.product.choice.budget import LARGEST_TOL, SPENDABLE
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.tile import Region
 from dask_gemm_mp.tile.devices import Mask
+from dask_gemm_mp.tile.factored import FACTOR_FORMATS
 from dask_gemm_mp.tile.formats import FLOAT64, ZERO
 from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.table import TileTable, diagonal_entries, factor_bytes, smallest_tol
@@ -49,7 +49,7 @@ def added(dense: Blueprint, name: str, terms: Sequence[LazyMatrix], summed: Mask
     # Two workers need not round alike, so tiles of a symmetric sum are copied across the diagonal.
     copied = np.tril(summed, -1) & (table.structure == "symmetric")
     codes, tokens = table.codes * ~copied, [x.token for x in terms]
-    facts = fingerprint((codes, table.bytes, summed)), table.tol, dense.dtype.name
+    facts = token_of((codes, table.bytes, summed)), table.tol, dense.dtype.name
     layer = Layer(tokenize(name, tokens, facts, workers.device, repr(layout)), workers)
     allowance, (rows, cols), keys = _allowance(layer, terms, table), spans_of(layout), {}
     for i, j in layout.blocks():

@@ -13,12 +13,9 @@ import numpy as np
 from dask_gemm_mp.tile import bits
 from dask_gemm_mp.tile.dense import Extent, Tile, compiled_loops, log2_norm, scale_into
 from dask_gemm_mp.tile.devices import Array, Floats, device_of, library_of, move
-from dask_gemm_mp.tile.formats import E4M3, FLOAT16, FLOAT32, FLOAT64, Format
+from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS, Place
+from dask_gemm_mp.tile.formats import FLOAT64, Format
 
-#: The formats of a tile's directions, from the leading ones to the trailing ones.
-FACTOR_FORMATS = (FLOAT64, FLOAT32, FLOAT16, E4M3)
-#: Entries of a direction are at most 1. They are stored times this, to use a narrow format's range.
-LIFTS = {FLOAT64: 1.0, FLOAT32: 1.0, FLOAT16: 2.0**14, E4M3: 2.0**8}
 #: Up to this exponent, scaling the weights by it is exact and keeps their products in range.
 _LARGEST_EARLY_EXPONENT = 400
 #: A squared norm from the directions' inner products is trusted down to this share of the weights'.
@@ -26,8 +23,6 @@ _CANCELLED = 0.01
 #: NumPy decodes this many entries in about the time that it takes to import Numba.
 _SLOW_ENTRIES = 2**27
 _decoded_entries = 0
-#: The rows and columns of a part in a larger tile.
-Place = tuple[slice, slice]
 
 
 @dataclass(frozen=True, eq=False, slots=True)

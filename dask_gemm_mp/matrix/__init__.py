@@ -1,1 +1,1 @@
-"""`LazyMatrix`: a matrix as a Dask graph whose keys are blocks, and the plain things done to one."""
+"""`LazyMatrix`: a matrix as a Dask graph whose keys are blocks."""

@@ -49,10 +49,10 @@ def panel(
             source.region, codes.T if flip else codes, lambda at, _: source.dense_tile(at), timed
         )
         block = (copy.T if flip else copy).including(factored)
-    return counted(block, copies)
+    return count_transfers(block, copies)
 
 
-def counted(block: Block, copies: int, *gates: object) -> Block:
+def count_transfers(block: Block, copies: int, *gates: object) -> Block:
     """`block` itself, once `copies` transfers of it are on the meter."""
     for tile in block.tiles.values():
         meter.count("bytes", tile.format.name, copies * tile.nbytes)

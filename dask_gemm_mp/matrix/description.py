@@ -32,6 +32,6 @@ class Matrix:
         """Whether it has a recipe that needs no other task, and so can run at any time."""
         return False
 
-    def dealt(self, layout: Layout) -> Self:
+    def remake_in(self, layout: Layout) -> Self:
         """This matrix in other blocks, which its recipe makes as cheaply as its own."""
         return replace(self, layout=layout)

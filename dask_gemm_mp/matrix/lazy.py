@@ -15,18 +15,18 @@ from dask.tokenize import tokenize
 from dask.typing import Key
 from distributed import Future
 
-from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
 from dask_gemm_mp.matrix import block_tasks
 from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.matrix.recipes import Call, Recipe
 from dask_gemm_mp.matrix.reductions import formats_and_ranks
 from dask_gemm_mp.matrix.storage_error import Meant
-from dask_gemm_mp.matrix.tokens import fingerprint
+from dask_gemm_mp.matrix.tokens import token_of
 from dask_gemm_mp.runtime.collection import fetch
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.runtime.workers import Workers, find_workers, live_client
 from dask_gemm_mp.tile import Block, Region, Span
 from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.factored import FACTOR_FORMATS
 from dask_gemm_mp.tile.formats import FLOAT64, ZERO, Codes, exact_format
 from dask_gemm_mp.tile.maps import Chunks
 from dask_gemm_mp.tile.placement import BlockId, Grid, Layout
@@ -84,10 +84,10 @@ class LazyMatrix(Matrix):
     def made_alone(self) -> bool:
         return self.recipe is not None and not self.recipe.graphs
 
-    def dealt(self, layout: Layout) -> LazyMatrix:
+    def remake_in(self, layout: Layout) -> LazyMatrix:
         assert self.recipe is not None
         if self.transposed:
-            return self.T.dealt(layout.T).T
+            return self.T.remake_in(layout.T).T
         return self._remade(Blueprint(self.table, self.dtype, layout, self.workers))
 
     def _remade(self, place: Blueprint) -> LazyMatrix:
@@ -400,7 +400,7 @@ class Blueprint:
         # Dask would take seconds to hash the layout's nested tuples, so it gets their text.
         identity = (
             token,
-            fingerprint((self.table.codes, self.table.factors, self.table.exact)),
+            token_of((self.table.codes, self.table.factors, self.table.exact)),
             self.dtype.name,
             workers.device,
             repr(layout),

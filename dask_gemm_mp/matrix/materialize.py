@@ -72,28 +72,28 @@ def may_change(matrix: LazyMatrix) -> bool:
 
 
 def unchanged(
-    matrix: LazyMatrix, marks: Floats, tol: float, formats: TileTable | None = None
+    matrix: LazyMatrix, fingerprints: Floats, tol: float, formats: TileTable | None = None
 ) -> LazyMatrix:
-    """`matrix`, made by tasks that fail unless it still has `marks`.
+    """`matrix`, made by tasks that fail unless it still has `fingerprints`.
 
     Without new `formats` no tile is converted, as a merged one may be wider than its table says.
     """
     if matrix.transposed:
-        return unchanged(matrix.T, marks.swapaxes(0, 1), tol, formats and formats.T).T
-    table = formats or replace(matrix.table, norms=marks[..., 0])
+        return unchanged(matrix.T, fingerprints.swapaxes(0, 1), tol, formats and formats.T).T
+    table = formats or replace(matrix.table, norms=fingerprints[..., 0])
     blueprint = Blueprint(
         table, dtype_for(table.codes, matrix.dtype), matrix.layout, matrix.workers
     )
     return blueprint.derive(
         matrix.prefix if matrix.has_recipe else "unchanged",
-        (matrix.name, marks.tobytes(), tol, formats is None),
+        (matrix.name, fingerprints.tobytes(), tol, formats is None),
         [matrix],
         lambda region: (
             convert_unchanged,
             *(
                 region,
                 region.select(table.codes) if formats else None,
-                region.select(marks),
+                region.select(fingerprints),
                 UNNOTICED_SHARE * tol,
             ),
         ),

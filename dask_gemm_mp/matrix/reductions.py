@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.backend.probes import Rows, tile_norms
-from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
 from dask_gemm_mp.tile import Block
 from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.factored import FACTOR_FORMATS
 
 
 def formats_and_ranks(block: Block) -> NDArray[np.int32]:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.lowrank.range_finder import LEAST_SIDE
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
 from dask_gemm_mp.matrix.retile_tasks import retile
 from dask_gemm_mp.tile import Region, Span
+from dask_gemm_mp.tile.factored import LEAST_FACTORED_SIDE
 from dask_gemm_mp.tile.formats import ZERO, Codes, exact_format, widest
 from dask_gemm_mp.tile.maps import Chunks
 from dask_gemm_mp.tile.table import TileTable
@@ -22,14 +22,14 @@ from dask_gemm_mp.tile.table import TileTable
 Parts = list[list[tuple[int, slice, slice]]]
 
 
-def rechunked(matrix: LazyMatrix, chunks: Chunks) -> LazyMatrix:
+def rechunk_matrix(matrix: LazyMatrix, chunks: Chunks) -> LazyMatrix:
     if chunks == matrix.chunks:
         return matrix
     parts = [_overlaps(old, new) for old, new in zip(matrix.chunks, chunks, strict=True)]
     return _retiled(matrix, "rechunk", chunks, parts[0], parts[1]).meaning(matrix.meant)
 
 
-def sliced(matrix: LazyMatrix, index: tuple[slice, slice]) -> LazyMatrix:
+def slice_matrix(matrix: LazyMatrix, index: tuple[slice, slice]) -> LazyMatrix:
     ranges = [range(*s.indices(n)) for s, n in zip(index, matrix.shape, strict=True)]
     if ranges == [range(n) for n in matrix.shape]:
         return matrix
@@ -110,7 +110,12 @@ def _retiled_table(
         table = replace(table, ceilings=ceilings)
     if old.exact and old.factors is not None:
         thin = _retiled_map(old.codes * (old.ranks < 0), rows, cols) == ZERO.code
-        joins = thin & ~single & (codes != ZERO.code) & (np.minimum.outer(*chunks) >= LEAST_SIDE)
+        joins = (
+            thin
+            & ~single
+            & (codes != ZERO.code)
+            & (np.minimum.outer(*chunks) >= LEAST_FACTORED_SIDE)
+        )
         table = replace(table, exact=not joins.any())
     table = replace(table, exact=table.exact and old.exact)
     table = replace(table, named=old.named, largest_integer=old.largest_integer)

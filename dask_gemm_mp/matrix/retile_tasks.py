@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.lowrank.range_finder import most_rank
-from dask_gemm_mp.lowrank.tile import Place
 from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import library
+from dask_gemm_mp.tile.factored import Place, most_rank
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Codes, Format
 from dask_gemm_mp.tile.placement import Ints
 

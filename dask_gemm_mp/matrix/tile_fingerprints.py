@@ -22,12 +22,12 @@ from dask_gemm_mp.tile.formats import Codes
 LEAST_SLACK = 2.0**-40
 
 
-def tile_marks(block: Block, transposed: bool = False) -> Floats:
+def fingerprint_tiles(block: Block, transposed: bool = False) -> Floats:
     """The mark of each tile. If `block` is a `transposed` view, they are those of the original."""
     if transposed:
-        return tile_marks(block.T).swapaxes(0, 1)
+        return fingerprint_tiles(block.T).swapaxes(0, 1)
     region, norms = block.region, tile_norms(block)
-    marks = np.stack([norms, np.zeros(norms.shape)], axis=-1)
+    fingerprints = np.stack([norms, np.zeros(norms.shape)], axis=-1)
     longest = max(*region.rows.sizes, *region.cols.sizes)
     left, right = np.random.default_rng(MARK_SEED).standard_normal((longest, 2)).T
     with meter.timed("check", "marks"):
@@ -43,16 +43,18 @@ def tile_marks(block: Block, transposed: bool = False) -> Floats:
             )
             for at, (column, factor) in columns.items():
                 own, joined = joined[: len(column)], joined[len(column) :]
-                marks[at][1] = left[: len(own)] @ own * factor
-    return marks
+                fingerprints[at][1] = left[: len(own)] @ own * factor
+    return fingerprints
 
 
 def convert_unchanged(
-    region: Region, codes: Codes | None, marks: Floats, slack: float, blocks: Sequence[Block]
+    region: Region, codes: Codes | None, fingerprints: Floats, slack: float, blocks: Sequence[Block]
 ) -> Block:
-    """The tiles of `region` if they still have `marks`: in the formats `codes`, or as they are."""
+    """The tiles of `region`, in any `codes` that are given, if they still have `fingerprints`."""
     block = Block.gather(region, blocks)
-    same = np.isclose(tile_marks(block), marks, 0, max(slack, LEAST_SLACK), equal_nan=True)
+    same = np.isclose(
+        fingerprint_tiles(block), fingerprints, 0, max(slack, LEAST_SLACK), equal_nan=True
+    )
     for at, index in region:
         if (codes is None or codes[at]) and not same[at].all():
             raise ValueError(

@@ -12,7 +12,7 @@ import numpy as np
 from dask_gemm_mp.backend.cubes import without_repeats
 
 
-def fingerprint(value: object) -> str:
+def token_of(value: object) -> str:
     """A token for nested dataclasses, tuples, mappings and arrays.
 
     Only fields that are declared with ``compare=False`` are left out. Dask's own `tokenize` takes

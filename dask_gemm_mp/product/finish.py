@@ -12,7 +12,7 @@ from dask_gemm_mp.backend import integers, interface
 from dask_gemm_mp.backend.sums import Finish, Sums, Term, sum_format
 from dask_gemm_mp.lowrank.recompress import ThinSum
 from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile, parallel, scaling
-from dask_gemm_mp.tile.block import Homes, Index
+from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.dense import find_gpu_extents
 from dask_gemm_mp.tile.devices import Mask, library
 from dask_gemm_mp.tile.formats import FLOAT64, FORMATS
@@ -128,10 +128,10 @@ def _block(
     if spec.symmetric:
         codes = np.maximum(codes, codes.T)
         kept = {**kept, **{at[::-1]: tile.T for at, tile in kept.items()}}
-    homes = sums[0].homes if sums else None
-    if homes is None or not np.array_equal(codes, homes.codes):
-        homes = Homes(region, codes)
-    wanted = {at: dense[at] for at in homes.places if at in dense}
-    made = interface.current().finish(replace(spec, codes=codes), wanted, wide, homes)
-    block = homes.block(made[at] for at in homes.places)
+    output_buffers = sums[0].output_buffers if sums else None
+    if output_buffers is None or not np.array_equal(codes, output_buffers.codes):
+        output_buffers = OutputBuffers(region, codes)
+    wanted = {at: dense[at] for at in output_buffers.places if at in dense}
+    made = interface.current().finish(replace(spec, codes=codes), wanted, wide, output_buffers)
+    block = output_buffers.block(made[at] for at in output_buffers.places)
     return block.including({region.index(at): tile for at, tile in kept.items()})

@@ -17,7 +17,7 @@ from dask_gemm_mp.backend.methods import NAN_CHECK, methods_in
 from dask_gemm_mp.backend.sums import Finish
 from dask_gemm_mp.matrix import block_tasks
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, handed_on, spans_of, transposed_view
-from dask_gemm_mp.matrix.tokens import fingerprint
+from dask_gemm_mp.matrix.tokens import token_of
 from dask_gemm_mp.product.check import Budget
 from dask_gemm_mp.product.choice.rules import has_named_map, is_exact
 from dask_gemm_mp.product.finish import finish
@@ -76,7 +76,7 @@ class _Builder:
         self.may_overflow = (problem.integer_bound or 0) > LARGEST_EXACT
         threads = workers.machine.threads
         chains = sum(threads if c.threaded else 1 for o in schedule.outputs for c in o.chains)
-        token, concurrent = fingerprint(schedule), max(1, min(workers.concurrent, chains))
+        token, concurrent = token_of(schedule), max(1, min(workers.concurrent, chains))
         self.layer = Layer(token, workers, product=True, concurrent=concurrent)
         self.rows, self.cols = spans_of(schedule.layout)
         self._span = functools.cache(lambda chunks, tiles: Span.of(chunks, [tiles])[0])
@@ -177,7 +177,7 @@ class _Builder:
         gates = map(self._gate, schedule.ring_gates.get((worker, panel.round), ()))
         arguments = source, int(panel.follows is not None), *gates
         key = layer.key("gemm_fetch", number)
-        return layer.add(key, worker, block_tasks.counted, *arguments, round=URGENT)
+        return layer.add(key, worker, block_tasks.count_transfers, *arguments, round=URGENT)
 
     def _panel(self, number: int, panel: Panel) -> TaskRef:
         matrix = self.operands[panel.side]
@@ -273,9 +273,11 @@ class _Builder:
         tolerance, budgets = schedule.choice.tolerance, schedule.budgets.get((block, index))
         kinds = {m.task_prefix for m in methods_in(chain.methods) if m is not NAN_CHECK}
         prefix = "gemm_mixed" if len(kinds) > 1 else next(iter(kinds), NAN_CHECK.task_prefix)
-        rivals, narrow = spec.codes if spec.per_entry else None, self.dtype == np.float32
-        if rivals is not None and on_diagonal:
-            rivals = rivals * ~np.eye(len(rivals), dtype=bool)  # Factors are not exactly symmetric.
+        dense_formats, narrow = spec.codes if spec.per_entry else None, self.dtype == np.float32
+        if dense_formats is not None and on_diagonal:
+            dense_formats = dense_formats * ~np.eye(
+                len(dense_formats), dtype=bool
+            )  # Factors are not exactly symmetric.
         total: Any = None
         for number, step in enumerate(chain.updates):
             steps, when = self._steps(step.inner), (chain.worker, step.round)
@@ -286,7 +288,9 @@ class _Builder:
                 budget = Budget(
                     budgets[number], tolerance.scales[:2], tolerance.log_cutoff, weights
                 )
-            work = Work(region, steps, methods, symmetric, budget, chain.threaded, rivals, narrow)
+            work = Work(
+                region, steps, methods, symmetric, budget, chain.threaded, dense_formats, narrow
+            )
             work = replace(work, may_overflow=self.may_overflow)
             head = last if number == len(chain.updates) - 1 else (update,)
             a = self._operand(A, step.a, region.rows, steps)

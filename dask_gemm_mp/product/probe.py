@@ -17,7 +17,7 @@ from dask_gemm_mp.backend import probes
 from dask_gemm_mp.matrix.blockwise import new_layer, per_tile, run, visit
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.materialize import held_operand, may_change, unchanged
-from dask_gemm_mp.matrix.tile_fingerprints import tile_marks
+from dask_gemm_mp.matrix.tile_fingerprints import fingerprint_tiles
 from dask_gemm_mp.product.choice.error_model import Probed, scale_for
 from dask_gemm_mp.product.operands import operands_of
 from dask_gemm_mp.product.problem import A, B, C, Problem
@@ -55,8 +55,8 @@ def probe(problem: Problem) -> tuple[Problem, Probed]:
     if fits_in_core(problem):
         read = {name: held_operand(x) for name, x in read.items()}
     known = [None if x is None else x.table.norms for x in operands]
-    probed, marks = _probe(problem, replaced(read), known)
-    for name, (x, found) in marks.items():
+    probed, fingerprints = _probe(problem, replaced(read), known)
+    for name, (x, found) in fingerprints.items():
         read[name] = unchanged(x, found, problem.tol or 0.0)
     if probed.scales != tuple(map(scale_for, probed.norms)):
         # The norms show that the probes have left float64's range, so they are taken again.
@@ -93,7 +93,7 @@ def _probe(
             name = "abc"[side]
             with_norms: Callable[[Block], Floats] | None = None
             if side in measured.values():
-                marked = partial(tile_marks, transposed=x.transposed)
+                marked = partial(fingerprint_tiles, transposed=x.transposed)
                 with_norms = marked if may_change(x) else probes.tile_norms
             right = b_rows if side == A else None
             is_gram = side == A and problem.is_gram
@@ -135,11 +135,11 @@ def _probe(
         values = np.atleast_3d(found_by_side[twin])[..., 0]
         return values if read[twin].transposed == read[side].transposed else values.T
 
-    marks = {read[s].name: (read[s], x) for s, x in found_by_side.items() if x.ndim == 3}
+    fingerprints = {read[s].name: (read[s], x) for s, x in found_by_side.items() if x.ndim == 3}
     product, squares = np.hsplit(rows(A), [probes.COUNT])
     diagonal = squares[:, 0] if squares.size else None
     all_norms = norms(A), norms(B), norms(C)
-    return Probed(product, rows(C), scales, all_norms, diagonal=diagonal), marks
+    return Probed(product, rows(C), scales, all_norms, diagonal=diagonal), fingerprints
 
 
 def _repeats_b(read: Mapping[int, LazyMatrix], scales: Sequence[int]) -> bool:

@@ -18,7 +18,7 @@ from dask_gemm_mp.backend.sums import Finish, Sums
 from dask_gemm_mp.product.check import Budget, Check
 from dask_gemm_mp.product.finish import finish, partial_sum
 from dask_gemm_mp.tile import Block, LowRankTile, Region, Span, parallel
-from dask_gemm_mp.tile.block import Homes
+from dask_gemm_mp.tile.block import OutputBuffers
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.formats import FLOAT32, ZERO, Codes
 from dask_gemm_mp.tile.memory import keeping_buffers
@@ -44,7 +44,7 @@ class Work:
     #: Whether it uses all threads of its worker, or one.
     threaded: bool = False
     #: If sums may be compressed, the format whose bytes each must beat, or ZERO if it stays dense.
-    rivals: Codes | None = None
+    dense_formats: Codes | None = None
     #: Whether the result is float32, so that no direction of a compressed sum may be wider.
     narrow: bool = False
     #: Whether it sums integers that might pass 2⁵³, which is then an error.
@@ -120,7 +120,7 @@ def _dense_tiles(work: Work, *addends: Block | None) -> Mask:
     """The tiles that are expected to be dense, and so get homes."""
     runs = FORMAT_OF[work.methods] != ZERO.code
     dense = np.zeros(work.region.numblocks, bool) | (runs & (work.methods != FACTORS.code)).any(1)
-    dense |= runs.any(1) & (work.rivals is None or work.rivals == ZERO.code)
+    dense |= runs.any(1) & (work.dense_formats is None or work.dense_formats == ZERO.code)
     for block in filter(None, addends):
         dense |= block.dense_codes != ZERO.code
     return dense  # type: ignore[no-any-return]
@@ -133,16 +133,16 @@ def _products(
 
     The sums are for a block in the formats `codes`.
     """
-    homes, budget = Homes(work.region, codes), work.budget
+    output_buffers, budget = OutputBuffers(work.region, codes), work.budget
     exact, checked = (
-        interface.current().new_sums(homes, name, work.symmetric)
+        interface.current().new_sums(output_buffers, name, work.symmetric)
         for name in ("sums", "checked sums")
     )
     check = Check(budget, work.region) if budget and IS_CHECKED[work.methods].any() else None
     residual = earlier.residual if earlier else None
-    if check and work.rivals is not None:
+    if check and work.dense_formats is not None:
         carried = earlier.factored if earlier else {}
-        checked.keep_compressed(work.rivals * (codes == ZERO.code), work.narrow, carried)
+        checked.keep_compressed(work.dense_formats * (codes == ZERO.code), work.narrow, carried)
         if earlier and carried:
             earlier = Block(
                 work.region, {k: t for k, t in earlier.tiles.items() if k not in carried}

@@ -17,7 +17,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.array.labels import UNLABELLED, Labels
-from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
 from dask_gemm_mp.matrix import sketch
 from dask_gemm_mp.matrix.storage_error import Meant, Probes
 from dask_gemm_mp.storage import fs
@@ -27,6 +26,7 @@ from dask_gemm_mp.storage.permissions import Permissions
 from dask_gemm_mp.tile import maps
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.factored import FACTOR_FORMATS
 from dask_gemm_mp.tile.formats import FORMATS, NAMES, WIDER, Codes, Format
 from dask_gemm_mp.tile.table import TileTable, factor_bytes
 

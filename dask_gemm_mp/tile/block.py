@@ -129,7 +129,7 @@ class Region:
         return grid.take(self.rows.tiles, 0).take(self.cols.tiles, 1)
 
 
-class Homes:
+class OutputBuffers:
     """The memory of a block that is being made: a home for each tile.
 
     Products that have a tile's format are summed in its home, and so never copied.
@@ -188,18 +188,20 @@ class Block:
         A CPU converts each tile before the next is made, and a GPU converts all at once. Each of
         the task's threads works inside the context ``around()``.
         """
-        homes, on_cpu = Homes(region, codes, zero=False), library() is np
+        output_buffers, on_cpu = OutputBuffers(region, codes, zero=False), library() is np
 
         def fill(positions: list[Index]) -> list[Tile]:
             with around():
                 jobs = (
-                    (make(at, region.index(at)), FORMATS[codes[at]], homes.places[at])
+                    (make(at, region.index(at)), FORMATS[codes[at]], output_buffers.places[at])
                     for at in positions
                 )
                 return list(itertools.starmap(convert, jobs)) if on_cpu else convert_all(list(jobs))
 
-        parts = parallel.each(fill, parallel.batches(list(homes.places)), math.prod(region.shape))
-        return homes.block(itertools.chain.from_iterable(parts))
+        parts = parallel.each(
+            fill, parallel.batches(list(output_buffers.places)), math.prod(region.shape)
+        )
+        return output_buffers.block(itertools.chain.from_iterable(parts))
 
     @classmethod
     def collect(cls, region: Region, tiles: Mapping[Index, AnyTile]) -> Block:

@@ -21,9 +21,9 @@ from numba.core import event
 from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
-from dask_gemm_mp.lowrank.tile import LIFTS
 from dask_gemm_mp.tile import compiling
 from dask_gemm_mp.tile.devices import Array, Floats
+from dask_gemm_mp.tile.factored import LIFTS
 from dask_gemm_mp.tile.formats import E4M3, FLOAT16, Format
 
 #: How to move a narrow format into float32's fields: the shift that lines up the significands, and

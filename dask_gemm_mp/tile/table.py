@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS
+from dask_gemm_mp.tile.factored import FACTOR_FORMATS
 from dask_gemm_mp.tile.formats import ZERO, Codes
 from dask_gemm_mp.tile.maps import Chunks, tile_bytes
 

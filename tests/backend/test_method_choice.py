@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_gemm_mp.backend.method import Facts
-from dask_gemm_mp.backend.method_choice import choose, squared_error, with_claims
+from dask_gemm_mp.backend.method_choice import choose, squared_error, with_required_methods
 from dask_gemm_mp.backend.methods import FACTORS, METHODS, SKIP, in_format
 from dask_gemm_mp.tile.formats import FLOAT16, FLOAT32, FLOAT64
 
@@ -41,5 +41,5 @@ def test_a_format_that_is_no_faster_is_never_chosen():
 def test_factors_claim_the_products_that_run():
     ranks = np.array([[3], [-1], [3]]), np.array([[-1]])
     facts = facts_of(np.array([1, 1, 1e-20]).reshape(3, 1, 1), ranks)
-    methods = with_claims(facts, choose(facts, RATES, 1e-12))
+    methods = with_required_methods(facts, choose(facts, RATES, 1e-12))
     assert [METHODS[code] for code in methods.ravel()] == [FACTORS, in_format(FLOAT64), SKIP]

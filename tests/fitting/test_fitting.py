@@ -10,9 +10,10 @@ import dask_gemm_mp as mp
 from dask_gemm_mp.backend.probes import storage_errors
 from dask_gemm_mp.fitting import driver as fitting
 from dask_gemm_mp.fitting import product_operands
-from dask_gemm_mp.lowrank.tile import FACTOR_FORMATS, LIFTS, decode, encoded
+from dask_gemm_mp.lowrank.tile import decode, encoded
 from dask_gemm_mp.matrix.loading import is_symmetric
 from dask_gemm_mp.tile import Block, bits
+from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
 from dask_gemm_mp.tile.table import TileTable
 from support import error, normal

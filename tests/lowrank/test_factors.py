@@ -57,7 +57,7 @@ def test_an_exact_rank_is_found_and_trailing_directions_are_narrow():
 def test_each_tile_is_compressed_once(monkeypatch):
     calls, compress = Counter(), survey_tasks.compress
     monkeypatch.setattr(
-        survey, "compress", lambda x, *a: (calls.update([x.tobytes()]), compress(x, *a))[1]
+        survey_tasks, "compress", lambda x, *a: (calls.update([x.tobytes()]), compress(x, *a))[1]
     )
     k = mp.asarray(K1 * np.linspace(1, 2, N), TILE, tol=1e-6)
     for result in (k, k.T @ k, mp.gemm(k, k, tol=1e-5)):
@@ -124,7 +124,7 @@ def test_products_meet_tol(pair, tol, grid):
 
 def test_looser_tolerances_drop_and_narrow_more_directions(pair, monkeypatch):
     # A plan counts the flops of a dense result.
-    monkeypatch.setattr("dask_gemm_mp.product.choice.result.LEAST_SIDE", N)
+    monkeypatch.setattr("dask_gemm_mp.product.choice.result.LEAST_FACTORED_SIDE", N)
     flops = []
     for tol in (1e-12, 1e-6, 1e-3):
         with mp.profile() as profile:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dask_gemm_mp.backend.machine import Machine
 from dask_gemm_mp.backend.methods import FORMAT_OF, IN_FORMAT, METHODS, NAN_CHECK, SKIP
 from dask_gemm_mp.matrix.description import Matrix
-from dask_gemm_mp.matrix.tokens import fingerprint
+from dask_gemm_mp.matrix.tokens import token_of
 from dask_gemm_mp.product.choice.rules import choose_by_rules
 from dask_gemm_mp.product.problem import A, B, Problem
 from dask_gemm_mp.product.schedule import cost
@@ -113,9 +113,9 @@ def test_the_token_follows_every_field_of_the_problem():
     }  # fmt: skip
     assert changes.keys() == {field.name for field in dataclasses.fields(Problem)}
     variants = [problem, *(dataclasses.replace(problem, **{k: v}) for k, v in changes.items())]
-    assert len({fingerprint(schedule_of(p)) for p in variants}) == len(variants)
+    assert len({token_of(schedule_of(p)) for p in variants}) == len(variants)
     again = problem_of((4, 4, 4), 512, (2, 2))
-    assert fingerprint(schedule_of(again)) == fingerprint(schedule_of(problem))
+    assert token_of(schedule_of(again)) == token_of(schedule_of(problem))
 
 
 def test_a_schedule_is_frozen():

@@ -21,7 +21,7 @@ from dask_gemm_mp.backend.cpu.sums import HostSums
 from dask_gemm_mp.backend.packing import Operand
 from dask_gemm_mp.backend.sums import Sums, product_scale
 from dask_gemm_mp.tile import Region, Span, parallel
-from dask_gemm_mp.tile.block import Homes
+from dask_gemm_mp.tile.block import OutputBuffers
 from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import Format
 
@@ -57,20 +57,20 @@ def multiply(
     assert isinstance(b, Packed)
     assert isinstance(sums, HostSums)
     fmt, exponent, alpha = product_scale(a.format, exponents)
-    region, homes, tiles = sums.region, sums.homes, mask.any(1)
+    region, output_buffers, tiles = sums.region, sums.output_buffers, mask.any(1)
     home = tiles & sums.can_be_home(fmt, exponent)
     halved = sums.symmetric and exponents[0] == exponents[1] and (mask | mask.T).all()
-    if halved and (homes.packed is None or (home != tiles).any()):
+    if halved and (output_buffers.packed is None or (home != tiles).any()):
         home[:] = False
     sums.take_homes(home)
     spare = sums.spare(fmt, exponent, away) if (away := tiles & ~home).any() else None
     if halved:
-        _run_symmetric(a.whole(), homes.packed if spare is None else spare, a.format)
+        _run_symmetric(a.whole(), output_buffers.packed if spare is None else spare, a.format)
         return
     boxes, calls = [], []
-    for own, whole in (home, homes.packed), (away, spare):
+    for own, whole in (home, output_buffers.packed), (away, spare):
         if own.any():
-            down = _continuing(homes) if whole is None else None
+            down = _continuing(output_buffers) if whole is None else None
             boxes += [(box, whole) for box in cover(mask & own[:, None, :], down)]
     xs, ys = a.views([box[:4] for box, _ in boxes]), b.views([box[2:] for box, _ in boxes])
     for ((i0, i1, _, _, j0, j1), whole), x, y in zip(boxes, xs, ys, strict=True):
@@ -78,7 +78,7 @@ def multiply(
         if whole is not None:
             out = whole[rows, cols]
         else:
-            out = homes.places[i0, j0]
+            out = output_buffers.places[i0, j0]
             out = out if i1 - i0 == 1 else as_strided(out, (len(x), y.shape[1]))
         calls.append(Call(x, y, out, rows.start, cols.start))
     log_most = a.log_cutoff + _LOG_UNCHECKED - sum(exponents)
@@ -96,14 +96,14 @@ def _trimmed(calls: list[Call], most: float, fmt: Format) -> list[Call]:
             Call(x[i, k], y[k, j], out[i, j], row + i.start, col + j.start) for i, k, j in parts
         ]
 
-    hollow = [n for n, call in enumerate(calls) if envelope.looks_hollow(call.x, call.y)]
+    hollow = [n for n, call in enumerate(calls) if envelope.has_zero_corner(call.x, call.y)]
     found = dict(zip(hollow, parallel.each(lambda n: trim(calls[n]), hollow), strict=True))
     return [part for n, call in enumerate(calls) for part in found.get(n, [call])]
 
 
-def _continuing(homes: Homes) -> Mask:
+def _continuing(output_buffers: OutputBuffers) -> Mask:
     """The homes in a slab that the home below them continues, without any padding between."""
-    sizes = np.outer(homes.region.rows.sizes, homes.region.cols.sizes)
+    sizes = np.outer(output_buffers.region.rows.sizes, output_buffers.region.cols.sizes)
     return (sizes > 0) & (sizes % 2 == 0)  # type: ignore[no-any-return]
 
 

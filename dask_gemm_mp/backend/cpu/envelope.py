@@ -22,7 +22,7 @@ _COPY_ROWS = 32
 _CORNER, _FAINT = 32, 2.0**-50
 
 
-def looks_hollow(x: Array, y: Array) -> bool:
+def has_zero_corner(x: Array, y: Array) -> bool:
     """Whether `parts` is worth its pass over `x` and `y`. Of full ones this reads 8 entries."""
     return min(*x.shape, y.shape[1]) >= _LEAST_SIDE and any(map(_has_empty_corner, (x, y)))
 

@@ -10,7 +10,7 @@ import numpy as np
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.sums import Finish, Sums, Term, sum_format
 from dask_gemm_mp.tile import Tile, parallel, scaling
-from dask_gemm_mp.tile.block import Homes, Index
+from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.dense import scale_into
 from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Format
@@ -20,20 +20,22 @@ from dask_gemm_mp.tile.memory import scratch, temporary
 class HostSums(Sums):
     """Sums in their tiles' homes where they can be, and else in spare arrays."""
 
-    def __init__(self, homes: Homes, name: str, symmetric: bool) -> None:
-        super().__init__(homes, name, symmetric)
+    def __init__(self, output_buffers: OutputBuffers, name: str, symmetric: bool) -> None:
+        super().__init__(output_buffers, name, symmetric)
         self._at_home = np.zeros(self.region.numblocks, bool)
         #: For each format and exponent, a spare array and which of its tiles are in use.
         self._spares: dict[tuple[Format, int], tuple[Array, Mask]] = {}
 
     def can_be_home(self, fmt: Format, exponent: int) -> Mask:
         """The tiles whose homes can take sums of this kind."""
-        own: Mask = (self.homes.codes == fmt.code) & (self.homes.free | self._at_home)
+        own: Mask = (self.output_buffers.codes == fmt.code) & (
+            self.output_buffers.free | self._at_home
+        )
         return own & (not exponent)
 
     def take_homes(self, tiles: Mask) -> None:
         self._at_home |= tiles
-        self.homes.free &= ~tiles
+        self.output_buffers.free &= ~tiles
 
     def spare(self, fmt: Format, exponent: int, tiles: Mask) -> Array:
         """The spare array of this kind. Of its tiles, only new ones among `tiles` are zeroed."""
@@ -55,12 +57,14 @@ class HostSums(Sums):
         self.take_homes(home := tiles & self.can_be_home(fmt, exponent))
         spare: Array = self.spare(fmt, exponent, away) if (away := tiles & ~home).any() else None
         return {
-            (r, c): self.homes.places[r, c] if home[r, c] else spare[self.region.packed((r, c))]
+            (r, c): self.output_buffers.places[r, c]
+            if home[r, c]
+            else spare[self.region.packed((r, c))]
             for r, c in np.argwhere(tiles).tolist()
         }
 
     def terms(self, at: Index) -> list[Tile]:
-        found = [Tile.of(self.homes.places[at])] if self._at_home[at] else []
+        found = [Tile.of(self.output_buffers.places[at])] if self._at_home[at] else []
         return found + [
             Tile(array[self.region.packed(at)], *kind)
             for kind, (array, used) in self._spares.items()
@@ -69,20 +73,20 @@ class HostSums(Sums):
 
     def forget_dense(self, rows: Mask) -> None:
         for r, c in np.argwhere(left := self._at_home & rows[:, None]).tolist():
-            self.homes.places[r, c][...] = 0
+            self.output_buffers.places[r, c][...] = 0
         self._at_home &= ~left
-        self.homes.free |= left
+        self.output_buffers.free |= left
         for _, used in self._spares.values():
             used[rows] = False
 
 
 def finish(
-    spec: Finish, terms: Mapping[Index, Sequence[Term]], wide: Mask, homes: Homes
+    spec: Finish, terms: Mapping[Index, Sequence[Term]], wide: Mask, output_buffers: OutputBuffers
 ) -> dict[Index, Tile]:
     """See `Backend.finish`."""
 
     def made(at: Index) -> Tile:
-        own, home, fmt = terms[at], homes.places[at], FORMATS[spec.codes[at]]
+        own, home, fmt = terms[at], output_buffers.places[at], FORMATS[spec.codes[at]]
         if not own:
             return Tile(home, fmt)
         total = own[0][1]
@@ -105,7 +109,9 @@ def finish(
             for at in positions:
                 tiles[at] = tile = made(at)
                 if spec.symmetric and at[0] < at[1]:
-                    tiles[at[::-1]] = scaling.convert(tile.T, tile.format, homes.places[at[::-1]])
+                    tiles[at[::-1]] = scaling.convert(
+                        tile.T, tile.format, output_buffers.places[at[::-1]]
+                    )
         return tiles
 
     parts = parallel.each(make_all, parallel.batches(list(terms)), math.prod(spec.region.shape))

@@ -11,7 +11,7 @@ from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.cpu.sums import HostSums
 from dask_gemm_mp.backend.sums import Finish, Term, sum_format
 from dask_gemm_mp.tile import Tile, gpu, scaling
-from dask_gemm_mp.tile.block import Homes, Index
+from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Array, Mask, library
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Format
 from dask_gemm_mp.tile.memory import allocate, is_aligned
@@ -26,8 +26,8 @@ class DeviceSums(HostSums):
     @cached_property
     def _aligned(self) -> Mask:
         flags = np.zeros(self.region.numblocks, bool)
-        for at, home in self.homes.places.items():
-            flags[at] = self.homes.packed is not None or is_aligned(home)
+        for at, home in self.output_buffers.places.items():
+            flags[at] = self.output_buffers.packed is not None or is_aligned(home)
         return flags
 
     def spare(self, fmt: Format, exponent: int, tiles: Mask) -> Array:
@@ -40,26 +40,26 @@ class DeviceSums(HostSums):
 
     def matrix(self, fmt: Format, exponent: int, tiles: Mask) -> Array:
         """An array with all tile positions, in which to add sums of this kind to `tiles`."""
-        if self.homes.packed is None or (tiles & ~self.can_be_home(fmt, exponent)).any():
+        if self.output_buffers.packed is None or (tiles & ~self.can_be_home(fmt, exponent)).any():
             return self.spare(fmt, exponent, tiles)
         self.take_homes(tiles)
-        return self.homes.packed
+        return self.output_buffers.packed
 
     def forget_dense(self, rows: Mask) -> None:
         stale = [t for at, _ in self.region if rows[at[0]] for t in self.terms(at)]
         gpu.write([gpu.Target(tile.data, tile.format, []) for tile in stale])
-        self.homes.free |= self._at_home & rows[:, None]
+        self.output_buffers.free |= self._at_home & rows[:, None]
         for used in (self._at_home, *(used for _, used in self._spares.values())):
             used[rows] = False
 
 
 def finish(
-    spec: Finish, terms: Mapping[Index, Sequence[Term]], wide: Mask, homes: Homes
+    spec: Finish, terms: Mapping[Index, Sequence[Term]], wide: Mask, output_buffers: OutputBuffers
 ) -> dict[Index, Tile]:
     """See `Backend.finish`. One launch adds, two narrow what is not at home, and one transposes."""
     tiles, targets = {}, []
     for at, own in terms.items():
-        home, fmt = homes.places[at], FORMATS[spec.codes[at]]
+        home, fmt = output_buffers.places[at], FORMATS[spec.codes[at]]
         mirrored = spec.symmetric and at[0] == at[1]
         if not own:
             tiles[at] = Tile(home, fmt)
@@ -75,12 +75,17 @@ def finish(
         tiles[at] = Tile(out, kind, exponent)
 
     def bring_home(sources: dict[Index, Tile]) -> None:
-        jobs = [(tile, FORMATS[spec.codes[at]], homes.places[at]) for at, tile in sources.items()]
+        jobs = [
+            (tile, FORMATS[spec.codes[at]], output_buffers.places[at])
+            for at, tile in sources.items()
+        ]
         tiles.update(zip(sources, scaling.convert_all(jobs), strict=True))
 
     with meter.timed("convert", "result"):
         gpu.write(targets)
-        bring_home({at: tile for at, tile in tiles.items() if tile.data is not homes.places[at]})
+        bring_home(
+            {at: tile for at, tile in tiles.items() if tile.data is not output_buffers.places[at]}
+        )
         bring_home({(c, r): tile.T for (r, c), tile in tiles.items() if spec.symmetric and r < c})
     return tiles
 

@@ -42,7 +42,7 @@ _PEAK = 32
 class FixedPoint(Method):
     """Each entry keeps a sign and ``8·slices - 1`` bits below the scale of its row or column."""
 
-    format, runs_alone = FLOAT64, True
+    format, all_or_nothing = FLOAT64, True
     note = "some float64 products run in cuBLAS's fixed-point arithmetic"
 
     def __init__(self, slices: int) -> None:

@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from dask_gemm_mp.backend.methods import SKIP
-from dask_gemm_mp.lowrank.range_finder import LEAST_SIDE
 from dask_gemm_mp.product.choice.budget import NORM_MARGIN
 from dask_gemm_mp.product.choice.error_model import ErrorModel
 from dask_gemm_mp.product.choice.gram import Weights
 from dask_gemm_mp.product.choice.knapsack import cheapest
 from dask_gemm_mp.product.problem import Problem
+from dask_gemm_mp.tile.factored import LEAST_FACTORED_SIDE
 from dask_gemm_mp.tile.formats import (
     FLOAT32,
     FLOAT64,
@@ -102,5 +102,5 @@ def compressible_entries(model: ErrorModel, result: Codes) -> float:
     logs = np.array([0, math.log2(abs(problem.alpha) or 1)]) - model.log_exact
     if abs(logs).max() > _LOG_NORM_LIMITS[problem.dtype.name]:
         return 0.0
-    large = min(sizes[0].max(), sizes[2].max()) >= LEAST_SIDE
+    large = min(sizes[0].max(), sizes[2].max()) >= LEAST_FACTORED_SIDE
     return float(model.facts.areas[result != ZERO.code].sum()) if large else 0.0

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dask_gemm_mp.backend.method_choice import with_claims
+from dask_gemm_mp.backend.method_choice import with_required_methods
 from dask_gemm_mp.backend.methods import SKIP
 from dask_gemm_mp.product.choice.rules import without_unreached_tiles
 from dask_gemm_mp.product.problem import A, Choice, Problem
@@ -23,7 +23,7 @@ from dask_gemm_mp.tile.placement import BlockId, Ints
 
 def make_schedule(problem: Problem, choice: Choice) -> Schedule:
     """Decide which worker runs each tile product in which round, and what travels for it."""
-    choice = replace(choice, methods=with_claims(problem.facts, choice.methods))
+    choice = replace(choice, methods=with_required_methods(problem.facts, choice.methods))
     choice = without_unreached_tiles(problem, choice)
     problem, layout = lay_out(problem, choice)
     strategy = decide(problem, choice, layout)

@@ -86,9 +86,9 @@ def lay_out(problem: Problem, choice: Choice) -> tuple[Problem, Layout]:
         return problem, even
     a, b, c = problem.operands
     return problem.with_operands(
-        a.dealt(Layout(even.rows, a.layout.cols, grid)) if a.layout.grid == grid else a,
-        b.dealt(Layout(b.layout.rows, even.cols, grid)) if b.layout.grid == grid else b,
-        c and c.dealt(even),
+        a.remake_in(Layout(even.rows, a.layout.cols, grid)) if a.layout.grid == grid else a,
+        b.remake_in(Layout(b.layout.rows, even.cols, grid)) if b.layout.grid == grid else b,
+        c and c.remake_in(even),
     ), even
 
 

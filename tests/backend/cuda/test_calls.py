@@ -10,7 +10,7 @@ import pytest
 import dask_gemm_mp as mp
 from dask_gemm_mp.backend import cpu, cuda
 from dask_gemm_mp.backend.methods.dense import multiply
-from dask_gemm_mp.backend.sums import Finish, Homes
+from dask_gemm_mp.backend.sums import Finish, OutputBuffers
 from dask_gemm_mp.product.finish import finish, partial_sum
 from dask_gemm_mp.tile import Block, Region, devices
 from dask_gemm_mp.tile.formats import FLOAT16, FLOAT32, FLOAT64, STORED
@@ -90,23 +90,23 @@ ROWS, INNER, COLS = span(8, 8, 8, 1), span(16, 8, 8, 8, 3), span(8, 8, 8, 8, 5)
 
 @pytest.mark.usefixtures("_on_gpu")
 @pytest.mark.parametrize("fmt", [FLOAT64, FLOAT32, FLOAT16], ids=repr)
-@pytest.mark.parametrize("homes", [[FLOAT64], [FLOAT32], [FLOAT64, FLOAT32, FLOAT32]], ids=repr)
+@pytest.mark.parametrize("formats", [[FLOAT64], [FLOAT32], [FLOAT64, FLOAT32, FLOAT32]], ids=repr)
 @pytest.mark.parametrize("varies", [(4, 5, 5), (4, 1, 5), (1, 5, 1)], ids=str)
 @pytest.mark.parametrize("way", ["own", "transposed", "hook"])
-def test_scattered_products_of_ragged_tiles(fmt, homes, varies, way):
+def test_scattered_products_of_ragged_tiles(fmt, formats, varies, way):
     # Small integers, so that the answer is exact in every format.
     x, y = np.rint(2 * normal(25, 43)), np.rint(2 * normal(43, 37, seed=1))
     a, b = block_of(x, ROWS, INNER, STORED[:4]), block_of(y, INNER, COLS, [FLOAT32])
     if way == "transposed":
         a, b = (Block.collect(block.T.region, block.T.tiles).T for block in (a, b))
     mask = np.broadcast_to(np.random.default_rng(2).random(varies) < 0.6, (4, 5, 5))
-    codes, hooked = np.resize(np.uint8([f.code for f in homes]), (4, 5)), []
+    codes, hooked = np.resize(np.uint8([f.code for f in formats]), (4, 5)), []
 
     def hook(left, right, *rest):
         hooked.append(left.shape[0] * right.size)
         cuda.gemm(left, right, *rest)
 
-    sums = cuda.new_sums(Homes(Region(ROWS, COLS), codes), "sums", False)
+    sums = cuda.new_sums(OutputBuffers(Region(ROWS, COLS), codes), "sums", False)
     for _ in range(2):
         multiply((a, b, mask), fmt, sums, hook if way == "hook" else None)
     entries = mask.repeat(ROWS.sizes, 0).repeat(INNER.sizes, 1).repeat(COLS.sizes, 2)

@@ -3,7 +3,7 @@
 Each thread has a current device and stream. An array refuses work from another device, and from
 another stream until the one that made it has been waited for. Memory is counted, and runs out.
 
-It has only what this project calls. tests/kernels/cuda holds each name and signature against
+It has only what this project calls. tests/backend/cuda holds each name and signature against
 the real package, so what runs here uses nothing that CuPy lacks.
 
 A module of this package that has a function ``extend(cupy, gpu)`` adds its own part to the
