@@ -12,7 +12,7 @@ from typing import Any
 
 import dask
 
-from dask_gemm_mp.runtime import auth_comm, mpi_comm, secret
+from dask_gemm_mp.transport import auth_comm, mpi_comm, secret
 
 #: These check their peers, or have none outside the process.
 _CLOSED_PROTOCOLS = (auth_comm.SCHEME, mpi_comm.SCHEME, "tls", "wss", "inproc")

@@ -38,7 +38,7 @@ class ClusterOptions:
 
     def check(self) -> None:
         """Raise ValueError now for what Dask would report later, wrapped in other errors."""
-        from dask_gemm_mp.runtime import launchers
+        from dask_gemm_mp.launch import dask_internals
 
         for name in ("n_workers", "threads_per_worker"):
             n = getattr(self, name)
@@ -48,7 +48,7 @@ class ClusterOptions:
         if self.device not in ("cpu", "gpu", "auto"):
             raise ValueError(f"device must be 'cpu', 'gpu' or 'auto', not {self.device!r}")
         if self.interface is not None:
-            launchers.check_interface(self.interface)
+            dask_internals.check_interface(self.interface)
         self.http_address(default_port=0)
         if self.extra.get("asynchronous"):
             raise ValueError("asynchronous=True is not supported; use distributed.LocalCluster")
@@ -94,10 +94,10 @@ def cause_of(error: BaseException) -> str:
 
 def check_memory_limit(value: str | float | None) -> None:
     """Raise ValueError unless a worker can run within this limit."""
-    from dask_gemm_mp.runtime import launchers
+    from dask_gemm_mp.launch import dask_internals
 
     try:
-        limit = launchers.memory_limit_in_bytes(value)
+        limit = dask_internals.memory_limit_in_bytes(value)
     except (TypeError, ValueError, OverflowError):
         limit = -1
     if 0 < limit < parse_bytes(LEAST_MEMORY):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from dask_gemm_mp.launch import gpu_probe, transport
+from dask_gemm_mp.launch import gpu_probe, mpi_transport
 from dask_gemm_mp.tile import devices
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ def take_gpu(job: Job, node: Node, device: str, seen: Mapping[int, Gpus]) -> int
     bus_id = dealt[job.rank]
     devices.assign_gpu(own.bus_ids.index(bus_id))
     if job.link is not None:
-        job.link.gpu_aware = transport.is_gpu_aware(job.mpi, own.amd)
+        job.link.gpu_aware = mpi_transport.is_gpu_aware(job.mpi, own.amd)
     return own.memory // list(dealt.values()).count(bus_id)
 
 

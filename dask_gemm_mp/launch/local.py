@@ -25,11 +25,12 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Nanny, Worker
 from threadpoolctl import threadpool_limits
 
+from dask_gemm_mp.launch import dask_internals
 from dask_gemm_mp.launch.access import choose_protocol
 from dask_gemm_mp.launch.cluster import HTTP_GUARD, LOOPBACK, ClusterOptions, add_preload, cause_of
 from dask_gemm_mp.launch.gpus import INSTALL_HINT, Gpus, find_gpus
 from dask_gemm_mp.launch.preload import ONE_ARENA, ONE_BLAS_THREAD, limit_task_threads
-from dask_gemm_mp.runtime import launchers, secret
+from dask_gemm_mp.transport import secret
 
 DASHBOARD_PORT = 8787
 
@@ -144,7 +145,7 @@ def _check_gpus(gpus: Gpus, n_workers: int | None) -> None:
 def _running(create: Callable[[], LocalCluster]) -> Iterator[Client]:
     """Create a cluster, yield its client once all workers are connected, and close both."""
     # A Nanny exports variables in our process whenever it restarts or adds a worker.
-    with _environment_restored(launchers.nanny_variables()):
+    with _environment_restored(dask_internals.nanny_variables()):
         cluster = _start(create)
         try:
             with Client(cluster) as client:
@@ -152,7 +153,7 @@ def _running(create: Callable[[], LocalCluster]) -> Iterator[Client]:
                 yield client
         except BaseException:
             with _quiet():
-                launchers.abandon_tasks(cluster)
+                dask_internals.abandon_tasks(cluster)
             raise
         finally:
             with _quiet():

@@ -17,12 +17,12 @@ from dask.utils import parse_timedelta
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
-from dask_gemm_mp.launch import transport
+from dask_gemm_mp.launch import dask_internals, mpi_transport
 from dask_gemm_mp.launch.access import choose_protocol
 from dask_gemm_mp.launch.cluster import HTTP_GUARD, LOOPBACK, ClusterOptions, add_preload
 from dask_gemm_mp.launch.gpus import Gpus, gather_gpus, take_gpu
 from dask_gemm_mp.launch.ranks import FIRST_WORKER_RANK, SCHEDULER_RANK, Job, Node
-from dask_gemm_mp.runtime import launchers, secret
+from dask_gemm_mp.transport import secret
 
 # Generous, because hundreds of ranks import Python packages from one file system.
 START_TIMEOUT = "300s"
@@ -46,7 +46,7 @@ def mpi_cluster(options: ClusterOptions) -> Iterator[Client]:
         # dask-mpi passes no such keyword to its scheduler.
         "distributed.scheduler.preload": add_preload("scheduler", {}, HTTP_GUARD),
     }
-    with dask.config.set(settings), launchers.logging_at(log_level):
+    with dask.config.set(settings), dask_internals.logging_at(log_level):
         arguments = _prepare_together(job, options, timeout)
         if job.rank != job.client_rank:
             _serve(job, arguments)
@@ -69,7 +69,7 @@ def _prepare_together(job: Job, options: ClusterOptions, timeout: float) -> dict
     arguments: dict[str, Any] = {}
     error = None
     with job.aborting_on_error("join the job"), job.deadline(timeout, "the other ranks"):
-        node, protocols = job.node(), transport.choose_protocols(job, options.extra)
+        node, protocols = job.node(), mpi_transport.choose_protocols(job, options.extra)
         gpus = gather_gpus(job, node, options.device)
         try:
             arguments = _prepare(job, node, options, gpus, *protocols)

@@ -17,9 +17,10 @@ from distributed import Status, Worker
 from threadpoolctl import threadpool_limits
 
 from dask_gemm_mp.launch import http_guard
-from dask_gemm_mp.runtime import auth_comm, gauges
+from dask_gemm_mp.runtime import gauges
 from dask_gemm_mp.tile.devices import use_own_gpu
 from dask_gemm_mp.tile.parallel import limit_this_thread
+from dask_gemm_mp.transport import auth_comm
 
 # A worker listens before it calls `dask_setup`.
 auth_comm.register()

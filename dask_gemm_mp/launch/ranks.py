@@ -21,7 +21,7 @@ from typing import NoReturn
 
 from dask_gemm_mp.backend.threads import cores
 from dask_gemm_mp.launch.cluster import cause_of
-from dask_gemm_mp.runtime.mpi_link import Link
+from dask_gemm_mp.transport.mpi_link import Link
 
 SCHEDULER_RANK = 0
 CLIENT_RANK = 1

@@ -25,7 +25,7 @@ from distributed.protocol.serialize import ToPickle
 import dask_gemm_mp as mp
 from dask_gemm_mp.cli import main
 from dask_gemm_mp.launch import access, http_guard
-from dask_gemm_mp.runtime import auth_comm, secret
+from dask_gemm_mp.transport import auth_comm, secret
 
 ROLES = ("scheduler", "worker", "nanny")
 NOBODY = 65534

@@ -12,8 +12,8 @@ import pytest
 
 from dask_gemm_mp.cli import connect
 from dask_gemm_mp.cli.flags import take_cluster
-from dask_gemm_mp.launch import transport
-from dask_gemm_mp.runtime import mpi_comm
+from dask_gemm_mp.launch import mpi_transport
+from dask_gemm_mp.transport import mpi_comm
 from support.mpi import LIBRARIES, run_mpi
 
 TESTS = Path(__file__).parents[1]
@@ -76,7 +76,7 @@ def test_when_else_tiles_stay_off_mpi(caplog, extra, settings, on_main_thread, p
     comm = SimpleNamespace(allgather=lambda own: [own] * 3)
     job = SimpleNamespace(mpi=mpi, comm=comm, rank=1, client_rank=1)
     with dask.config.set(settings):
-        assert transport.choose_protocols(job, extra) == (protocol, protocol)
+        assert mpi_transport.choose_protocols(job, extra) == (protocol, protocol)
     assert [reason in message for message in caplog.messages] == [True] * bool(reason)
 
 
@@ -93,12 +93,12 @@ def test_when_else_tiles_stay_off_mpi(caplog, extra, settings, on_main_thread, p
 )
 def test_which_mpi_gets_device_memory(monkeypatch, setting, cray, amd, expected):
     for_amd = SimpleNamespace(MPIX_Query_rocm_support=lambda: 1, MPIX_Query_cuda_support=lambda: 0)
-    monkeypatch.setattr(transport, "ctypes", SimpleNamespace(CDLL=lambda _: for_amd))
-    monkeypatch.delenv(transport.CRAY_GPU_SUPPORT, raising=False)
+    monkeypatch.setattr(mpi_transport, "ctypes", SimpleNamespace(CDLL=lambda _: for_amd))
+    monkeypatch.delenv(mpi_transport.CRAY_GPU_SUPPORT, raising=False)
     if cray:
-        monkeypatch.setenv(transport.CRAY_GPU_SUPPORT, cray)
+        monkeypatch.setenv(mpi_transport.CRAY_GPU_SUPPORT, cray)
     with dask.config.set({"gemm-mp.gpu-aware-mpi": setting}):
-        assert transport.is_gpu_aware(library_named("MPICH Version: 4.3.0"), amd) is expected
+        assert mpi_transport.is_gpu_aware(library_named("MPICH Version: 4.3.0"), amd) is expected
 
 
 def library_named(version):
@@ -108,10 +108,10 @@ def library_named(version):
 @pytest.mark.parametrize(("version", "expected"), [("4.1.6", False), ("5.0.8", True)])
 def test_open_mpi_is_believed_from_version_5(monkeypatch, version, expected):
     says_yes = SimpleNamespace(MPIX_Query_cuda_support=lambda: 1)
-    monkeypatch.setattr(transport, "ctypes", SimpleNamespace(CDLL=lambda _: says_yes))
-    monkeypatch.delenv(transport.CRAY_GPU_SUPPORT, raising=False)
+    monkeypatch.setattr(mpi_transport, "ctypes", SimpleNamespace(CDLL=lambda _: says_yes))
+    monkeypatch.delenv(mpi_transport.CRAY_GPU_SUPPORT, raising=False)
     mpi = library_named(f"Open MPI v{version}, package: Open MPI")
-    assert transport.is_gpu_aware(mpi, amd=False) is expected
+    assert mpi_transport.is_gpu_aware(mpi, amd=False) is expected
 
 
 def test_a_worker_without_an_interface_goes_by_the_address_that_faces_its_scheduler():

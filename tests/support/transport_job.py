@@ -22,13 +22,14 @@ from distributed.comm.tcp import TCP
 from distributed.protocol import to_serialize
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.launch import transport
+from dask_gemm_mp.launch import mpi_transport
 from dask_gemm_mp.matrix.block_tasks import assemble
-from dask_gemm_mp.runtime import mpi_comm, serialize
-from dask_gemm_mp.runtime.mpi_comm import MPIComm
-from dask_gemm_mp.runtime.mpi_link import Link
+from dask_gemm_mp.runtime import serialize
 from dask_gemm_mp.tile import LowRankTile
 from dask_gemm_mp.tile.formats import FLOAT32, ZERO
+from dask_gemm_mp.transport import mpi_comm
+from dask_gemm_mp.transport.mpi_comm import MPIComm
+from dask_gemm_mp.transport.mpi_link import Link
 from support import error, fake_cupy, normal
 from support import transport_job as this  # Dask would pickle the functions of __main__ whole.
 from support.blocks import block_of, span
@@ -325,7 +326,7 @@ async def die_in_mid_transfer(peer):
 def this_mpi_takes_no_device_memory():
     from mpi4py import MPI
 
-    return not transport.is_gpu_aware(MPI, amd=True)
+    return not mpi_transport.is_gpu_aware(MPI, amd=True)
 
 
 ON_A_WORKER = [

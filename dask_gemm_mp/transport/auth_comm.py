@@ -28,7 +28,7 @@ from distributed.comm.tcp import TCP, TCPBackend, TCPConnector, TCPListener
 from distributed.utils import get_ip
 from tornado.iostream import IOStream, StreamClosedError
 
-from dask_gemm_mp.runtime import secret
+from dask_gemm_mp.transport import secret
 
 SCHEME = "tcp-auth"
 _GREETING = b"gemm-mp1"

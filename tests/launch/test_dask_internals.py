@@ -9,7 +9,8 @@ import psutil
 import pytest
 from distributed import Status
 
-from dask_gemm_mp.runtime import gauges, launchers
+from dask_gemm_mp.launch import dask_internals
+from dask_gemm_mp.runtime import gauges
 from support import stock_cluster
 
 
@@ -28,27 +29,31 @@ def test_the_package_works_without_the_launchers_and_the_dashboards_private_impo
 
 
 def test_arguments_are_read_as_dask_reads_them():
-    assert [launchers.memory_limit_in_bytes(n) for n in ("1MiB", 5000, None)] == [2**20, 5000, 0]
+    assert [dask_internals.memory_limit_in_bytes(n) for n in ("1MiB", 5000, None)] == [
+        2**20,
+        5000,
+        0,
+    ]
     with pytest.raises(ValueError, match="nowhere0"):
-        launchers.check_interface("nowhere0")
+        dask_internals.check_interface("nowhere0")
 
 
 def test_logging_is_silenced_only_inside_the_block():
     handlers = logging.getLogger("distributed").handlers
     handler = next(h for h in handlers if isinstance(h, logging.StreamHandler))
     before = handler.level
-    with launchers.logging_at(45):
+    with dask_internals.logging_at(45):
         assert handler.level == 45
     assert handler.level == before
 
 
 def test_a_nanny_sets_only_known_variables_and_can_be_closed(monkeypatch):
-    for name in launchers.nanny_variables():
+    for name in dask_internals.nanny_variables():
         monkeypatch.setenv(name, "")  # So that it is put back afterwards.
         monkeypatch.delenv(name)
     before = set(os.environ)
     with stock_cluster(1, memory_limit="900MB") as client:
-        assert set() < set(os.environ) - before <= launchers.nanny_variables()
+        assert set() < set(os.environ) - before <= dask_internals.nanny_variables()
         (pid,) = client.run(os.getpid).values()
         assert list(client.run(gauges.memory_limit).values()) == [900_000_000]
         (used,) = client.run(gauges.process_memory).values()
@@ -56,5 +61,5 @@ def test_a_nanny_sets_only_known_variables_and_can_be_closed(monkeypatch):
         client.submit(bytes, 10**6).result()
         (sent,) = client.run(gauges.bytes_sent).values()
         assert sent == pytest.approx(10**6, rel=0.01)
-        launchers.abandon_tasks(client.cluster)
+        dask_internals.abandon_tasks(client.cluster)
         assert [nanny.status for nanny in client.cluster.workers.values()] == [Status.closed]

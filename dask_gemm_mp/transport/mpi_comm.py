@@ -22,9 +22,9 @@ from distributed.comm.utils import from_frames, to_frames
 from distributed.utils import ensure_memoryview, nbytes, offload
 
 from dask_gemm_mp.runtime import serialize
-from dask_gemm_mp.runtime.auth_comm import AuthBackend, AuthComm, AuthConnector, AuthListener
-from dask_gemm_mp.runtime.mpi_link import Inbox, Link
 from dask_gemm_mp.tile.devices import Array, beside_tasks, device_of
+from dask_gemm_mp.transport.auth_comm import AuthBackend, AuthComm, AuthConnector, AuthListener
+from dask_gemm_mp.transport.mpi_link import Inbox, Link
 
 SCHEME = "mpi"
 #: A message of fewer bytes arrives sooner over the stream, which wakes its reader.

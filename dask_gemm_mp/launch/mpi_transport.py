@@ -14,8 +14,8 @@ from typing import Any
 import dask
 
 from dask_gemm_mp.launch.ranks import FIRST_WORKER_RANK, Job
-from dask_gemm_mp.runtime import mpi_comm
-from dask_gemm_mp.runtime.mpi_link import Link
+from dask_gemm_mp.transport import mpi_comm
+from dask_gemm_mp.transport.mpi_link import Link
 
 logger = logging.getLogger(__name__)
 

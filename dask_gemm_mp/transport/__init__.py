@@ -1,0 +1,1 @@
+"""How the processes of a cluster talk: Dask's comm backends ``tcp-auth://`` and ``mpi://``."""
