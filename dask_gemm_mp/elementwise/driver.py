@@ -147,10 +147,14 @@ def _elementwise(
         codes = np.where(codes == ZERO.code, np.uint8(FLOAT32.code), codes)  # Zeros become NaN.
         if tol is not None:
             codes = WIDER[codes, E5M2.code]  # float8_e4m3fn has no inf.
-    elif tol is not None and scalar is not None and abs(math.frexp(scalar)[0]) == 0.5:
+    elif scalar is not None and abs(math.frexp(scalar)[0]) == 0.5:
         power = (math.frexp(scalar)[1] - 1) * (-1 if name == "truediv" else 1)
-        if _stays_in_range(matrices[0], power):
+        if tol is None or _stays_in_range(matrices[0], power):
             return _shifted(name, matrices[0], power, scalar < 0)
+    if tol is None:
+        full_width = exact_format(dtype_for(codes, *(x.dtype for x in matrices)))
+        rounded, _ = _rounded_tiles(name, matrices)
+        codes = np.where(rounded, np.uint8(full_width.code), codes)
     # Blocks that already exist stay where they are; lazy ones can be made anywhere.
     anchor = min(matrices, key=lambda x: x.has_recipe)
     scales = scalar is not None and math.isfinite(scalar) and (scalar != 0 or name == "mul")
@@ -218,8 +222,11 @@ def _stays_in_range(matrix: LazyMatrix, power: int) -> bool:
 
 def _shifted(name: str, matrix: LazyMatrix, power: int, negate: bool) -> LazyMatrix:
     norms = matrix.table.norms
-    table = replace(matrix.table, norms=None if norms is None else norms + power)
+    if norms is not None:
+        norms = norms + power if _stays_in_range(matrix, power) else None
+    table = replace(matrix.table, norms=norms)
+    dtype = matrix.dtype
     return Blueprint(table, matrix.dtype, matrix.layout, matrix.workers).derive(
         name, (matrix.token, power, negate), [matrix],
-        lambda region: (tasks.shift, region, power, negate),
+        lambda region: (tasks.shift, region, power, negate, dtype),
     )  # fmt: skip

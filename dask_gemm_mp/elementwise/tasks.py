@@ -7,13 +7,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from dask_gemm_mp.lowrank.recompress import ThinSum
-from dask_gemm_mp.tile import Block, LowRankTile, Region, Tile, scaling
+from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask, library, move
-from dask_gemm_mp.tile.formats import FLOAT32, FORMATS, WIDER, ZERO, Codes
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, WIDER, ZERO, Codes, exact_format
 from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.table import log2_total
 
@@ -170,7 +171,47 @@ def _recompressed(
     return None
 
 
-def shift(region: Region, power: int, negate: bool, blocks: Sequence[Block]) -> Block:
-    """The tiles of `region` times ±2**power, exactly and in the formats that they have."""
-    tiles = Block.gather(region, blocks).tiles
-    return Block.collect(region, {k: scaling.shifted(t, power, negate) for k, t in tiles.items()})
+def shift(
+    region: Region, power: int, negate: bool, dtype: np.dtype[Any], blocks: Sequence[Block]
+) -> Block:
+    """The tiles of `region` times ±2**power, in the formats that they have.
+
+    This is exact, except that entries overflow and underflow as they do in `dtype`.
+    """
+    shifted: dict[Index, AnyTile] = {}
+    for index, tile in Block.gather(region, blocks).tiles.items():
+        if isinstance(tile, Tile) and _leaves_range(tile, power, dtype):
+            shifted[index] = _shift_and_round(tile, power, negate, dtype)
+        else:
+            shifted[index] = scaling.shifted(tile, power, negate)
+    return Block.collect(region, shifted)
+
+
+def _leaves_range(tile: Tile, power: int, dtype: np.dtype[Any]) -> bool:
+    """Whether a narrow tile times 2**power has entries outside the normal numbers of `dtype`.
+
+    Such a tile has a scale of its own, with which it would hold values that `dtype` cannot.
+    """
+    if power == 0 or tile.format is FLOAT64 or not all(tile.shape):
+        return False
+    limits = np.finfo(dtype)
+    if power > 0:
+        return tile.top + power > limits.maxexp
+    return tile.reaches_below(limits.minexp - power)
+
+
+def _shift_and_round(tile: Tile, power: int, negate: bool, dtype: np.dtype[Any]) -> Tile:
+    """`tile` times ±2**power, rounded to `dtype`. That adds no digits, so its format holds it."""
+    fmt = tile.format
+    exponent = tile.exponent + power
+    values = move(tile.values(), "cpu")
+    with np.errstate(all="ignore"):
+        rounded = np.ldexp(-values if negate else values, power).astype(dtype)
+        if fmt is exact_format(dtype):
+            return Tile.of(rounded).on(tile.device)
+        data = np.ldexp(rounded.astype(np.float64), -exponent)
+        largest = np.abs(data[np.isfinite(data)]).max(initial=0)
+        if largest > float(ml_dtypes.finfo(fmt.dtype).max):  # It was rounded up to a power of 2.
+            data /= 2
+            exponent += 1
+        return Tile(data.astype(fmt.dtype).view(fmt.carrier), fmt, exponent).on(tile.device)

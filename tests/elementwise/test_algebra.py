@@ -59,12 +59,37 @@ def test_gram_matrix_of_tall_float32_in_float64():
 
 
 @pytest.mark.parametrize("op", [operator.add, operator.sub, operator.mul])
-def test_the_wider_format_wins(op):
-    a = mp.asarray(normal(4, 6), 2, [["D", "S", "H"], ["H", "Q", "Q"]])
-    b = mp.asarray(normal(4, 6, seed=1), 2, [["Q", "H", "H"], ["B", "E", "Q"]])
-    result, exact = op(a, b), op(a.compute(), b.compute())
-    assert result.precision == mp.PrecisionMap([["D", "S", "H"], ["S", "H", "Q"]])
-    assert error(result, mp.asarray(exact, 2, result.precision).compute()) == 0
+@pytest.mark.parametrize(("dtype", "full"), [(np.float64, "D"), (np.float32, "S")])
+def test_without_tol_nothing_is_rounded_below_the_dtype(op, dtype, full):
+    a = mp.asarray(normal(4, 6).astype(dtype), 2, [[full, "S", "H"], ["H", "Q", "Z"]])
+    b = mp.asarray(normal(4, 6, seed=1).astype(dtype), 2, [["Q", "H", "Z"], ["B", "E", "Z"]])
+    result = op(a, b)
+    assert result.precision == mp.PrecisionMap([[full, full, "H"], [full, full, "Z"]])
+    np.testing.assert_array_equal(result.compute(), op(a.compute(), b.compute()), strict=True)
+
+
+def test_other_scalars_than_powers_of_two_round_only_to_the_dtype(x):
+    np.testing.assert_array_equal((0.3 * x).compute(), 0.3 * x.compute())
+    np.testing.assert_array_equal((x / 7).compute(), x.compute() / 7)
+
+
+@pytest.mark.parametrize("letter", "SHBE")
+@pytest.mark.parametrize(
+    ("dtype", "power"), [("f8", 1015), ("f8", -1074), ("f4", 120), ("f4", -149), ("f4", -163)]
+)
+def test_powers_of_two_overflow_and_underflow_as_the_dtype_does(letter, dtype, power):
+    values = np.array([[65504, -3, 2.0**-10, 0], [1.75, 1000, -0.4, 96]], np.float16)
+    a = (
+        mp.asarray(values, 2, letter)
+        if dtype == "f4"
+        else mp.asarray(values.astype(dtype), 2, letter)
+    )
+    result = a * 2.0**power
+    with np.errstate(over="ignore"):
+        exact = np.ldexp(a.compute(), power)
+        assert result.precision == a.precision
+        np.testing.assert_array_equal(result.compute(), exact, strict=True)
+        np.testing.assert_array_equal((result / 2.0**power).compute(), np.ldexp(exact, -power))
 
 
 def test_arithmetic_with_other_tilings_and_plain_arrays(x):

@@ -275,12 +275,9 @@ def elementwise(result, *operands, form):
         play = carried(form, operands, [a.play for a in operands]) + result.play
         compare(result, exact, each=play, total=max(result.tol, 2 * U64) * terms)
         return
-    for a in operands:
-        if a.tiled:
-            assert (result.roundoff <= a.roundoff).all(), "a tile is narrower than an operand's"
+    # Without a tol, only the dtype rounds.
     arithmetic = (U64 + U32 * (result.computed.dtype == np.float32) + U_LONG) * size(exact)
-    each = arithmetic + np.where(result.letters == "Z", 0, result.rounding(size(exact)))
-    compare(result, exact, each=each, keeps_inf=keeps_inf)
+    compare(result, exact, each=arithmetic, keeps_inf=keeps_inf)
 
 
 def product(result, a, b, c=None, *, alpha=1, beta=1, **options):
