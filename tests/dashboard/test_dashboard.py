@@ -40,6 +40,27 @@ QUIET_CHROMIUM = [
 ]
 
 
+def stop_pages(dask_scheduler):
+    """Stop the updates of every page of the dashboard that has been opened."""
+    for server in dask_scheduler.http_application.applications:
+        for path in getattr(server, "app_paths", ()):
+            for session in server.get_sessions(path):
+                for callback in session.document.session_callbacks:
+                    session.document.remove_periodic_callback(callback)
+
+
+@pytest.fixture
+def client(client):
+    """The shared cluster, whose pages stop with the test.
+
+    Bokeh goes on updating a page for some seconds after its visitor has left. Dask turns Bokeh's
+    validation off for each update, and that switch belongs to the whole process. Another test's
+    scheduler, on its own thread, cannot build Dask's status page while the switch is off.
+    """
+    yield client
+    client.run_on_scheduler(stop_pages)
+
+
 def operand(seed):
     A = mp.standard_normal((256, 256), chunks=64, precision="40D:60S", seed=seed).persist()
     distributed.wait(A)

@@ -135,10 +135,15 @@ def own():
 
 def caught_up(client):
     """The scheduler's ledger, with all that the workers have done."""
-    book = client.cluster.scheduler.plugins[Monitor.name].ledger
+
+    # Dask pickles this function, so a ledger in its closure would be a copy.
+    def add_reports(reports, dask_scheduler):
+        for each in reports:
+            dask_scheduler.plugins[Monitor.name].ledger.add(each)
+
     for reports in client.run(reporter.report_now).values():
-        client.run_on_scheduler(lambda reports=reports: [book.add(each) for each in reports])
-    return book
+        client.run_on_scheduler(add_reports, reports)
+    return client.cluster.scheduler.plugins[Monitor.name].ledger
 
 
 def shares(html):
