@@ -14,10 +14,10 @@ from distributed import Client
 from dask_gemm_mp.cli import connect, flags, limits
 from dask_gemm_mp.cli.cases import BASELINE, PURE, Percent, Study, parse_size, shares
 from dask_gemm_mp.cli.printing import show
+from dask_gemm_mp.cli.result_file import ResultFile
 from dask_gemm_mp.cli.sweep import BenchRow, Sweep, warm_up
 from dask_gemm_mp.display import plots, text
 from dask_gemm_mp.runtime.workers import find_workers, hosts
-from dask_gemm_mp.storage.atomic import check_replaceable, replacing
 
 MIXES = ("100D:0S", "80D:20S", "50D:50S", "20D:80S", "0D:100S")
 
@@ -50,14 +50,16 @@ _OF_A_STEP = ("workers", "nodes", "grid", "n", "tiles")
 _PICTURES = ("png", "pdf", "svg")
 
 
-def _save(rows: Sequence[BenchRow], json_path: str | None, plot_path: str | None) -> None:
-    if json_path is not None and rows:
-        with replacing(check_replaceable(json_path)) as draft, open(draft, "w") as file:
+def _save(
+    rows: Sequence[BenchRow], json_file: ResultFile | None, plot_file: ResultFile | None
+) -> None:
+    if json_file is not None and rows:
+        with json_file.write() as draft, open(draft, "w") as file:
             print(json.dumps(rows, indent=2), file=file)
-    if plot_path is not None and rows:
+    if plot_file is not None and rows:
         figure = plots.scaling_figure(rows) if "scaling" in rows[0] else _mixes_figure(rows)
-        with replacing(check_replaceable(plot_path)) as draft:
-            figure.savefig(draft, format=_picture_format(plot_path))
+        with plot_file.write() as draft:
+            figure.savefig(draft, format=_picture_format(plot_file.path))
 
 
 def _mixes_figure(rows: Sequence[BenchRow]) -> Any:
@@ -131,9 +133,12 @@ class _ListsAfterOptions(click.Command):
 )
 @click.option("--json", "json_path", metavar="FILE", help="Save the rows as JSON.")
 @click.option("--plot", metavar="FILE", help="Draw the rates, as PNG, PDF or SVG.")
+@click.option("--overwrite", is_flag=True, help="Replace an existing JSON file, plot or report.")
 @flags.cluster
 @flags.report
-def bench(json_path: str | None, plot: str | None, report: str | None, **values: Any) -> None:
+def bench(
+    json_path: str | None, plot: str | None, report: str | None, overwrite: bool, **values: Any
+) -> None:
     """Time products of random matrices: mixes beside NumPy, or a scaling study."""
     flags.refuse_reuse("--report", report, json_path, plot)
     flags.refuse_reuse("--plot", plot, json_path)
@@ -145,26 +150,30 @@ def bench(json_path: str | None, plot: str | None, report: str | None, **values:
         mixes = [BASELINE] if tols else MIXES
     study = Study(tuple(dict.fromkeys([*mixes, *tols])), device=where.device, **values)
 
+    json_file = None if json_path is None else ResultFile(json_path, overwrite)
+    plot_file = None if plot is None else ResultFile(plot, overwrite)
+    report_file = None if report is None else ResultFile(report, overwrite)
+
     def prepare() -> None:
         """Raise now what saving would raise after the run."""
         if plot is not None:
             plots.require_matplotlib()
             _picture_format(plot)
-        for path in (json_path, plot):
-            if path is not None:
-                check_replaceable(path)
-        connect.check_report(report)
+        for file in (json_file, plot_file):
+            if file is not None:
+                file.check()
+        connect.check_report(report_file)
 
     with where.prepared(prepare) as (client, _):
         show(connect.describe(client))
         sweeps = _set_up(client, study, sizes)
-        with connect.reporting(report) as tables:
+        with connect.reporting(report_file) as tables:
             for sweep in sweeps:
                 try:
                     # A job may be killed at any moment, so each result is saved at once.
                     for is_shown in _showing_progress(study, sweep, _SECONDS / len(sweeps)):
                         rows = [row for each in sweeps for row in each.rows()]
-                        _save(rows, json_path, plot if is_shown else None)
+                        _save(rows, json_file, plot_file if is_shown else None)
                 finally:
                     if rows := sweep.rows():
                         tables.append(_table(rows))

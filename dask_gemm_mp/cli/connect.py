@@ -21,10 +21,10 @@ from dask_gemm_mp import dashboard
 from dask_gemm_mp.backend.threads import cores
 from dask_gemm_mp.cli.masking import mask_credentials
 from dask_gemm_mp.cli.ranks import refuse_several_ranks
+from dask_gemm_mp.cli.result_file import ResultFile
 from dask_gemm_mp.display import text
 from dask_gemm_mp.launch import cluster
 from dask_gemm_mp.runtime import web
-from dask_gemm_mp.storage.atomic import check_replaceable, replacing
 
 _SECONDS_FOR_FIRST_WORKER = 60
 
@@ -126,29 +126,29 @@ def _find_cores() -> tuple[str, tuple[int, ...]]:
     return socket.gethostname(), cores()
 
 
-def check_report(path: str | None) -> None:
+def check_report(file: ResultFile | None) -> None:
     """Raise now what `reporting` would raise after the run."""
-    if path is None:
+    if file is None:
         return
     if find_spec("bokeh") is None:
         raise ImportError(
             "a report needs Bokeh, which the extra `dashboard` brings: "
             "pip install 'dask-gemm-mp[dashboard]'"
         )
-    check_replaceable(path)
+    file.check()
 
 
 @contextmanager
-def reporting(path: str | None) -> Iterator[list[str]]:
-    """Save Dask's performance report of the block to `path`, if one is given and all goes well.
+def reporting(file: ResultFile | None) -> Iterator[list[str]]:
+    """Save Dask's performance report of the block to `file`, if one is given and all goes well.
 
     Text that the block adds to the yielded list is shown in place of the totals of its products.
     """
-    if path is None:
+    if file is None:
         yield []
         return
     dashboard.install(Client.current())
     words = [mask_credentials(click.format_filename(word)) for word in sys.argv[1:]]
     command = shlex.join(["dask-gemm-mp", *words])
-    with replacing(check_replaceable(path)) as draft, web.offline_report(draft, command) as results:
+    with file.write() as draft, web.offline_report(draft, command) as results:
         yield results

@@ -14,6 +14,7 @@ from dask_gemm_mp.array.matmul import gemm
 from dask_gemm_mp.cli import connect, flags
 from dask_gemm_mp.cli.input_files import InputFiles
 from dask_gemm_mp.cli.printing import progress, show
+from dask_gemm_mp.cli.result_file import ResultFile
 from dask_gemm_mp.display import text
 from dask_gemm_mp.storage.atomic import check_folder_of
 from dask_gemm_mp.storage.fs import locate
@@ -48,7 +49,7 @@ def multiply_files(
     output: Output,
     name: str,
     chunks: int | None,
-    report: str | None,
+    report: ResultFile | None,
     **options: Any,
 ) -> list[tuple[str, str]]:
     """Write ``gemm(*operands, **options)`` to `output`, and return the lines to print about it."""
@@ -70,7 +71,7 @@ def multiply_files(
         ("time", f"{seconds:.2f} s, with reading and writing"),
         ("rate", f"{2 * math.prod(operands.shape) / seconds / 1e9:.2f} Gflop/s"),
         ("error", "not measurable, as there is NaN or inf" if math.isnan(error) else measured),
-        *([("report", report)] if report else []),
+        *([("report", report.path)] if report else []),
     ]
 
 
@@ -78,7 +79,7 @@ def multiply_files(
 @click.argument("a")
 @click.argument("b")
 @click.option("-o", "--output", required=True, metavar="FILE", help="A .npy file or .zarr store.")
-@click.option("--overwrite", is_flag=True, help="Replace an existing file or store.")
+@click.option("--overwrite", is_flag=True, help="Replace an existing output or report.")
 @click.option("--c", metavar="FILE", help="A matrix to add.")
 @click.option("--alpha", type=flags.NUMBER, default=1.0, help="The factor of AB. By default 1.")
 @click.option("--beta", type=flags.NUMBER, help="The factor of C. By default 1.")
@@ -104,11 +105,17 @@ def multiply(output: str, overwrite: bool, report: str | None, **values: Any) ->
     inputs = [values.pop(name) for name in ("a", "b", "c", "transpose_a", "transpose_b")]
     inputs.append(flags.take_labels(values))
 
+    report_file = None if report is None else ResultFile(report, overwrite)
+
     def prepare() -> tuple[InputFiles, Output]:
-        connect.check_report(report)
+        connect.check_report(report_file)
         target = choose_output(output, overwrite)
         return InputFiles(*inputs), target
 
     with where.prepared(prepare) as (client, (operands, target)):
         show(connect.describe(client))
-        show(multiply_files(operands, target, output, report=report, device=where.device, **values))
+        show(
+            multiply_files(
+                operands, target, output, report=report_file, device=where.device, **values
+            )
+        )

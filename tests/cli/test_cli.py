@@ -18,6 +18,7 @@ from click.testing import CliRunner
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.cli import bench, cases, connect, main, multiply, sweep
+from dask_gemm_mp.cli.result_file import ResultFile
 from dask_gemm_mp.runtime.workers import find_workers
 from dask_gemm_mp.storage import npy_output
 from support import error, normal
@@ -123,7 +124,9 @@ def test_nan_is_not_passed_off_as_an_error_figure(on_cluster):
 
 
 def test_a_warning_is_one_line_and_a_report_is_saved(on_cluster):
-    result = on_cluster("multiply A.npy B.npy -o out.npy --tol 1e-19 --report report.html")
+    Path("report.html").write_text("an earlier report")
+    options = "--tol 1e-19 --report report.html --overwrite"
+    result = on_cluster(f"multiply A.npy B.npy -o out.npy {options}")
     assert result.exit_code == 0
     (line,) = result.stderr.splitlines()
     assert line.startswith("Warning: float64 cannot meet")
@@ -182,6 +185,11 @@ def test_a_worker_that_cannot_see_the_output_says_so(on_cluster, monkeypatch):
         ("bench --memory-limit 30MB", "at least 256MiB"),
         ("bench --json no/rows.json", "no folder"),
         ("bench --plot rates.doc", ".png"),
+        ("bench --json old.svg", "old.svg exists; pass --overwrite"),
+        ("bench --json link.svg", "link.svg exists; pass --overwrite"),
+        ("bench --plot old.svg", "old.svg exists; pass --overwrite"),
+        ("bench --report old.svg", "old.svg exists; pass --overwrite"),
+        ("multiply A.npy B.npy -o o.npy --report old.svg", "old.svg exists; pass --overwrite"),
         *((f"bench --size {size}", "such as 40%") for size in ("0", "0%", "101%", "nan%", "4k")),
         ("bench --tol 1e-3 0", "positive"),
         ("bench --grid 4", "8x8"),
@@ -200,6 +208,8 @@ def test_bad_input_is_one_line_before_any_cluster(monkeypatch, line, message):
     )
     Path("cut.npy").write_bytes(Path("A.npy").read_bytes()[:500])
     Path("folder.npy").mkdir()
+    Path("old.svg").write_text("earlier results")
+    Path("link.svg").symlink_to("old.svg")
     before = files()
     assert_refused(run(line), message)
     assert files() == before
@@ -238,7 +248,9 @@ def test_bench(on_cluster, monkeypatch):
     monkeypatch.setattr(sweep, "_LARGEST_FOR_NUMPY", 48)
     monkeypatch.setattr(sweep, "_MOST_ROUNDS", 1)
     options = "--size 32 --size 64 --chunks 16 --mix 50D:50S fp16 --json rows.json --plot p.png"
-    result = on_cluster(f"bench {options}")
+    Path("rows.json").write_text("earlier rows")
+    Path("p.png").write_text("an earlier plot")
+    result = on_cluster(f"bench {options} --overwrite")
     assert result.exit_code == 0, result.stderr
     assert result.stdout.count("capped at n = 48") == 1
     rows = json.loads(Path("rows.json").read_text())
@@ -252,6 +264,15 @@ def test_bench(on_cluster, monkeypatch):
     assert mixed["share_of_ideal"] > 0
     assert half["share_of_ideal"] is None
     assert Path("p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_result_file_that_appears_during_the_run_is_kept():
+    file = ResultFile("rows.json", overwrite=False)
+    with pytest.raises(FileExistsError), file.write():
+        Path("rows.json").write_text("another job's rows")
+    with pytest.raises(FileExistsError, match="--overwrite"), file.write():
+        pass
+    assert Path("rows.json").read_text() == "another job's rows"
 
 
 @pytest.fixture
