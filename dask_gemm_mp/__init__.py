@@ -16,15 +16,20 @@ from dask_gemm_mp.array.creation import asarray, eye, from_function, standard_no
 from dask_gemm_mp.array.kernel_matrices import from_kernel, spatial_order
 from dask_gemm_mp.array.matmul import gemm, plan
 from dask_gemm_mp.array.mixed import MixedArray
+from dask_gemm_mp.backend import low_rank_kernels as _low_rank_kernels
 from dask_gemm_mp.dashboard.profiling import Profile, profile
 from dask_gemm_mp.interop import numpy_functions as _numpy_functions  # noqa: F401
 from dask_gemm_mp.interop.einsum import einsum, tensordot
 from dask_gemm_mp.launch import cluster
+from dask_gemm_mp.lowrank.kernels import KERNELS as _LOW_RANK_KERNELS
 from dask_gemm_mp.product.plan import Plan
 from dask_gemm_mp.runtime.events import AccuracyWarning
 from dask_gemm_mp.storage.load import load
 from dask_gemm_mp.storage.save import save
 from dask_gemm_mp.tile.maps import PrecisionMap
+
+# The core imports no feature, so low rank is plugged in here.
+_low_rank_kernels.register(_LOW_RANK_KERNELS)
 
 __version__ = _version("dask-gemm-mp")
 __all__ = [

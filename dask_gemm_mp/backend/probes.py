@@ -119,12 +119,11 @@ def probe_with_squares(block: Block, scale: int, x: Sequence[Rows] | None) -> Ro
 
 
 def _row_squares(tile: AnyTile, scale: int) -> Floats:
-    if isinstance(tile, Tile):
-        values = tile.values(np.float64, scale)
-        return move(library_of(values).einsum("ij,ij->i", values, values), "cpu")  # type: ignore[no-any-return]
-    left, right = (move(x, "cpu") for x in tile.directions())
-    right = right * np.ldexp(tile.weights, tile.exponent - scale)[:, None]
-    return ((right @ right.T @ left) * left).sum(0).clip(0)  # type: ignore[no-any-return]
+    if not isinstance(tile, Tile):
+        return tile.row_squares(scale)
+    values = tile.values(np.float64, scale)
+    squares: Floats = move(library_of(values).einsum("ij,ij->i", values, values), "cpu")
+    return squares
 
 
 def probe_with_norms(

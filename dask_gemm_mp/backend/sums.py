@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import abc
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.lowrank.recompress import ThinSum
-from dask_gemm_mp.lowrank.thin_terms import Thin
-from dask_gemm_mp.tile import AnyTile, Region, Tile, parallel, scaling
+from dask_gemm_mp.tile import AnyTile, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Index, OutputBuffers
-from dask_gemm_mp.tile.devices import Array, Floats, Mask
-from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, ZERO, Codes, Format
+from dask_gemm_mp.tile.devices import Array, Mask
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Codes, Format
 
 #: A weight and the tile that it multiplies.
 Term = tuple[float, Tile]
+#: For each position in a block, the weights and tiles whose sum is its total.
+Totals = Mapping[Index, list[tuple[float, AnyTile]]]
 
 
 class Sums(abc.ABC):
@@ -30,40 +29,28 @@ class Sums(abc.ABC):
 
     def __init__(self, output_buffers: OutputBuffers, name: str, symmetric: bool) -> None:
         """Sums that are alive together have different names, and may share their buffers."""
-        self.output_buffers, self.region, self.name = output_buffers, output_buffers.region, name
+        self.output_buffers = output_buffers
+        self.region = output_buffers.region
+        self.name = name
         #: Whether B is Aᵀ and the block lies on the diagonal, so only its upper triangle counts.
         self.symmetric = symmetric
         #: For each tile that may be compressed, the format whose bytes it must beat; else ZERO.
-        self._dense_formats = np.zeros_like(output_buffers.codes)
-        self._narrow = False
-        #: The sums that are whole tiles, by their index in the matrix: at the start, and now.
+        self.dense_formats = np.zeros_like(output_buffers.codes)
+        #: Whether the result is float32, so that no direction of a compressed sum may be wider.
+        self.narrow = False
+        #: The compressed sums that earlier updates left, by their index in the matrix.
         self.carried: Mapping[Index, AnyTile] = {}
+        #: The sums that are now whole tiles and have no accumulator, by their index in the matrix.
         self.held: dict[Index, AnyTile] = {}
 
     def keep_compressed(
         self, dense_formats: Codes, narrow: bool, carried: Mapping[Index, AnyTile]
     ) -> None:
         """Start from the tiles `carried`, and recompress each with the thin terms that it gets."""
-        self._dense_formats, self._narrow, self.carried = dense_formats, narrow, carried
+        self.dense_formats = dense_formats
+        self.narrow = narrow
+        self.carried = carried
         self.held = dict(carried)
-
-    def add_thin(self, terms: Callable[[Index], list[Thin]], tiles: Mask, allowed: Floats) -> None:
-        """Add ``terms(position)`` to each of `tiles`. Compressing one may cost it `allowed`."""
-        region = self.region
-        places = self.places(tiles & ((self._dense_formats == ZERO.code) | (allowed == 0)))
-
-        def add(at: Index) -> None:
-            total, index = ThinSum(region.tile_shape(at), terms(at)), region.index(at)
-            if at in places:
-                total.add_to(places[at])
-            elif total.width:
-                if index in self.held:
-                    total.add_tile(1.0, self.held.pop(index))
-                most = FORMATS[self._dense_formats[at]].itemsize * math.prod(total.shape)
-                if tile := total.tile(allowed[at], most, self._narrow):
-                    self.held[index] = tile
-
-        parallel.each(add, [at for at, _ in region if tiles[at]], math.prod(region.shape))
 
     def forget(self, rows: Mask) -> None:
         """Drop what was added to these tile rows, and leave their homes zero and free."""

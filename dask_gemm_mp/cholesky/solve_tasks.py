@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from dask_gemm_mp.backend import interface, meter
-from dask_gemm_mp.tile import AnyTile, Block, LowRankTile
+from dask_gemm_mp.lowrank.tile import LowRankTile
+from dask_gemm_mp.tile import AnyTile, Block
 from dask_gemm_mp.tile.devices import Floats, move
 from dask_gemm_mp.tile.formats import FLOAT64
 

@@ -24,9 +24,9 @@ from dask_gemm_mp.display.text import size
 from dask_gemm_mp.lowrank.range_finder import counts_for
 from dask_gemm_mp.lowrank.recompress import ThinSum
 from dask_gemm_mp.lowrank.thin_terms import Side, thin_terms
-from dask_gemm_mp.lowrank.tile import squared_norms
+from dask_gemm_mp.lowrank.tile import LowRankTile, squared_norms
 from dask_gemm_mp.product.update import Work, update
-from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Span, Tile, parallel, scaling
+from dask_gemm_mp.tile import AnyTile, Block, Region, Span, Tile, parallel, scaling
 from dask_gemm_mp.tile.block import OutputBuffers
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Array, Floats, library, move

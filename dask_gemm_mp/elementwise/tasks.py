@@ -11,7 +11,8 @@ import ml_dtypes
 import numpy as np
 
 from dask_gemm_mp.lowrank.recompress import ThinSum
-from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile, scaling
+from dask_gemm_mp.lowrank.tile import LowRankTile
+from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask, library, move
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, WIDER, ZERO, Codes, exact_format

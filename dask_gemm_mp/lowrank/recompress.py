@@ -15,7 +15,8 @@ from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.backend.probes import CHECK_SEED, vectors
 from dask_gemm_mp.lowrank.range_finder import counts_for, find_factors, sorted_directions
 from dask_gemm_mp.lowrank.thin_terms import Thin
-from dask_gemm_mp.tile import AnyTile, LowRankTile, Span, Tile
+from dask_gemm_mp.lowrank.tile import LowRankTile
+from dask_gemm_mp.tile import AnyTile, Span, Tile
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Array, Floats, library, move
 from dask_gemm_mp.tile.factored import most_rank

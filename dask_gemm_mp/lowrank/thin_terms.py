@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_gemm_mp.backend import interface, meter
-from dask_gemm_mp.tile import AnyTile, LowRankTile, scaling
+from dask_gemm_mp.lowrank.tile import LowRankTile
+from dask_gemm_mp.tile import AnyTile, scaling
 from dask_gemm_mp.tile.dense import scale_into
 from dask_gemm_mp.tile.devices import Array, library, move
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format

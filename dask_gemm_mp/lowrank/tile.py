@@ -10,14 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.tile import bits
+from dask_gemm_mp.tile import bits, compiling
 from dask_gemm_mp.tile.dense import Extent, Tile, compiled_loops, log2_norm, scale_into
 from dask_gemm_mp.tile.devices import Array, Floats, device_of, library_of, move
-from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS, Place
+from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS, Place, most_rank
 from dask_gemm_mp.tile.formats import FLOAT64, Format
+from dask_gemm_mp.tile.memory import temporary
 
 #: Up to this exponent, scaling the weights by it is exact and keeps their products in range.
 _LARGEST_EARLY_EXPONENT = 400
+#: Up to this power of two, a scale is one float64 number.
+_LARGEST_SHIFT = 1000
+#: Factors whose weights span more than this share no exponent, as their squares could underflow.
+_LARGEST_WEIGHT_RATIO = 2.0**300
 #: A squared norm from the directions' inner products is trusted down to this share of the weights'.
 _CANCELLED = 0.01
 #: NumPy decodes this many entries in about the time that it takes to import Numba.
@@ -75,6 +80,29 @@ class LowRankTile:
         rows = rows[move(order, tiles[0].device)]
         return cls.of(rows, weights[order], shape[0], counts.tolist(), top)
 
+    @classmethod
+    def merge(
+        cls, parts: Sequence[tuple[LowRankTile, Place]], shape: tuple[int, int], below: bool
+    ) -> LowRankTile | None:
+        """Join `parts`, or give None if they have too many directions or too unequal weights.
+
+        A tile `below` the diagonal is made as its mirror image is, to keep symmetry bit for bit.
+        """
+        first, _ = parts[0]
+        if len(parts) == 1 and first.shape == shape:
+            return first
+        if sum(tile.rank for tile, _ in parts) > most_rank(*shape):
+            return None
+        if below:
+            mirrored = [(tile.T, (cols, rows)) for tile, (rows, cols) in parts]
+            mirrored.sort(key=lambda part: part[1][0].start)
+            whole = cls.joined(mirrored, shape[::-1]).T
+        else:
+            whole = cls.joined(parts, shape)
+        if abs(whole.weights[-1]) * _LARGEST_WEIGHT_RATIO < abs(whole.weights[0]):
+            return None
+        return whole
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.sides[::-1] if self.transposed else self.sides
@@ -104,6 +132,10 @@ class LowRankTile:
     @property
     def known_extent(self) -> list[Extent]:
         return [self.extent]
+
+    def holding(self, data: Array) -> LowRankTile:
+        """Give this tile with other `data`."""
+        return replace(self, data=data)
 
     def on(self, device: str) -> LowRankTile:
         return self if self.device == device else replace(self, data=move(self.data, device))
@@ -153,7 +185,7 @@ class LowRankTile:
         if widest.dtype == dtype and len(stored) >= count:
             return stored[:count]
         rows, start = library_of(self.data).empty((count, sum(self.sides)), dtype), 0
-        loops = type(rows) is np.ndarray and _has_decoded_much(rows.size) and compiled_loops()
+        loops = type(rows) is np.ndarray and _has_decoded_much(rows.size) and _load_loops()
         if loops:
             loops.decode_directions(self.data, *self.counts[:3], rows)
             return rows
@@ -196,25 +228,44 @@ class LowRankTile:
 
     def apply(self, vectors: Array, exponent: int = 0, *, bulk: bool = False) -> Array:
         """``self @ vectors / 2**exponent`` in float64, like `Tile.apply`."""
-        one = bulk and type(self.data) is np.ndarray and vectors.shape == (self.shape[1], 1)
-        if one:
-            x, out = np.ascontiguousarray(vectors[:, 0], np.float64), np.zeros((self.shape[0], 1))
-            if self.add_to(out[:, 0], x, exponent):
+        if bulk and type(self.data) is np.ndarray and vectors.shape == (self.shape[1], 1):
+            out = np.zeros((self.shape[0], 1))
+            if self.add_product(out.T, np.ascontiguousarray(vectors.T, np.float64), exponent):
                 return out
         u, v = self.directions()
         inner = (v @ vectors) * move(self.weights, self.device)[:, None]
         scale_into(inner, inner, self.exponent - exponent)
         return u.T @ inner
 
-    def add_to(self, out: Floats, x: Floats, exponent: int) -> bool:
-        """Add `apply` of a contiguous 1-D `x` to `out`, on the host, if a compiled loop can."""
-        loops, (p, q, r, _), shift = compiled_loops(), self.counts, self.exponent - exponent
-        return bool(
-            loops
-            and loops.multiply_factors(
-                self.data, self.weights, p, q, r, shift, self.transposed, x, out
+    def add_product(self, out: Floats, x: Floats, exponent: int) -> bool:
+        """See `FactoredTile.add_product`."""
+        loops = _load_loops()
+        if loops is None:
+            return False
+        doubles, singles, halves, _ = self.counts
+        shift = self.exponent - exponent
+        data, weights, flip = self.data, self.weights, self.transposed
+        if len(x) == 1:
+            done: bool = loops.multiply_vector(
+                data, weights, doubles, singles, halves, shift, flip, x[0], out[0]
             )
+            return done
+        if abs(shift) > _LARGEST_SHIFT:
+            return False
+        padded_rank = 4 * math.ceil(self.rank / 4)
+        scratch = temporary("wide", out, float, (padded_rank, sum(self.sides)))
+        scale = 2.0**shift
+        loops.multiply_vectors(
+            data, weights, doubles, singles, halves, scale, flip, x, out, scratch
         )
+        return True
+
+    def row_squares(self, exponent: int) -> Floats:
+        """Compute the sum of squares of each row of ``self / 2**exponent``, on the host."""
+        u, v = (move(x, "cpu") for x in self.directions())
+        v = v * np.ldexp(self.weights, self.exponent - exponent)[:, None]
+        squares: Floats = ((v @ v.T @ u) * u).sum(0).clip(0)
+        return squares
 
     def log2_norm(self) -> float:
         """log2 of the Frobenius norm."""
@@ -226,7 +277,15 @@ class LowRankTile:
         return log2_norm(library_of(u).linalg.qr(u.T, mode="r") * weights @ v) + self.exponent
 
 
-AnyTile = Tile | LowRankTile
+@functools.cache
+def _load_loops() -> Any:
+    """Import the compiled loops for factors, or give None if Numba cannot run here."""
+    if compiled_loops() is None:
+        return None
+    with compiling.timed():
+        from dask_gemm_mp.lowrank import compiled
+
+    return compiled
 
 
 def _has_decoded_much(entries: int) -> bool:

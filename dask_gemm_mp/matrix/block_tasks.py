@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_gemm_mp.backend import meter
-from dask_gemm_mp.tile import Block, LowRankTile, Region, Tile
+from dask_gemm_mp.tile import Block, Region, Tile
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask, is_column_major, move
 from dask_gemm_mp.tile.formats import ZERO, Codes
@@ -80,7 +80,7 @@ def scale_sides(codes: Codes, room: Ints, rows: Floats, cols: Floats, source: Bl
     for at, index in region:
         if (tile := source.tiles.get(index)) is None:
             dense[at] = ZERO.code
-        elif isinstance(tile, LowRankTile) and 8 * tile.rank * (sum(tile.shape) + 1) <= room[at]:
+        elif not isinstance(tile, Tile) and 8 * tile.rank * (sum(tile.shape) + 1) <= room[at]:
             dense[at], kept[index] = ZERO.code, tile.scaled(*sides(at))
     return Block.build(region, dense, make).including(kept)
 

@@ -7,17 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile, scaling
+from dask_gemm_mp.tile import AnyTile, Block, FactoredTile, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import library
-from dask_gemm_mp.tile.factored import Place, most_rank
+from dask_gemm_mp.tile.factored import Place
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Codes, Format
 from dask_gemm_mp.tile.placement import Ints
 
 #: For each new tile along an axis, its parts: (old tile, entries there, entries in the new tile).
 Parts = Mapping[int, Sequence[tuple[int, slice, slice]]]
-#: Factors whose weights span more than this share no exponent, as their squares could underflow.
-_MOST_SPREAD = 2.0**300
 
 
 def retile(
@@ -44,8 +42,8 @@ def retile(
         ]
         if not parts:
             continue
-        shape, thin = region.tile_shape(at), [x for x in parts if isinstance(x[0], LowRankTile)]
-        factors = _joined(thin, shape, i > j) if len(thin) == len(parts) else None
+        shape = region.tile_shape(at)
+        factors = _merge_factors(parts, shape, below=i > j)
         if factors is not None and factors.nbytes <= room[at]:
             tiles[i, j] = factors
         else:
@@ -56,23 +54,14 @@ def retile(
     return Block.collect(region, tiles)
 
 
-def _joined(
-    parts: Sequence[tuple[Any, Place]], shape: tuple[int, int], below: bool
-) -> LowRankTile | None:
-    """All directions of `parts`, unless they are too many.
-
-    A tile `below` the diagonal is made as its mirror image is, which keeps symmetry bit for bit.
-    """
-    if len(parts) == 1 and parts[0][0].shape == shape:
-        return parts[0][0]  # type: ignore[no-any-return]
-    if sum(tile.rank for tile, _ in parts) > most_rank(*shape):
+def _merge_factors(
+    parts: Sequence[tuple[AnyTile, Place]], shape: tuple[int, int], below: bool
+) -> FactoredTile | None:
+    """Make one factored tile of `parts`, if all of them are factored and their rank allows it."""
+    factored = [tile for tile, _ in parts if not isinstance(tile, Tile)]
+    if len(factored) < len(parts):
         return None
-    if below:
-        parts = sorted(((t.T, to[::-1]) for t, to in parts), key=lambda x: x[1][0].start)
-    tile = LowRankTile.joined(parts, shape[::-1] if below else shape)
-    if abs(tile.weights[-1]) * _MOST_SPREAD < abs(tile.weights[0]):
-        return None
-    return tile.T if below else tile
+    return factored[0].merge(parts, shape, below)
 
 
 def _merge(

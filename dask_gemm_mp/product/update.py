@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,14 +17,16 @@ from dask_gemm_mp.backend.methods import FACTORS, FORMAT_OF, IS_CHECKED, NAN_CHE
 from dask_gemm_mp.backend.sums import Finish, Sums
 from dask_gemm_mp.product.check import Budget, Check
 from dask_gemm_mp.product.finish import finish, partial_sum
-from dask_gemm_mp.tile import Block, LowRankTile, Region, Span, parallel
-from dask_gemm_mp.tile.block import OutputBuffers
+from dask_gemm_mp.tile import Block, Region, Span, parallel
+from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.formats import FLOAT32, ZERO, Codes
 from dask_gemm_mp.tile.memory import keeping_buffers
 
 #: Blocks that hold an operand's tiles, or for each step a function that makes the block it needs.
 Tiles = Sequence[Block] | Sequence[Callable[[], Block]]
+#: Some tiles of A, some of B, and the code of the method for each of their products (i, l, j).
+_PlannedStep = tuple[Block, Block, Codes]
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def update_and_finish(
 def _summands(
     work: Work, a: Tiles, b: Tiles, earlier: Block | None, weight: float
 ) -> Iterator[integers.Summand]:
-    for steps in _groups(work, a, b):
+    for steps in _group_steps(work, a, b):
         for left, right, _ in steps:
             yield weight, [left, right]
     if earlier:
@@ -148,7 +150,7 @@ def _products(
                 work.region, {k: t for k, t in earlier.tiles.items() if k not in carried}
             )
     log_cutoff = budget.log_cutoff if budget and check else -math.inf
-    for steps in _groups(work, a, b):
+    for steps in _group_steps(work, a, b):
         for method in _methods_of(steps):
             sums = checked if check and method.checked else exact
             method.run(_own(steps, method), sums, log_cutoff)
@@ -158,51 +160,65 @@ def _products(
     if check:
         residual, redo = check.verdict(checked, residual)
         checked.forget(redo)
-        for steps in _groups(work, a, b) if redo.any() else ():
+        for steps in _group_steps(work, a, b) if redo.any() else ():
             steps = [(left, right, own * redo[:, None, None]) for left, right, own in steps]
             for method in (m for m in _methods_of(steps) if m.checked):
                 method.run_exactly(_own(steps, method), exact)
     return [exact, checked], earlier, residual
 
 
-def _groups(work: Work, a: Tiles, b: Tiles) -> Iterator[list[tuple[Block, Block, Codes]]]:
-    """All steps together, unless the tiles of each are made for it alone and dropped after it."""
-
-    def made(given: Tiles) -> bool:
-        return bool(given) and callable(given[0])
-
-    def tiles(given: Any, number: int, region: Region) -> Block:
-        return given[number]() if made(given) else Block.gather(region, given)
-
-    (rows, cols), starts = (work.region.rows, work.region.cols), [0]
-    starts += itertools.accumulate(len(inner.tiles) for inner in work.steps)
+def _group_steps(work: Work, a: Tiles, b: Tiles) -> Iterator[list[_PlannedStep]]:
+    """Yield all steps as one group, or one at a time if each makes its own tiles and drops them."""
+    rows, cols = work.region.rows, work.region.cols
+    starts = [0, *itertools.accumulate(len(inner.tiles) for inner in work.steps)]
     methods = np.broadcast_to(work.methods, (len(rows.tiles), starts[-1], len(cols.tiles)))
-    steps = (
-        _as_held(
-            tiles(a, n, Region(rows, inner)),
-            tiles(b, n, Region(inner, cols)),
-            methods[:, starts[n] : starts[n + 1]],
-        )
-        for n, inner in enumerate(work.steps)
-    )
-    yield from ([step] for step in steps) if made(a) or made(b) else [list(steps)]
+
+    def prepare(number: int) -> _PlannedStep:
+        inner = work.steps[number]
+        left = _fetch_tiles(a, number, Region(rows, inner))
+        right = _fetch_tiles(b, number, Region(inner, cols))
+        planned = methods[:, starts[number] : starts[number + 1]]
+        return left, right, _adapt_methods(left, right, planned)
+
+    numbers = range(len(work.steps))
+    if _is_made_on_demand(a) or _is_made_on_demand(b):
+        for number in numbers:
+            yield [prepare(number)]
+    else:
+        yield [prepare(number) for number in numbers]
 
 
-def _as_held(a: Block, b: Block, methods: Codes) -> tuple[Block, Block, Codes]:
-    """A step with the methods that its tiles call for, where the plan had only bounds on them."""
+def _is_made_on_demand(operand: Tiles) -> bool:
+    return bool(operand) and callable(operand[0])
 
-    def either(kind: type) -> Mask:
-        left, right = (
-            np.reshape([type(x.tiles.get(k)) is kind for _, k in x.region], x.region.numblocks)
-            for x in (a, b)
-        )
-        return left[:, :, None] | right  # type: ignore[no-any-return]
 
-    if any(x.factored or len(x.tiles) < math.prod(x.region.numblocks) for x in (a, b)):
-        runs = FORMAT_OF[methods] != ZERO.code
-        methods = np.where(runs & either(LowRankTile), np.uint8(FACTORS.code), methods)
-        methods = np.where(runs & either(type(None)), np.uint8(NAN_CHECK.code), methods)
-    return a, b, methods
+def _fetch_tiles(operand: Any, step_number: int, region: Region) -> Block:
+    """Make or gather the tiles of an operand, given as `Tiles`, that a step needs."""
+    if _is_made_on_demand(operand):
+        block: Block = operand[step_number]()
+        return block
+    return Block.gather(region, operand)
+
+
+def _adapt_methods(a: Block, b: Block, methods: Codes) -> Codes:
+    """Change `methods` to those that the tiles call for, where the plan had only bounds on them."""
+    if _is_all_dense(a) and _is_all_dense(b):
+        return methods
+    runs = FORMAT_OF[methods] != ZERO.code
+    has_factors = _mark(a, a.factored)[:, :, None] | _mark(b, b.factored)
+    has_both_tiles = _mark(a, a.tiles)[:, :, None] & _mark(b, b.tiles)
+    methods = np.where(runs & has_factors, np.uint8(FACTORS.code), methods)
+    return np.where(runs & ~has_both_tiles, np.uint8(NAN_CHECK.code), methods)
+
+
+def _is_all_dense(block: Block) -> bool:
+    """Say whether no tile of `block` is factored or left out."""
+    return not block.factored and len(block.tiles) >= math.prod(block.region.numblocks)
+
+
+def _mark(block: Block, indices: Container[Index]) -> Mask:
+    """Mark the positions in `block` of the tiles with these `indices`."""
+    return np.reshape([index in indices for _, index in block.region], block.region.numblocks)
 
 
 def _methods_of(steps: Sequence[tuple[Block, Block, Codes]]) -> list[Method]:

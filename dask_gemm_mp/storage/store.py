@@ -11,6 +11,7 @@ import numpy as np
 from dask.tokenize import tokenize
 
 from dask_gemm_mp.backend.probes import tile_norms
+from dask_gemm_mp.lowrank.tile import LowRankTile
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
 from dask_gemm_mp.matrix.recipes import Recipe
 from dask_gemm_mp.runtime.workers import find_workers
@@ -27,7 +28,7 @@ from dask_gemm_mp.storage.manifest import (
     chunk_name,
 )
 from dask_gemm_mp.storage.permissions import TreePermissions
-from dask_gemm_mp.tile import AnyTile, Block, LowRankTile, Region, Tile, devices, parallel
+from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, devices, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS

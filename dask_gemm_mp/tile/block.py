@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.lowrank.tile import AnyTile, LowRankTile
 from dask_gemm_mp.tile import devices, gpu, parallel
 from dask_gemm_mp.tile.dense import Extent, Tile, compiled_loops, find_gpu_extents, is_bulk
 from dask_gemm_mp.tile.devices import Array, Floats, Mask, is_column_major, library, move
+from dask_gemm_mp.tile.factored import AnyTile, FactoredTile
 from dask_gemm_mp.tile.formats import FLOAT64, FORMATS, ZERO, Codes
-from dask_gemm_mp.tile.memory import allocate, slab, temporary
+from dask_gemm_mp.tile.memory import allocate, slab
 from dask_gemm_mp.tile.scaling import convert, convert_all
 
 #: A row and a column: of a tile in a matrix (its index), or in a region (its position).
@@ -27,8 +26,6 @@ Index = tuple[int, int]
 #: The rows that a thread multiplies by vectors at a time, by whether the block is a transposed
 #: view. There a piece of few rows would be short runs of memory.
 _PIECE_ROWS = {False: 512, True: 2048}
-#: Up to this power of two, a scale is one float64 number.
-_LARGEST_SHIFT = 1000
 
 
 @dataclass(frozen=True)
@@ -210,14 +207,14 @@ class Block:
         dense = cls.build(region, view.dense_codes, lambda at, _: view.dense_tile(at))
         return dense.including(view.factored)
 
-    def including(self, factored: Mapping[Index, LowRankTile]) -> Block:
+    def including(self, factored: Mapping[Index, FactoredTile]) -> Block:
         """This block with `factored` where it has no tiles."""
         return replace(self, tiles={**self.tiles, **factored}) if factored else self
 
     @property
-    def factored(self) -> dict[Index, LowRankTile]:
+    def factored(self) -> dict[Index, FactoredTile]:
         """Those of its tiles that are held as factors."""
-        return {k: tile for k, tile in self.tiles.items() if isinstance(tile, LowRankTile)}
+        return {k: tile for k, tile in self.tiles.items() if not isinstance(tile, Tile)}
 
     @classmethod
     def gather(cls, region: Region, blocks: Sequence[Block]) -> Block:
@@ -388,25 +385,16 @@ def add_products(
     out: Array, products: Iterable[tuple[AnyTile, Array]], exponent: int, bulk: bool
 ) -> None:
     """Add Σ tile @ vectors / 2**exponent to `out`. Vectors are float64; see `Tile.apply`."""
-    count, total = out.shape[1], None
-    compiles = bulk and type(out) is np.ndarray and (count == 1 or not count % 4)
+    count = out.shape[1]
+    suits_loops = bulk and type(out) is np.ndarray and (count == 1 or count % 4 == 0)
+    # Compiled loops add to a row-major outᵀ. That is a separate array unless `out` is column-major.
+    transposed = None
     for tile, x in products:
-        if compiles and type(tile) is LowRankTile and (loops := _probe_loops()):
-            if total is None:
-                total = out.T if out.flags.f_contiguous else np.zeros(out.shape[::-1])
-            by_rows, shift = np.ascontiguousarray(x.T), tile.exponent - exponent
-            if count == 1 and tile.add_to(total[0], by_rows[0], exponent):
-                continue
-            if count > 1 and abs(shift) <= _LARGEST_SHIFT:
-                rows = temporary("wide", out, float, (-(-tile.rank // 4) * 4, sum(tile.sides)))
-                factors = tile.data, tile.weights, *tile.counts[:3], 2.0**shift, tile.transposed
-                loops.multiply_factors(*factors, by_rows, total, rows)
+        if suits_loops and not isinstance(tile, Tile) and compiled_loops():
+            if transposed is None:
+                transposed = out.T if out.flags.f_contiguous else np.zeros(out.shape[::-1])
+            if tile.add_product(transposed, np.ascontiguousarray(x.T), exponent):
                 continue
         out += tile.apply(x, exponent, bulk=bulk)
-    if total is not None and not out.flags.f_contiguous:
-        out += total.T
-
-
-@cache
-def _probe_loops() -> Any:
-    return compiled_loops() and importlib.import_module("dask_gemm_mp.lowrank.compiled_probes")
+    if transposed is not None and not out.flags.f_contiguous:
+        out += transposed.T

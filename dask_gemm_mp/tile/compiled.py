@@ -1,4 +1,4 @@
-"""Loops that read a narrow or factored tile once, to multiply it by vectors or to decode it.
+"""Loops that read a narrow tile once, to multiply it by vectors.
 
 This module needs Numba, and is imported on first use. The loops release the GIL, and Numba keeps
 them on disk. The NumPy code in the tiles' methods is the reference. The loops form the same values
@@ -23,8 +23,7 @@ from numba.extending import intrinsic
 
 from dask_gemm_mp.tile import compiling
 from dask_gemm_mp.tile.devices import Array, Floats
-from dask_gemm_mp.tile.factored import LIFTS
-from dask_gemm_mp.tile.formats import E4M3, FLOAT16, Format
+from dask_gemm_mp.tile.formats import Format
 
 #: How to move a narrow format into float32's fields: the shift that lines up the significands, and
 #: the mask that keeps one copy of the sign.
@@ -70,7 +69,7 @@ class _CompilerTimer(event.Listener, threading.local):
 event.register("numba:compiler_lock", _CompilerTimer())  # type: ignore[no-untyped-call]
 
 
-def _loop(function: Callable[..., Any]) -> Callable[..., Any]:
+def compile_loop(function: Callable[..., Any]) -> Callable[..., Any]:
     # Sums may be reordered, so that they run in vector registers. NaN and inf keep their meaning.
     loop: Any = numba.njit(nogil=True, fastmath={"reassoc", "contract"})(function)
     # ``cache=True`` does this with Numba's own class.
@@ -79,7 +78,7 @@ def _loop(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_intrinsic
-def _entry(_: Any, data: Any, fields: Any, row: Any, col: Any) -> Any:
+def read_entry(_: Any, data: Any, fields: Any, row: Any, col: Any) -> Any:
     """``data[row, col]`` as float64, for `data` whose rows are contiguous.
 
     Numba's own indexing does not vectorise over padded rows, and widens all integers to 64 bits.
@@ -99,28 +98,28 @@ def _entry(_: Any, data: Any, fields: Any, row: Any, col: Any) -> Any:
     return numba.float64(data, fields, numba.intp, numba.intp), generate
 
 
-@_loop
-def _dot_rows(data: Array, fields: Fields, x: Floats, out: Floats) -> None:
+@compile_loop
+def dot_rows(data: Array, fields: Fields, x: Floats, out: Floats) -> None:
     """``out += data @ x``. Four rows at a time share each load of `x`."""
     height, width = data.shape
     for i in range(0, height - 3, 4):
         a = b = c = d = 0.0
         for j in range(width):
-            a += _entry(data, fields, i, j) * x[j]
-            b += _entry(data, fields, i + 1, j) * x[j]
-            c += _entry(data, fields, i + 2, j) * x[j]
-            d += _entry(data, fields, i + 3, j) * x[j]
+            a += read_entry(data, fields, i, j) * x[j]
+            b += read_entry(data, fields, i + 1, j) * x[j]
+            c += read_entry(data, fields, i + 2, j) * x[j]
+            d += read_entry(data, fields, i + 3, j) * x[j]
         out[i] += a
         out[i + 1] += b
         out[i + 2] += c
         out[i + 3] += d
     for i in range(height - height % 4, height):
         for j in range(width):
-            out[i] += _entry(data, fields, i, j) * x[j]
+            out[i] += read_entry(data, fields, i, j) * x[j]
 
 
-@_loop
-def _dot_rows_by_fours(data: Array, fields: Fields, x: Floats, out: Floats) -> None:
+@compile_loop
+def dot_rows_by_fours(data: Array, fields: Fields, x: Floats, out: Floats) -> None:
     """``out[:] = data @ x.T``, where 4 divides the rows of `x`. Eight sums share six loads."""
     height, width = data.shape
     for i in range(0, height, 2):
@@ -129,32 +128,32 @@ def _dot_rows_by_fours(data: Array, fields: Fields, x: Floats, out: Floats) -> N
             x0, x1, x2, x3 = x[c], x[c + 1], x[c + 2], x[c + 3]
             a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = 0.0
             for j in range(width):
-                a, b = _entry(data, fields, i, j), _entry(data, fields, k, j)
+                a, b = read_entry(data, fields, i, j), read_entry(data, fields, k, j)
                 a0, a1, a2, a3 = a0 + a * x0[j], a1 + a * x1[j], a2 + a * x2[j], a3 + a * x3[j]
                 b0, b1, b2, b3 = b0 + b * x0[j], b1 + b * x1[j], b2 + b * x2[j], b3 + b * x3[j]
             out[i, c], out[i, c + 1], out[i, c + 2], out[i, c + 3] = a0, a1, a2, a3
             out[k, c], out[k, c + 1], out[k, c + 2], out[k, c + 3] = b0, b1, b2, b3
 
 
-@_loop
-def _add_rows(data: Array, fields: Fields, x: Floats, out: Floats) -> None:
+@compile_loop
+def add_rows(data: Array, fields: Fields, x: Floats, out: Floats) -> None:
     """``out += x @ data``. Four rows at a time share each store to `out`."""
     height, width = data.shape
     for i in range(0, height - 3, 4):
         a, b, c, d = x[i], x[i + 1], x[i + 2], x[i + 3]
         for j in range(width):
             out[j] += (
-                _entry(data, fields, i, j) * a
-                + _entry(data, fields, i + 1, j) * b
-                + _entry(data, fields, i + 2, j) * c
-                + _entry(data, fields, i + 3, j) * d
+                read_entry(data, fields, i, j) * a
+                + read_entry(data, fields, i + 1, j) * b
+                + read_entry(data, fields, i + 2, j) * c
+                + read_entry(data, fields, i + 3, j) * d
             )
     for i in range(height - height % 4, height):
         for j in range(width):
-            out[j] += _entry(data, fields, i, j) * x[i]
+            out[j] += read_entry(data, fields, i, j) * x[i]
 
 
-@_loop
+@compile_loop
 def _scale_exactly(x: Floats, factor: float, out: Floats) -> bool:
     """``out[:] = x * factor``, and whether that stayed among float64's normal numbers."""
     exact = True
@@ -166,7 +165,7 @@ def _scale_exactly(x: Floats, factor: float, out: Floats) -> bool:
 
 
 @functools.cache
-def _fields(fmt: Format) -> tuple[Fields, int]:
+def fields_of(fmt: Format) -> tuple[Fields, int]:
     """The fields of a format, and the power of two by which its values then fall short."""
     if fmt.itemsize >= 4:
         return (0, 0), 0
@@ -180,7 +179,7 @@ def multiply(data: Array, fmt: Format, exponent: int, x: Floats) -> Floats | Non
 
     In float16 and float8, `data` must be finite. The scale goes into `x`, which is far smaller.
     """
-    (fields, rebias), by_rows = _fields(fmt), data.strides[1] == data.itemsize
+    (fields, rebias), by_rows = fields_of(fmt), data.strides[1] == data.itemsize
     count = x.shape[1]
     suits = by_rows or data.strides[0] == data.itemsize if count == 1 else by_rows and not count % 4
     if not suits or len(x) != data.shape[1]:
@@ -192,84 +191,9 @@ def multiply(data: Array, fmt: Format, exponent: int, x: Floats) -> Floats | Non
             return None
     out = np.zeros((len(data), count))
     if count != 1:
-        _dot_rows_by_fours(data, fields, x, out)
+        dot_rows_by_fours(data, fields, x, out)
     elif by_rows:
-        _dot_rows(data, fields, x.ravel(), out.ravel())
+        dot_rows(data, fields, x.ravel(), out.ravel())
     else:
-        _add_rows(data.T, fields, x.ravel(), out.ravel())
+        add_rows(data.T, fields, x.ravel(), out.ravel())
     return out
-
-
-_HALF, _QUARTER = _fields(FLOAT16), _fields(E4M3)
-#: What `_entry` must be multiplied by to give an entry of a direction.
-_HALF_SCALE = 2.0 ** _HALF[1] / LIFTS[FLOAT16]
-_QUARTER_SCALE = 2.0 ** _QUARTER[1] / LIFTS[E4M3]
-
-
-@_loop
-def _decode(entries: Array, fields: Fields, scale: float, out: Array) -> None:
-    """Write as many of the 1-D `entries` as `out` has room for."""
-    row = entries.reshape(1, len(entries))
-    for n in range(min(len(entries), len(out))):
-        out[n] = _entry(row, fields, 0, n) * scale
-
-
-@_loop
-def decode_directions(data: Array, doubles: int, singles: int, halves: int, out: Array) -> None:
-    """Write the leading directions of a `LowRankTile` to the rows of a contiguous `out`."""
-    width, flat = out.shape[1], out.reshape(-1)
-    p, q, r = width * doubles, width * singles, width * halves
-    a, b, c = 8 * p, 8 * p + 4 * q, 8 * p + 4 * q + 2 * r
-    _decode(data[:a].view(np.float64), (0, 0), 1.0, flat)
-    _decode(data[a:b].view(np.float32), (0, 0), 1.0, flat[p:])
-    _decode(data[b:c].view(np.uint16), _HALF[0], _HALF_SCALE, flat[p + q :])
-    _decode(data[c:], _QUARTER[0], _QUARTER_SCALE, flat[p + q + r :])
-
-
-@_loop
-def _add_directions(
-    rows: Array, fields: Fields, weights: Floats, scale: float, flip: bool, x: Floats, out: Floats
-) -> None:
-    """``out += scale²·Σₚ weights[p]·uₚ·(vₚ·x)`` for `rows` [uₚ, vₚ], or [vₚ, uₚ] if `flip`."""
-    rows = rows.reshape(len(weights), len(out) + len(x))
-    u = rows[:, len(x) :] if flip else rows[:, : len(out)]
-    v = rows[:, : len(x)] if flip else rows[:, len(out) :]
-    inner = np.zeros(len(weights))
-    _dot_rows(v, fields, x, inner)
-    for p in range(len(weights)):
-        inner[p] = inner[p] * scale * weights[p] * scale
-    _add_rows(u, fields, inner, out)
-
-
-@_loop
-def multiply_factors(
-    data: Array,
-    weights: Floats,
-    doubles: int,
-    singles: int,
-    halves: int,
-    exponent: int,
-    flip: bool,
-    x: Floats,
-    out: Floats,
-) -> bool:
-    """Add a `LowRankTile` times `x` to `out`; False if they do not suit.
-
-    Narrow entries are read too small by up to 2**120, so `x` and the weights must be far from both
-    ends of float64's range. Arguments are plain numbers, as Numba is slow to dispatch on tuples.
-    """
-    size, weights = 0.0, weights * 2.0 ** float(exponent)
-    for n in range(len(x)):
-        size += abs(x[n])
-    if not (size == 0 or 2.0**-300 < size < 2.0**300) or not 2.0**-400 < abs(weights[0]) < 2.0**400:
-        return False
-    width = len(out) + len(x)
-    p, q, r = doubles, doubles + singles, doubles + singles + halves
-    a = 8 * width * doubles
-    b = a + 4 * width * singles
-    c = b + 2 * width * halves
-    _add_directions(data[:a].view(np.float64), (0, 0), weights[:p], 1.0, flip, x, out)
-    _add_directions(data[a:b].view(np.float32), (0, 0), weights[p:q], 1.0, flip, x, out)
-    _add_directions(data[b:c].view(np.uint16), _HALF[0], weights[q:r], _HALF_SCALE, flip, x, out)
-    _add_directions(data[c:], _QUARTER[0], weights[r:], _QUARTER_SCALE, flip, x, out)
-    return True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ def pack(block: Block, *, joined: bool = True) -> tuple[dict[str, Any], list[Arr
     }
     if not (factored := block.factored):
         return header, [flat]
-    header["factored"] = {index: replace(t, data=t.data.size) for index, t in factored.items()}
+    header["factored"] = {index: t.holding(t.data.size) for index, t in factored.items()}
     if not joined:
         return header, [flat, *(_bytes_of(t.data) for t in factored.values())]
     factors, places = slab(
@@ -80,9 +79,7 @@ def unpack(header: dict[str, Any], frames: Sequence[Array]) -> Block:
     factored = header.get("factored", {})
     if len(factors) == 1:
         _, factors = slab([((t.data,), np.uint8) for t in factored.values()], flat=factors[0])
-    factored = {
-        k: replace(t, data=data) for (k, t), data in zip(factored.items(), factors, strict=True)
-    }
+    factored = {k: t.holding(data) for (k, t), data in zip(factored.items(), factors, strict=True)}
     return Block(region, tiles, packed, flat, residual).including(factored)
 
 

@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from dask_gemm_mp.lowrank.tile import AnyTile, LowRankTile
 from dask_gemm_mp.tile import bits, gpu
 from dask_gemm_mp.tile.dense import Extent, Tile, find_gpu_extents
 from dask_gemm_mp.tile.devices import Array, library_of
+from dask_gemm_mp.tile.factored import AnyTile
 from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, holds
 from dask_gemm_mp.tile.memory import temporary
 
@@ -140,7 +140,7 @@ def _converted(tile: Tile, fmt: Format, out: Array, rounding: _Rounding) -> Tile
 
 def shifted(tile: AnyTile, power: int, negate: bool) -> AnyTile:
     """`tile` times ±2**power. Below float64 only its sign bits and its scale change."""
-    if isinstance(tile, LowRankTile):
+    if not isinstance(tile, Tile):
         return tile.times(-1.0 if negate else 1.0, power)
     data, fmt = tile.data, tile.format
     if negate:

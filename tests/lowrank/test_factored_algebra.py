@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.tile import LowRankTile
+from dask_gemm_mp.lowrank.tile import LowRankTile
 from dask_gemm_mp.tile.formats import exact_format
 from dask_gemm_mp.tile.table import TileTable
 from support import error, fake_cupy, normal

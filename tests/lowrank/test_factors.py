@@ -98,7 +98,9 @@ def test_algebra_keeps_factors(pair):
 def test_reductions_and_vectors_never_make_factors_dense(pair, monkeypatch):
     k, v = pair[0][:, 1:], normal(N - 1, 2)
     x = k.compute()
-    monkeypatch.setattr("dask_gemm_mp.tile.LowRankTile.dense", lambda _: pytest.fail("made dense"))
+    monkeypatch.setattr(
+        "dask_gemm_mp.lowrank.tile.LowRankTile.dense", lambda _: pytest.fail("made dense")
+    )
     assert error(k.matvec(v), x @ v) < 1e-14
     assert error((k @ v[:, 0]).compute(), x @ v[:, 0]) < 1e-14
     assert error(k.sum(0).compute(), x.sum(0)) < 1e-14

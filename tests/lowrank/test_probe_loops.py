@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from dask_gemm_mp.lowrank import compiled_probes
-from dask_gemm_mp.tile import LowRankTile, Tile
+from dask_gemm_mp.lowrank import compiled
+from dask_gemm_mp.lowrank.tile import LowRankTile
+from dask_gemm_mp.tile import Tile
 from dask_gemm_mp.tile.block import add_products
 
 
@@ -24,4 +25,4 @@ def test_factors_and_dense_tiles_add_up_to_the_product(counts, power, size, orde
         out = np.array(expected, order=order)
         add_products(out, zip(tiles, xs, strict=True), 3, bulk)
         np.testing.assert_allclose(out, 2 * expected, rtol=0, atol=1e-14 * abs(expected).max())
-    assert abs(power) > 1000 or compiled_probes.multiply_factors.signatures
+    assert abs(power) > 1000 or compiled.multiply_vectors.signatures

@@ -7,7 +7,7 @@ import scipy.sparse
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.lowrank import products, recompress
-from dask_gemm_mp.tile import LowRankTile
+from dask_gemm_mp.lowrank.tile import LowRankTile
 from support import error, fake_cupy, normal
 
 N, TILE = 512, 128

@@ -14,7 +14,8 @@ from numpy.testing import assert_array_equal
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.cli.describe import describe_file
-from dask_gemm_mp.tile import Block, LowRankTile
+from dask_gemm_mp.lowrank.tile import LowRankTile
+from dask_gemm_mp.tile import Block
 from support import error
 
 FIXTURE = Path(__file__).parents[1] / "data" / "version2.zarr"

@@ -23,9 +23,9 @@ from distributed.protocol import to_serialize
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.launch import mpi_transport
+from dask_gemm_mp.lowrank.tile import LowRankTile
 from dask_gemm_mp.matrix.block_tasks import assemble
 from dask_gemm_mp.runtime import serialize
-from dask_gemm_mp.tile import LowRankTile
 from dask_gemm_mp.tile.formats import FLOAT32, ZERO
 from dask_gemm_mp.transport import mpi_comm
 from dask_gemm_mp.transport.mpi_comm import MPIComm

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from dask_gemm_mp.lowrank import tile as low_rank
-from dask_gemm_mp.tile import LowRankTile, Tile, compiled, scaling
+from dask_gemm_mp.lowrank.tile import LowRankTile
+from dask_gemm_mp.tile import Tile, compiled, scaling
 from dask_gemm_mp.tile.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, STORED
 
 NARROW = STORED[1:]
@@ -101,7 +102,7 @@ def test_compiled_decoding_gives_the_bits_of_numpys(monkeypatch, counts, dtype):
             monkeypatch.setattr(low_rank, "_SLOW_ENTRIES", slow_entries)
             found.append(np.hstack(tile.directions(dtype, count)).tobytes())
         assert found[0] == found[1]
-    assert compiled.decode_directions.signatures
+    assert low_rank._load_loops().decode_directions.signatures
 
 
 def _unwritable(folder):
@@ -141,7 +142,9 @@ def test_a_damaged_cache_only_costs_a_compilation(monkeypatch, tmp_path, damage,
 
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
     # Each stands for the same loop in another process.
-    first, second, third = (compiled._loop(compiled._scale_exactly.py_func) for _ in range(3))
+    first, second, third = (
+        compiled.compile_loop(compiled._scale_exactly.py_func) for _ in range(3)
+    )
     assert hits(first) == 0
     damage(tmp_path / "cache")
     assert hits(second) == 0

@@ -5,7 +5,8 @@ import pickle
 import numpy as np
 import pytest
 
-from dask_gemm_mp.tile import Block, LowRankTile, frames
+from dask_gemm_mp.lowrank.tile import LowRankTile
+from dask_gemm_mp.tile import Block, frames
 from dask_gemm_mp.tile.devices import is_column_major, move
 from dask_gemm_mp.tile.formats import E4M3, E5M2, FLOAT32, FLOAT64, ZERO
 from support import normal

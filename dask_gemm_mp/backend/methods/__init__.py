@@ -13,20 +13,24 @@ import numpy as np
 
 from dask_gemm_mp.backend.method import Method
 from dask_gemm_mp.backend.methods.dense import DENSE
+from dask_gemm_mp.backend.methods.factors import FACTORS
 from dask_gemm_mp.backend.methods.zeros import NAN_CHECK, SKIP
-from dask_gemm_mp.lowrank.products import FACTORS
 from dask_gemm_mp.tile.formats import FORMATS, ZERO, Codes
 
-_FILES = (importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
-#: From the least accurate to the most. SKIP is first, so a code of 0 means that nothing runs.
-METHODS: tuple[Method, ...] = tuple(
-    sorted(
-        (*(m for file in _FILES for m in file.METHODS), FACTORS),
-        key=lambda m: (m is not SKIP, m.digits),
-    )
-)
-for _code, _method in enumerate(METHODS):
-    _method.code = _code
+
+def _collect_methods() -> tuple[Method, ...]:
+    """Gather the methods of all files here, and number them."""
+    methods: list[Method] = []
+    for file in pkgutil.iter_modules(__path__):
+        methods += importlib.import_module(f"{__name__}.{file.name}").METHODS
+    methods.sort(key=lambda method: (method is not SKIP, method.digits))
+    for code, method in enumerate(methods):
+        method.code = code
+    return tuple(methods)
+
+
+#: They run from the least accurate to the most. SKIP is first, so code 0 means that nothing runs.
+METHODS = _collect_methods()
 
 #: The method that multiplies in a format; SKIP for ZERO.
 in_format = {ZERO: SKIP, **DENSE}.__getitem__

@@ -15,9 +15,10 @@ from scipy.spatial.distance import cdist
 import dask_gemm_mp as mp
 from dask_gemm_mp.fitting import survey_tasks
 from dask_gemm_mp.lowrank.recompress import ThinSum
+from dask_gemm_mp.lowrank.tile import LowRankTile
 from dask_gemm_mp.matrix import sketch
 from dask_gemm_mp.matrix.loading import KernelTiles
-from dask_gemm_mp.tile import LowRankTile, Tile, devices
+from dask_gemm_mp.tile import Tile, devices
 from dask_gemm_mp.tile.formats import FLOAT64
 from support import error, fake_cupy, normal
 

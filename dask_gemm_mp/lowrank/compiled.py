@@ -1,0 +1,145 @@
+"""Loops that decode a factored tile, or that multiply it by a few vectors.
+
+BLAS would spend most of its time copying such thin operands. Like `tile.compiled`, this module
+needs Numba and is imported on first use.
+
+`data` is that of a `LowRankTile`, and `doubles`, `singles` and `halves` count its directions in
+float64, float32 and float16. The rest are in float8. These are separate arguments because Numba is
+slow to dispatch on tuples.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dask_gemm_mp.tile.compiled import (
+    Fields,
+    add_rows,
+    compile_loop,
+    dot_rows,
+    dot_rows_by_fours,
+    fields_of,
+    read_entry,
+)
+from dask_gemm_mp.tile.devices import Array, Floats
+from dask_gemm_mp.tile.factored import LIFTS
+from dask_gemm_mp.tile.formats import E4M3, FLOAT16
+
+_HALF, _QUARTER = fields_of(FLOAT16), fields_of(E4M3)
+#: What `read_entry` must be multiplied by to give an entry of a direction.
+_HALF_SCALE = 2.0 ** _HALF[1] / LIFTS[FLOAT16]
+_QUARTER_SCALE = 2.0 ** _QUARTER[1] / LIFTS[E4M3]
+
+
+@compile_loop
+def _decode(entries: Array, fields: Fields, scale: float, out: Array) -> None:
+    """Write as many of the 1-D `entries` as `out` has room for."""
+    row = entries.reshape(1, len(entries))
+    for n in range(min(len(entries), len(out))):
+        out[n] = read_entry(row, fields, 0, n) * scale
+
+
+@compile_loop
+def decode_directions(data: Array, doubles: int, singles: int, halves: int, out: Array) -> None:
+    """Write the leading directions of a `LowRankTile` to the rows of a contiguous `out`."""
+    width, flat = out.shape[1], out.reshape(-1)
+    p, q, r = width * doubles, width * singles, width * halves
+    a, b, c = 8 * p, 8 * p + 4 * q, 8 * p + 4 * q + 2 * r
+    _decode(data[:a].view(np.float64), (0, 0), 1.0, flat)
+    _decode(data[a:b].view(np.float32), (0, 0), 1.0, flat[p:])
+    _decode(data[b:c].view(np.uint16), _HALF[0], _HALF_SCALE, flat[p + q :])
+    _decode(data[c:], _QUARTER[0], _QUARTER_SCALE, flat[p + q + r :])
+
+
+@compile_loop
+def _add_directions(
+    rows: Array, fields: Fields, weights: Floats, scale: float, flip: bool, x: Floats, out: Floats
+) -> None:
+    """``out += scale²·Σₚ weights[p]·uₚ·(vₚ·x)`` for `rows` [uₚ, vₚ], or [vₚ, uₚ] if `flip`."""
+    rows = rows.reshape(len(weights), len(out) + len(x))
+    u = rows[:, len(x) :] if flip else rows[:, : len(out)]
+    v = rows[:, : len(x)] if flip else rows[:, len(out) :]
+    inner = np.zeros(len(weights))
+    dot_rows(v, fields, x, inner)
+    for p in range(len(weights)):
+        inner[p] = inner[p] * scale * weights[p] * scale
+    add_rows(u, fields, inner, out)
+
+
+@compile_loop
+def multiply_vector(
+    data: Array,
+    weights: Floats,
+    doubles: int,
+    singles: int,
+    halves: int,
+    exponent: int,
+    flip: bool,
+    x: Floats,
+    out: Floats,
+) -> bool:
+    """Add a `LowRankTile` times `x` to `out`; False if they do not suit.
+
+    Narrow entries are read too small by up to 2**120, so `x` and the weights must be far from both
+    ends of float64's range. Arguments are plain numbers, as Numba is slow to dispatch on tuples.
+    """
+    size, weights = 0.0, weights * 2.0 ** float(exponent)
+    for n in range(len(x)):
+        size += abs(x[n])
+    if not (size == 0 or 2.0**-300 < size < 2.0**300) or not 2.0**-400 < abs(weights[0]) < 2.0**400:
+        return False
+    width = len(out) + len(x)
+    p, q, r = doubles, doubles + singles, doubles + singles + halves
+    a = 8 * width * doubles
+    b = a + 4 * width * singles
+    c = b + 2 * width * halves
+    _add_directions(data[:a].view(np.float64), (0, 0), weights[:p], 1.0, flip, x, out)
+    _add_directions(data[a:b].view(np.float32), (0, 0), weights[p:q], 1.0, flip, x, out)
+    _add_directions(data[b:c].view(np.uint16), _HALF[0], weights[q:r], _HALF_SCALE, flip, x, out)
+    _add_directions(data[c:], _QUARTER[0], weights[r:], _QUARTER_SCALE, flip, x, out)
+    return True
+
+
+@compile_loop
+def _add_rows_by_fours(u: Floats, x: Floats, out: Floats) -> None:
+    """``out += x.T @ u``, where 4 divides the rows of `u` and 2 those of `out`."""
+    for p in range(0, len(u), 4):
+        for c in range(0, len(out), 2):
+            a0, a1, a2, a3 = x[p, c], x[p + 1, c], x[p + 2, c], x[p + 3, c]
+            b0, b1, b2, b3 = x[p, c + 1], x[p + 1, c + 1], x[p + 2, c + 1], x[p + 3, c + 1]
+            first, second = out[c], out[c + 1]
+            for j in range(len(first)):
+                e0, e1 = read_entry(u, (0, 0), p, j), read_entry(u, (0, 0), p + 1, j)
+                e2, e3 = read_entry(u, (0, 0), p + 2, j), read_entry(u, (0, 0), p + 3, j)
+                first[j] += e0 * a0 + e1 * a1 + e2 * a2 + e3 * a3
+                second[j] += e0 * b0 + e1 * b1 + e2 * b2 + e3 * b3
+
+
+@compile_loop
+def multiply_vectors(
+    data: Array,
+    weights: Floats,
+    doubles: int,
+    singles: int,
+    halves: int,
+    scale: float,
+    flip: bool,
+    x: Floats,
+    out: Floats,
+    rows: Floats,
+) -> None:
+    """``out += scale · x @ tile.T`` for a `LowRankTile`, where 4 divides the rows of `x`.
+
+    `rows` has room for the directions, and for up to three more that make their number divide by 4.
+    """
+    rank, height, width = len(weights), out.shape[1], x.shape[1]
+    decode_directions(data, doubles, singles, halves, rows[:rank])
+    for p in range(rank, len(rows)):
+        for j in range(height + width):
+            rows[p, j] = 0.0
+    inner = np.empty((len(rows), len(x)))
+    dot_rows_by_fours(rows[:, :width] if flip else rows[:, height:], (0, 0), x, inner)
+    for p in range(rank):
+        for c in range(len(x)):
+            inner[p, c] = inner[p, c] * weights[p] * scale
+    _add_rows_by_fours(rows[:, width:] if flip else rows[:, :height], inner, out)
