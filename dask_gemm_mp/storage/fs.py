@@ -15,10 +15,10 @@ from typing import Any, BinaryIO, cast
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_gemm_mp.array.stamps import Stamp
 from dask_gemm_mp.storage.atomic import replacing, status
 from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.permissions import Permissions
+from dask_gemm_mp.storage.stamps import Stamp
 
 _URL_ROOT = re.compile(r"(?:[a-zA-Z]\w+::)*[a-zA-Z][\w+.-]+://[^/]*")
 # Object stores have no folders. Asked to make or remove one, they may do so to the bucket.

@@ -14,8 +14,10 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.array import inputs, on_disk, stamps
-from dask_gemm_mp.storage.readers import open_matrix
+from dask_gemm_mp.array import inputs
+from dask_gemm_mp.array.on_disk import OnDisk
+from dask_gemm_mp.storage import stamps
+from dask_gemm_mp.storage.readers import live_arrays, open_matrix
 from support import normal
 
 X = normal(6, 8)
@@ -71,6 +73,19 @@ def test_a_file_of_the_same_size_and_time(tmp_path, opener, how):
     assert_array_equal(B.compute(), -X)
 
 
+@pytest.mark.parametrize("chunks", [None, (4, 3)])
+@pytest.mark.parametrize("dtype", ["<i2", ">f8", "?"])
+def test_an_open_dataset_gives_what_indexing_it_does(tmp_path, dtype, chunks):
+    x = np.arange(48).reshape(6, 8).astype(dtype)
+    with h5py.File(tmp_path / "x.h5", "w", userblock_size=512) as file:
+        dataset = file.create_dataset("x", data=x, chunks=chunks)
+        dataset.attrs.update(scale_factor=2.0, MATLAB_class="double")
+    with h5py.File(tmp_path / "x.h5") as file:
+        assert isinstance(inputs.array_like(file["x"]), OnDisk)
+        A = mp.asarray(file["x"], ((4, 0, 2), (5, 3)))
+    assert_array_equal(A.compute(), x)
+
+
 def test_inodes_count_only_on_one_host():
     stamp = stamps.Stamp(8, "1 1", ("a", 1))
     assert not stamp.matches(replace(stamp, inode=("a", 2)))
@@ -78,7 +93,7 @@ def test_inodes_count_only_on_one_host():
 
 
 def test_a_second_write_through_a_map_after_load(tmp_path):
-    if on_disk._is_in_memory(tmp_path):
+    if live_arrays._is_in_memory(tmp_path):
         pytest.skip("this file system does not record writes to a map")
     mapped = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", float, X.shape)
     mapped[:] = X

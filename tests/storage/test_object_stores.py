@@ -92,7 +92,7 @@ def test_a_zarr_array_is_stamped_from_one_listing(bucket, tmp_path, monkeypatch)
     assert not [path for path in asked if "/c/" in path]
     np.testing.assert_array_equal(A.compute(), x)
     bucket.pipe_file("bucket/x/c/3/3", bytes(32))
-    with pytest.raises(ValueError, match="changed since it was opened"):
+    with pytest.raises(ValueError, match="changed on disk since it was opened"):
         A.compute()
 
 

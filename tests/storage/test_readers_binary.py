@@ -165,7 +165,7 @@ def test_changes_after_opening(tmp_path, writer):
     assert open_matrix(path).token == matrix.token
     WRITERS[writer](path, X + 1)
     assert open_matrix(path).token != matrix.token
-    with pytest.raises(ValueError, match="changed since it was opened"):
+    with pytest.raises(ValueError, match="changed on disk since it was opened"):
         matrix(ALL, ALL)
     os.truncate(path, 140)
     with pytest.raises(ValueError, match="truncated"):

@@ -67,7 +67,7 @@ def test_a_zip_store_on_workers_and_behind_a_url(tmp_path, client):
     assert_array_equal(mp.load(url, name="a").compute(scheduler="sync"), X)
     fsspec.filesystem("memory").rm(url)
     path.write_bytes(path.read_bytes())
-    with pytest.raises(ValueError, match="changed since it was opened"):
+    with pytest.raises(ValueError, match="changed on disk since it was opened"):
         (A + A).compute()
 
 

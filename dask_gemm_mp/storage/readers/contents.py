@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from dask_gemm_mp.array.stamps import Stamp
 from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.fs import Location
+from dask_gemm_mp.storage.stamps import Stamp
 
 TileReader = Callable[[slice, slice], NDArray[Any]]
 #: The names along one side of a table, if it has any.

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.array.stamps import settle
 from dask_gemm_mp.storage.atomic import status
 from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.fs import Location, locate
@@ -24,32 +23,30 @@ from dask_gemm_mp.storage.readers.contents import (
 from dask_gemm_mp.storage.readers.netcdf import as_variable
 from dask_gemm_mp.storage.readers.raw import RawMatrix
 from dask_gemm_mp.storage.readers.sparse_groups import read_sparse, sparse_info
+from dask_gemm_mp.storage.stamps import Stamp, settle
 
 # NetCDF stores a variable under this prefix if a dimension has taken its name.
-_RENAMED = "_nc4_non_coord_"
+_NETCDF_PREFIX = "_nc4_non_coord_"
 
 
 def open_hdf5(location: Location, name: str | None) -> TiledMatrix | WholeMatrix:
-    with _opened(location) as file:
+    with _open_file(location) as file:
         name = _find(file, name)
         dataset = file[name]
         if info := sparse_info(dataset):
             return read_sparse(dataset, info, name)
         shape = _array_info(dataset).check(name)
         _check_filters(dataset, name)
-        read = _reader(location, file, name)
-        files = [locate(path, None) for path in sorted(set(_other_files(dataset, file)))]
-        others = [(other, other.stamp()) for other in files]
-        for other in files:
-            settle(other.path)
-        stored = TiledMatrix(shape, dataset.dtype, read, name, others, repr(others))
+        read = make_reader(location, file, name)
+        others = _stamp_other_files(dataset, file)
+        stored = TiledMatrix(shape, dataset.dtype, read, name, others, version=repr(others))
         if "MATLAB_class" in dataset.attrs:
             # MATLAB's column-major matrix is the transpose of the dataset.
             return replace(stored, read=partial(_read_transposed, read))
         return as_variable(stored, dataset)
 
 
-def _h5py(subject: str = "") -> Any:
+def _import_h5py(subject: str = "") -> Any:
     try:
         import h5py
     except ImportError as error:
@@ -61,9 +58,11 @@ def _h5py(subject: str = "") -> Any:
 
 
 @contextmanager
-def _opened(location: Location) -> Iterator[Any]:
+def _open_file(location: Location) -> Iterator[Any]:
+    h5py = _import_h5py(subject=f"{location.path}: ")
+    # h5py is fastest on a path, but needs a file object for a URL.
     opening = nullcontext(location.path) if location.is_local else location.open(scattered=True)
-    with opening as source, _h5py(f"{location.path}: ").File(source, "r") as file:
+    with opening as source, h5py.File(source, "r") as file:
         yield file
 
 
@@ -72,19 +71,21 @@ def _is_array(node: Any) -> bool:
 
 
 def _find(file: Any, name: str | None) -> str:
+    """The key of the array called `name`, or else of the file's only matrix."""
     # Asking for the name first follows links, and spares a walk through a large file.
     if name:
         folder, slash, last = name.rpartition("/")
-        for key in (folder + slash + _RENAMED + last, name):
+        for key in (folder + slash + _NETCDF_PREFIX + last, name):
             if _is_array(file.get(key)):
                 return key.strip("/")
     entries: dict[str, ArrayInfo] = {}
 
-    def note(key: str, node: Any) -> None:
+    def add_entry(key: str, node: Any) -> None:
+        # MATLAB keeps the parts of its cells and objects in these two groups.
         if _is_array(node) and not key.startswith(("#refs#", "#subsystem#")):
             entries[key] = _array_info(node)
 
-    file.visititems(note)
+    file.visititems(add_entry)
     return pick_matrix(entries, name)
 
 
@@ -92,10 +93,12 @@ def _array_info(node: Any) -> ArrayInfo:
     attributes = node.attrs
     if info := sparse_info(node):
         return info
-    shape, dtype = node.shape or (), node.dtype
+    shape = node.shape or ()  # An empty dataset has the shape None.
+    dtype = node.dtype
+    is_matlab_text = attributes.get("MATLAB_class") in (b"char", "char")
     if dtype.names == ("real", "imag"):
         dtype = np.dtype(complex)
-    elif _h5py().check_string_dtype(dtype) or attributes.get("MATLAB_class") in (b"char", "char"):
+    elif _import_h5py().check_string_dtype(dtype) or is_matlab_text:
         dtype = np.dtype(str)
     elif "MATLAB_object_decode" in attributes:
         dtype = np.dtype(object)
@@ -106,16 +109,28 @@ def _check_filters(dataset: Any, name: str) -> None:
     properties = dataset.id.get_create_plist()
     for index in range(properties.get_nfilters()):
         code = properties.get_filter(index)[0]
-        if not _h5py().h5z.filter_avail(code):
+        if not _import_h5py().h5z.filter_avail(code):
             raise Refusal(
                 f"{name!r} is compressed with filter {code}, which h5py lacks; "
                 "set HDF5_PLUGIN_PATH to its plugin, or repack the file with gzip"
             )
 
 
-def _other_files(dataset: Any, file: Any, within: tuple[Any, ...] = ()) -> Iterator[str]:
-    """The other files that hold a dataset. HDF5 would read a missing part as zeros."""
-    yield from _external_files(dataset)
+def _stamp_other_files(dataset: Any, file: Any) -> list[tuple[Location, Stamp]]:
+    paths = sorted(set(_list_other_files(dataset, file)))
+    locations = [locate(path, None) for path in paths]
+    stamped = [(location, location.stamp()) for location in locations]
+    for location in locations:
+        settle(location.path)
+    return stamped
+
+
+def _list_other_files(dataset: Any, file: Any, within: tuple[Any, ...] = ()) -> Iterator[str]:
+    """The files besides `file` that hold a dataset. HDF5 would read a missing part as zeros.
+
+    `within` has the virtual datasets that led to this one.
+    """
+    yield from _list_external_files(dataset)
     if dataset.file != file:
         yield os.path.abspath(dataset.file.filename)
     if dataset in within:
@@ -124,23 +139,27 @@ def _other_files(dataset: Any, file: Any, within: tuple[Any, ...] = ()) -> Itera
     for source, key in {(part.file_name, part.dset_name) for part in parts}:
         path = os.path.join(os.path.dirname(dataset.file.filename), source)
         missing = f"{dataset.name!r} draws on {key!r} in {source!r}, which is missing; put it back"
-        if source != "." and not status(path):
+        is_same_file = source == "."
+        if not is_same_file and not status(path):
             raise Refusal(missing)
-        with nullcontext(dataset.file) if source == "." else _h5py().File(path, "r") as holder:
+        opening = nullcontext(dataset.file) if is_same_file else _import_h5py().File(path, "r")
+        with opening as holder:
             if not hasattr(holder.get(key), "shape"):
                 raise Refusal(missing)
-            yield from _other_files(holder[key], file, (*within, dataset))
+            yield from _list_other_files(holder[key], file, (*within, dataset))
 
 
-def _external_files(dataset: Any) -> Iterator[str]:
+def _list_external_files(dataset: Any) -> Iterator[str]:
     """The files of raw bytes that a dataset is stored in, each of which must hold its share."""
     prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or b"")
     left = dataset.nbytes
     for source, offset, size in dataset.external or ():
-        path, share = os.path.join(prefix, source), min(size, left)
+        path = os.path.join(prefix, source)
+        share = min(size, left)
         if not share:
             continue
-        if not (found := status(path)) or found.st_size < offset + share:
+        found = status(path)
+        if found is None or found.st_size < offset + share:
             raise Refusal(
                 f"{dataset.name!r} is stored in {source!r}, which is missing or truncated; "
                 "put it back"
@@ -149,14 +168,15 @@ def _external_files(dataset: Any) -> Iterator[str]:
         yield os.path.abspath(path)
 
 
-def _reader(location: Location, file: Any, name: str) -> TileReader:
+def make_reader(location: Location, file: Any, name: str) -> TileReader:
+    """A function that reads tiles of the dataset `name`, also after `file` is closed."""
     dataset = file[name]
     offset = dataset.id.get_offset()
     is_plain = (
         offset is not None
         and dataset.file == file
         and dataset.id.get_storage_size() == dataset.nbytes > 0
-        and dataset.id.get_type() == _h5py().h5t.py_create(dataset.dtype)
+        and dataset.id.get_type() == _import_h5py().h5t.py_create(dataset.dtype)
     )
     if not is_plain:
         return partial(_read_tile, location, name)
@@ -165,7 +185,7 @@ def _reader(location: Location, file: Any, name: str) -> TileReader:
 
 
 def _read_tile(location: Location, name: str, rows: slice, cols: slice) -> NDArray[Any]:
-    with _opened(location) as file:
+    with _open_file(location) as file:
         return np.asarray(file[name][rows, cols])
 
 

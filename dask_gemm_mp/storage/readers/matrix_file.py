@@ -1,112 +1,69 @@
-"""Tell a file's format from its content, open it with that format's reader, and notice changes."""
+"""`MatrixFile`: an opened matrix, which reads tiles and notices changes to its files."""
 
-import os
-import re
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, BinaryIO
-from zipfile import ZipFile
+from typing import Any
 
 import numpy as np
 from dask.tokenize import tokenize
 from numpy.typing import NDArray
 
-from dask_gemm_mp.array.stamps import Stamp, settle
-from dask_gemm_mp.storage.errors import READABLE, UNKNOWN_FORMAT, Refusal, naming
-from dask_gemm_mp.storage.fs import Location, split_name
-from dask_gemm_mp.storage.manifest import INCOMPLETE, generations
-from dask_gemm_mp.storage.readers.contents import Labels, TiledMatrix, WholeMatrix
-from dask_gemm_mp.storage.readers.decoding import read_text
-from dask_gemm_mp.storage.readers.delimited import open_table
-from dask_gemm_mp.storage.readers.hdf5 import open_hdf5
-from dask_gemm_mp.storage.readers.matlab import open_matlab
-from dask_gemm_mp.storage.readers.matrix_market import open_matrix_market
-from dask_gemm_mp.storage.readers.netcdf3 import open_netcdf3
-from dask_gemm_mp.storage.readers.npy import open_npy, open_npz
-from dask_gemm_mp.storage.readers.plink import open_plink
-from dask_gemm_mp.storage.readers.safetensors import open_safetensors
-from dask_gemm_mp.storage.readers.zarr import list_nodes, metadata_file, open_zarr, open_zipped_zarr
-
-#: A reader takes a file and a matrix's name. That of tables also takes their `Labels`.
-_READERS: dict[str, Callable[[Location, str | None], TiledMatrix | WholeMatrix]] = {
-    "Zarr": open_zarr,
-    "zipped Zarr": open_zipped_zarr,
-    "NetCDF-3": open_netcdf3,
-    "PLINK": open_plink,
-    "npy": open_npy,
-    "npz": open_npz,
-    "HDF5": open_hdf5,
-    "MATLAB 7.3": open_hdf5,
-    "MATLAB": open_matlab,
-    "safetensors": open_safetensors,
-    "Matrix Market": open_matrix_market,
-}
-_SIGNATURES = {
-    "npy": rb"\x93NUMPY",
-    "npz": rb"PK(\x03\x04|\x05\x06)",
-    "HDF5": b"\x89HDF\r\n\x1a\n",
-    "NetCDF-3": rb"CDF[\x01\x02]",
-    "MATLAB 7.3": rb"MATLAB 7\.3 MAT-file",
-    "safetensors": rb'.{7}\x00\{\s*["}]',
-    # Version 5 ends its header in a mark. Version 4 has none, and starts with a variable's type,
-    # shape, complex flag, name length and name. Both come in either byte order.
-    "MATLAB": rb".{124}(\x00\x01IM|\x01\x00MI)"
-    rb"|[\x00-\x34]\0{3}.{8}[\0\x01]\0{3}[\x02-\x40]\0{3}[A-Za-z]"
-    rb"|\0\0[\x03\x04].{9}\0{3}[\0\x01]\0{3}[\x02-\x40][A-Za-z]",
-    "PLINK": rb"\x6c\x1b\x01",
-}
-#: Formats that are known and not read: the signature, the name and the way out.
-_UNREAD = [
-    (rb"CDF\x05", "NetCDF's CDF-5", "convert it with: nccopy -k nc4 OLD NEW"),
-    (rb"\x0e\x03\x13\x01", "HDF4", "convert it with h4toh5"),
-    (rb"\x6c\x1b\x00", "PLINK's .bed by samples", "convert it with plink --make-bed"),
-    (rb"\x6c\x1b[\x02-\x21]", "PLINK 2's .pgen", "convert it with plink2 --make-bed"),
-    (rb"PAR1\x15", "Parquet", "pass pandas.read_parquet's result to mp.asarray"),
-    (rb"ARROW1\0", "Arrow", "pass pandas.read_feather's result to mp.asarray"),
-    (rb"SIMPLE  = {20}[TF]", "FITS", "pass astropy.io.fits.getdata's result to mp.asarray"),
-]
-_HEAD = 4096
-_TEXT_SAMPLE = 2**20
-# Control characters, or no ASCII at all, show binary data. Markup, JSON and a Git LFS pointer are
-# text, but a number in them could pass for a small table under its titles.
-_NO_TABLE = re.compile(
-    r"[\x00-\x08\x0e-\x19]|\A[^\s -~]+\Z"
-    r'|\A\s*(<(!DOCTYPE|!doctype|html|\?xml)|\{\s*"|\[\s*[\[{]|version https://git-lfs)'
-)
+from dask_gemm_mp.storage.errors import Refusal, naming
+from dask_gemm_mp.storage.fs import Location
+from dask_gemm_mp.storage.readers.contents import TiledMatrix, WholeMatrix
+from dask_gemm_mp.storage.stamps import Stamp
 
 
 class MatrixFile:
     """A matrix in a file. It holds no open handle, so it can be pickled and shared by threads.
 
-    Where a format cannot be read in parts, the whole matrix is in `in_memory`. For the other
-    formats `in_memory` is None, and a call with two slices reads that tile.
+    If the format cannot be read in parts, `in_memory` holds the whole matrix. Otherwise
+    `in_memory` is None, and a call with two slices reads that tile.
+
+    `watched` is the main file, with its stamp at the time of opening. It is None if the reader
+    in `contents` notices every change by itself.
     """
 
     def __init__(
-        self, path: str, kind: str, contents: TiledMatrix | WholeMatrix, own: tuple[Location, Stamp]
+        self,
+        path: str,
+        kind: str,
+        contents: TiledMatrix | WholeMatrix,
+        watched: tuple[Location, Stamp] | None,
     ) -> None:
-        self.path, self.kind, self.name = path, kind, contents.name
-        self.in_memory: Any = contents.values if isinstance(contents, WholeMatrix) else None
-        matrix: Any = contents if self.in_memory is None else self.in_memory
-        self.shape: tuple[int, int] = matrix.shape
-        dtype: np.dtype[Any] = matrix.dtype
+        self.path = path
+        self.kind = kind
+        self.name = contents.name
+        self._watched = watched
+        self._contents: Any
+        self.in_memory: Any
+        version: object
+        if isinstance(contents, WholeMatrix):
+            self._contents = self.in_memory = contents.values
+            version = contents.values.shape
+        else:
+            self._contents = contents
+            self.in_memory = None
+            version = contents.version
+        self.shape: tuple[int, int] = self._contents.shape
+        dtype: np.dtype[Any] = self._contents.dtype
         self.dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
-        version = contents.version if isinstance(contents, TiledMatrix) else self.shape
+        stamp = watched[1] if watched else None
         #: This changes when the file does.
-        self.token = tokenize(path, self.name, repr(own[1]), version)
-        self._contents, self._own = matrix, own
+        self.token = tokenize(path, self.name, repr(stamp), version)
 
     def __call__(self, rows: slice, cols: slice) -> NDArray[Any]:
         """Read ``matrix[rows, cols]`` into a new array. The slices have step 1."""
-        down, across = range(self.shape[0])[rows], range(self.shape[1])[cols]
+        down = range(self.shape[0])[rows]
+        across = range(self.shape[1])[cols]
         if down.step != 1 or across.step != 1:
             raise ValueError(f"a tile is read with slices of step 1, not {rows} and {cols}")
         if not down or not across:
             return np.empty((len(down), len(across)), self.dtype)
+        rows = slice(down.start, down.stop)
+        cols = slice(across.start, across.stop)
         with naming(self.path):
             self._check_unchanged()
             try:
-                tile = self._contents.read(*(slice(x.start, x.stop) for x in (down, across)))
+                tile = self._contents.read(rows, cols)
             finally:
                 # A writer may have started meanwhile, and is then the true cause of any error.
                 self._check_unchanged()
@@ -116,14 +73,8 @@ class MatrixFile:
         return type(self).__name__, self.token
 
     def _check_unchanged(self) -> None:
-        now, then = self._own[0].stamp(), self._own[1]
-        if now.size < then.size:
-            raise Refusal(
-                f"the file has changed since it was opened: it was truncated from {then.size} to "
-                f"{now.size} bytes; load it again once it is complete"
-            )
-        if not now.matches(then):
-            raise Refusal("the file has changed since it was opened; load it again")
+        if self._watched is not None:
+            _check_main_file(*self._watched)
         for file, stamp in self._contents.others:
             if not file.exists() or not stamp.matches(file.stamp()):
                 raise Refusal(
@@ -132,59 +83,12 @@ class MatrixFile:
                 )
 
 
-def open_matrix(
-    path: str | os.PathLike[str],
-    name: str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    labels: Labels | None = None,
-) -> MatrixFile:
-    """Open the matrix in a file that is not a store. The arguments are those of `load`."""
-    location, suffix = split_name(os.fspath(path), storage_options)
-    with naming(location.path):
-        if name is not None and suffix not in (None, name):
-            raise Refusal(f"both {suffix!r} and {name!r} are asked for; give one name")
-        metadata = metadata_file(location)
-        if metadata is None and location.is_directory():
-            if generations(location):
-                raise Refusal(INCOMPLETE)
-            raise Refusal(f"this is a folder without Zarr metadata; name a file that is {READABLE}")
-        watched = metadata or location
-        # The stamp comes first, so that a change while the header is read is noticed.
-        stamp = watched.stamp()
-        if watched.is_local:
-            settle(watched.path)
-        kind = "Zarr" if metadata else _detect(location, stamp.size)
-        read = partial(open_table, labels=labels or Labels()) if kind == "CSV" else _READERS[kind]
-        contents = read(location, suffix if name is None else name)
-        return MatrixFile(location.path, kind, contents, (watched, stamp))
-
-
-def _detect_archive(file: BinaryIO) -> str:
-    with ZipFile(file) as archive:
-        return "zipped Zarr" if list_nodes(archive.namelist()) else "npz"
-
-
-def _detect(location: Location, size: int) -> str:
-    with location.open(scattered=True) as file:
-        head = file.read(_HEAD)
-        for kind, signature in _SIGNATURES.items():
-            if re.match(signature, head, re.S):
-                return _detect_archive(file) if kind == "npz" else kind
-        for signature, kind, remedy in _UNREAD:
-            if re.match(signature, head):
-                raise Refusal(f"the format is {kind}, which is not read; {remedy}")
-        # HDF5 may start after a user block, whose size is a power of two. Those past 1 MiB are
-        # not worth a remote request each.
-        for offset in (2**power for power in range(9, 21) if 2**power < size):
-            file.seek(offset)
-            if file.read(len(_SIGNATURES["HDF5"])) == _SIGNATURES["HDF5"]:
-                return "HDF5"
-    # Only a sample is decoded, so that a large file of another format is never read whole.
-    with read_text(location, _TEXT_SAMPLE) as sample:
-        sample.reconfigure(errors="replace")
-        text = sample.read(_HEAD)
-    if not text:
-        raise Refusal("the file is empty; copy or write it again")
-    if _NO_TABLE.search(text):
-        raise Refusal(UNKNOWN_FORMAT)
-    return "Matrix Market" if re.match(r"\s*%%?MatrixMarket", text, re.I) else "CSV"
+def _check_main_file(file: Location, then: Stamp) -> None:
+    now = file.stamp()
+    if now.size < then.size:
+        raise Refusal(
+            f"the file has changed on disk since it was opened: it was truncated from {then.size} "
+            f"to {now.size} bytes; load it again once it is complete"
+        )
+    if not now.matches(then):
+        raise Refusal("the file has changed on disk since it was opened; load it again")

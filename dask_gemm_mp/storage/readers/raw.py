@@ -1,7 +1,8 @@
 """Tiles of a matrix whose entries lie one after another in a file.
 
-Memory maps are avoided: they count against a worker's memory limit, and a file that shrinks under
-one kills the process.
+`RawMatrix` avoids memory maps: they count against a worker's memory limit, and a file that
+shrinks under one kills the process. Only `StridedView` uses one, since a view of a user's memmap
+may have any strides.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,9 +21,12 @@ Bytes = NDArray[np.uint8]
 #: Fills each row of an array from its offset in a file.
 Fill = Callable[[Sequence[int], Bytes], None]
 
-# The unwanted bytes between two rows are read along when that is cheaper than another request.
-_LOCAL_GAP, _REMOTE_GAP = 4096, 2**17
-LOCAL_BUFFER, _REMOTE_BUFFER = 2**20, 2**24
+# Up to this many unwanted bytes between two rows are read too, as that beats another request.
+_LOCAL_GAP = 4096
+_REMOTE_GAP = 2**17
+# One read takes at most this many bytes.
+LOCAL_BUFFER = 2**20
+_REMOTE_BUFFER = 2**24
 _REQUESTS_AT_ONCE = 64
 
 
@@ -41,7 +45,8 @@ class RawMatrix:
 
     def in_file(self, location: Location, name: str | None = None) -> TiledMatrix:
         """The matrix, if the file is long enough to hold it."""
-        if self.offset + self.nbytes > (size := location.stamp().size):
+        size = location.stamp().size
+        if self.offset + self.nbytes > size:
             raise Refusal(
                 f"the header claims a {self.dtype.name} matrix of shape {self.shape}, which takes "
                 f"{self.nbytes} bytes, but only {max(size - self.offset, 0)} are there; "
@@ -61,25 +66,58 @@ class RawMatrix:
         return self._read(partial(_fill_local, stream), _LOCAL_GAP, LOCAL_BUFFER, rows, cols)
 
     def _read(self, fill: Fill, gap: int, buffer: int, rows: slice, cols: slice) -> NDArray[Any]:
-        outer, inner = (cols, rows) if self.column_major else (rows, cols)
+        """Read a tile by runs. A run is one of its rows, or a column in a column-major file."""
+        if self.column_major:
+            outer, inner = cols, rows
+            line_length = self.shape[0]
+        else:
+            outer, inner = rows, cols
+            line_length = self.shape[1]
+        # The stride between runs, their start and their width are all in bytes.
         itemsize = self.dtype.itemsize
-        stride = self.shape[0 if self.column_major else 1] * itemsize
+        stride = line_length * itemsize
         start = self.offset + outer.start * stride + inner.start * itemsize
-        count, width = outer.stop - outer.start, (inner.stop - inner.start) * itemsize
+        width = (inner.stop - inner.start) * itemsize
+        count = outer.stop - outer.start
+
         runs = np.empty((count, width), np.uint8)
         if width == stride:
             fill([start], runs.reshape(1, -1))
         elif stride - width <= gap and stride <= buffer:
-            scratch = np.empty((min(buffer // stride, count), stride), np.uint8)
-            for first in range(0, count, len(scratch)):
-                taken = min(len(scratch), count - first)
-                wanted = scratch.reshape(1, -1)[:, : (taken - 1) * stride + width]
-                fill([start + first * stride], wanted)
-                runs[first : first + taken] = scratch[:taken, :width]
+            _fill_across_gaps(fill, runs, start, stride, runs_per_read=buffer // stride)
         else:
             fill(range(start, start + count * stride, stride), runs)
         tile = runs.view(self.dtype)
         return tile.T if self.column_major else tile
+
+
+@dataclass(frozen=True)
+class StridedView:
+    """A matrix in a local file, with NumPy's strides from its first entry at `offset`."""
+
+    path: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def read(self, rows: slice, cols: slice) -> NDArray[Any]:
+        """Copy a tile. The file is mapped only for the time of this call."""
+        mapped = np.memmap(self.path, np.uint8, "r")
+        whole: NDArray[Any] = np.ndarray(self.shape, self.dtype, mapped, self.offset, self.strides)
+        return whole[rows, cols].copy()
+
+
+def _fill_across_gaps(fill: Fill, runs: Bytes, start: int, stride: int, runs_per_read: int) -> None:
+    """Read several runs at a time with the gaps between them, and drop the gaps."""
+    count, width = runs.shape
+    scratch = np.empty((min(runs_per_read, count), stride), np.uint8)
+    for first in range(0, count, len(scratch)):
+        taken = min(len(scratch), count - first)
+        # The gap after the last run is left out, as it may reach past the end of the file.
+        length = (taken - 1) * stride + width
+        fill([start + first * stride], scratch.reshape(1, -1)[:, :length])
+        runs[first : first + taken] = scratch[:taken, :width]
 
 
 def _fill_local(stream: Any, offsets: Sequence[int], runs: Bytes) -> None:
@@ -87,29 +125,34 @@ def _fill_local(stream: Any, offsets: Sequence[int], runs: Bytes) -> None:
         stream.seek(offset)
         while len(run):
             # A compressed stream copies what it reads, so short reads bound its memory.
-            run = _rest(run, stream.readinto(run[:LOCAL_BUFFER]))
+            filled = stream.readinto(run[:LOCAL_BUFFER])
+            run = _advance(run, filled)
 
 
 def _fill_remote(filesystem: Any, path: str, offsets: Sequence[int], runs: Bytes) -> None:
-    """A request can name only one range, so many are under way together."""
+    """A request can name only one range, so many requests are sent together."""
     width = min(runs.shape[1], _REMOTE_BUFFER)
     batch = min(_REQUESTS_AT_ONCE, _REMOTE_BUFFER // width)
     for first in range(0, len(runs), batch):
         starts = list(offsets[first : first + batch])
-        answers = filesystem.cat_ranges([path] * len(starts), starts, [at + width for at in starts])
+        ends = [start + width for start in starts]
+        answers = filesystem.cat_ranges([path] * len(starts), starts, ends)
         for offset, run, data in zip(starts, runs[first:], answers, strict=False):
             end = offset + len(run)
             while len(run):
-                if not isinstance(data, bytes):  # Asking again gets the rest, or raises the cause.
+                # An answer may be an exception. Asking again gets the rest, or raises the cause.
+                if not isinstance(data, bytes):
                     at = end - len(run)
                     data = filesystem.cat_file(path, start=at, end=min(at + width, end))
                 if len(data) > min(width, len(run)):
                     raise Refusal("the server does not serve parts of a file; download it first")
                 run[: len(data)] = np.frombuffer(data, np.uint8)
-                run, data = _rest(run, len(data)), None
+                run = _advance(run, len(data))
+                data = None
 
 
-def _rest(run: Bytes, filled: int) -> Bytes:
+def _advance(run: Bytes, filled: int) -> Bytes:
+    """The part of `run` that is still empty after a read gave `filled` bytes."""
     if not filled:
         raise Refusal("the file is truncated; copy or write it again")
     return run[filled:]

@@ -14,7 +14,6 @@ import numpy as np
 from dask.tokenize import tokenize
 from numpy.typing import NDArray
 
-from dask_gemm_mp.array.stamps import ChunkStamps
 from dask_gemm_mp.storage import fs
 from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.fs import Location
@@ -28,6 +27,7 @@ from dask_gemm_mp.storage.readers.contents import (
 )
 from dask_gemm_mp.storage.readers.netcdf import unpacked
 from dask_gemm_mp.storage.readers.sparse_groups import MEMBERS, read_sparse, sparse_info
+from dask_gemm_mp.storage.stamps import ChunkStamps
 
 _METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 _SPARSE_ENCODINGS = ("csr_matrix", "csc_matrix")
@@ -36,7 +36,11 @@ _PICKLE_CODEC = re.compile(r'"(?:id|name)": "(?:numcodecs\.)?pickle"')
 
 def metadata_file(location: Location) -> Location | None:
     """The document that makes `location` a Zarr array or group, if it is one."""
-    return next((file for key in _METADATA_FILES if (file := location / key).exists()), None)
+    for key in _METADATA_FILES:
+        file = location / key
+        if file.exists():
+            return file
+    return None
 
 
 def open_zipped_zarr(archive: Location, name: str | None) -> TiledMatrix | WholeMatrix:
@@ -44,12 +48,12 @@ def open_zipped_zarr(archive: Location, name: str | None) -> TiledMatrix | Whole
         nodes = list_nodes(members.namelist())
     top = posixpath.commonpath(nodes)
     options = {"fo": archive.path, "target_options": dict(archive.options)}
-    location = Location(f"zip://{top}", False, options)
+    location = Location(f"zip://{top}", is_local=False, options=options)
     if is_store(location):
         raise Refusal(
             f"this is a zipped dask_gemm_mp store; unzip it, or load 'zip://{top}::{archive.path}'"
         )
-    if not _array_metadata(location):
+    if not _read_array_metadata(location):
         # Zarr cannot list the groups at the top of an archive, so the archive's own list is used.
         keys = [node.removeprefix(top).lstrip("/") for node in nodes if node != top]
         name = _pick(location, ((key, _open_node(location / key)) for key in keys), name)
@@ -70,7 +74,7 @@ def open_zarr(location: Location, name: str | None) -> TiledMatrix | WholeMatrix
             "this is a dask_gemm_mp store, not a plain Zarr array; "
             "open it with mp.load, without a name"
         )
-    if _array_metadata(location):
+    if _read_array_metadata(location):
         refuse_name(name)
         return _open_array(location, None, watch=True)
     name = _find(location, name)
@@ -78,7 +82,10 @@ def open_zarr(location: Location, name: str | None) -> TiledMatrix | WholeMatrix
 
 
 def _open_array(location: Location, name: str | None, *, watch: bool) -> TiledMatrix | WholeMatrix:
-    """Open an array or a sparse group. Those of an archive need no `watch`, as it is one file."""
+    """Open an array or a sparse group.
+
+    With `watch`, reads notice changes to its files. An archive needs none, as it is one file.
+    """
     metadata = metadata_file(location)
     if metadata is None:
         raise Refusal(f"the group lists {name!r}, but it is missing; copy the store again")
@@ -88,13 +95,15 @@ def _open_array(location: Location, name: str | None, *, watch: bool) -> TiledMa
     if info := _sparse_info(location, array):
         return read_sparse(array, info, name)
     shape = ArrayInfo(array.shape, array.dtype).check(name)
-    stamps = ChunkStamps.take(array, *_place(location)) if watch else None
-    version = tokenize(stamps and stamps.checksums, repr([stamp for _, stamp in others]))
+    stamps = ChunkStamps.take(array, *_find_folder(location)) if watch else None
+    checksums = stamps.checksums if stamps else None
+    version = tokenize(checksums, repr([stamp for _, stamp in others]))
     read = partial(_read_tile, location, stamps)
-    return unpacked(TiledMatrix(shape, array.dtype, read, name, others, version), _packing(array))
+    stored = TiledMatrix(shape, array.dtype, read, name, others, version)
+    return unpacked(stored, _read_cf_attributes(array))
 
 
-def _place(location: Location) -> tuple[str, Any]:
+def _find_folder(location: Location) -> tuple[str, Any]:
     """An array's folder and its file system, which is None for a local one."""
     filesystem, path = location.filesystem()
     return path.rstrip("/"), None if location.is_local else filesystem
@@ -102,7 +111,7 @@ def _place(location: Location) -> tuple[str, Any]:
 
 def _refuse_pickle(array: Location) -> None:
     # A codec runs whatever the dtype, so an array of floats can hide a pickle too.
-    if _PICKLE_CODEC.search(json.dumps(_array_metadata(array))):
+    if _PICKLE_CODEC.search(json.dumps(_read_array_metadata(array))):
         raise Refusal("the array is pickled, and is never unpickled; save plain numbers")
 
 
@@ -114,7 +123,7 @@ def _sparse_info(location: Location, node: Any) -> ArrayInfo | None:
     return sparse_info(node)
 
 
-def _array_metadata(location: Location) -> Any:
+def _read_array_metadata(location: Location) -> Any:
     """The metadata of `location`, or None if it is not an array."""
     metadata = metadata_file(location)
     document = json.loads(fs.read(metadata)) if metadata else {}
@@ -131,7 +140,7 @@ def _open_node(location: Location) -> Any:
 
 
 def _find(group: Location, name: str | None) -> str:
-    if name and _array_metadata(group / name.strip("/")):
+    if name and _read_array_metadata(group / name.strip("/")):
         return name.strip("/")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Object at .* is not recognized")  # such as a README
@@ -146,21 +155,32 @@ def _pick(group: Location, members: Iterable[tuple[str, Any]], name: str | None)
             arrays[key] = ArrayInfo(node.shape, node.dtype)
         elif info := _sparse_info(group / key, node):
             arrays[key] = info
-    return pick_matrix(arrays, name and name.strip("/"))
+    return pick_matrix(arrays, None if name is None else name.strip("/"))
 
 
 def _read_tile(
     location: Location, stamps: ChunkStamps | None, rows: slice, cols: slice
 ) -> NDArray[Any]:
     array = _open_node(location)
+    if stamps is None:
+        return np.asarray(array[rows, cols])
+    folder, filesystem = _find_folder(location)
+    return read_unchanged(array, folder, filesystem, stamps, rows, cols)
+
+
+def read_unchanged(
+    array: Any, folder: str, filesystem: Any, stamps: ChunkStamps, rows: slice, cols: slice
+) -> NDArray[Any]:
+    """Read a tile of a Zarr array, and refuse it if its chunks no longer match `stamps`."""
     try:
         return np.asarray(array[rows, cols])
     finally:
-        if stamps and not stamps.hold(array, *_place(location), rows, cols):
-            raise Refusal("the array has changed since it was opened; load it again")
+        if not stamps.match(array, folder, filesystem, rows, cols):
+            raise Refusal("the array has changed on disk since it was opened; load it again")
 
 
-def _packing(array: Any) -> dict[str, Any]:
+def _read_cf_attributes(array: Any) -> dict[str, Any]:
+    """The array's attributes, with `_FillValue` as NetCDF would have it."""
     attributes = dict(array.attrs)
     marker = attributes.get("_FillValue")
     # xarray keeps the marker in Zarr 2's own fill value, and as base64 of a float64 in Zarr 3.

@@ -1,4 +1,7 @@
-"""Notice that a file, or the chunks of a Zarr array, have changed since they were opened."""
+"""Notice that a file, or the chunks of a Zarr array, have changed since they were opened.
+
+A stamp is a file's size and version. It is taken on opening, and compared at each read.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +23,8 @@ from numpy.typing import NDArray
 
 #: File times advance in ticks of up to this many seconds.
 _TICK = 0.02
-# File systems disagree on what to call a version. Their whole record will not do, since some
-# include the time of the last read.
+# File systems have different keys for a file's version, and the first one found is used. Their
+# whole record cannot serve, since some include the time of the last read.
 _TAGS = ("ETag", "etag", "generation", "CRC", "sha", "blob_id")
 _TIMES = ("mtime", "LastModified", "last_modified", "Last-Modified", "modify", "created")
 _REQUESTS_AT_ONCE = 32
@@ -32,11 +35,11 @@ _MOST_CHECKSUMS = 2**16
 
 @dataclass(frozen=True)
 class Stamp:
-    """What a file is at one time. Compare two with `matches`."""
+    """The size and version of a file at one time. Compare two with `matches`."""
 
     size: int
     version: str
-    #: The host that made the stamp of a local file, and the number that the file has there.
+    #: For a local file: the host that took the stamp, and the file's inode on that host.
     inode: tuple[str, int] | None = field(default=None, compare=False)
 
     @classmethod
@@ -69,7 +72,7 @@ def stamp_file(path: str | os.PathLike[str]) -> Stamp | None:
 
 
 def settle(path: str | os.PathLike[str]) -> None:
-    """See to it that the next write to a local file changes its stamp."""
+    """Make sure that the next write to a local file changes its stamp."""
     # A write through a memory map changes the file's time only if it is to a clean page.
     with suppress(OSError), open(path, "rb") as file:
         os.fsync(file.fileno())
@@ -78,7 +81,7 @@ def settle(path: str | os.PathLike[str]) -> None:
 
 
 #: The stamps of the chunks that have a file, by their row and column.
-Found = dict[tuple[int, int], Stamp]
+StampsByChunk = dict[tuple[int, int], Stamp]
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +97,7 @@ class ChunkStamps:
 
     @classmethod
     def take(cls, array: Any, folder: str, filesystem: Any = None) -> ChunkStamps:
-        """Those of the Zarr `array` in `folder`, which is local or on an fsspec `filesystem`."""
+        """Stamp the Zarr `array` in `folder`, which is local or on an fsspec `filesystem`."""
         down, across = _count_chunks(array)
         side = 1
         while math.ceil(down / side) * math.ceil(across / side) > _MOST_CHECKSUMS:
@@ -107,21 +110,21 @@ class ChunkStamps:
         groups = range(math.ceil(down / side)), range(math.ceil(across / side))
         return cls(_checksum_groups(found, groups, side), side)
 
-    def hold(self, array: Any, folder: str, filesystem: Any, rows: slice, cols: slice) -> bool:
+    def match(self, array: Any, folder: str, filesystem: Any, rows: slice, cols: slice) -> bool:
         """Whether the chunks of a tile are as they were."""
         if filesystem is None and stamp_file(folder) is None:  # Zarr would read the fill value.
             raise FileNotFoundError(
                 f"the Zarr array {folder} is gone, or this worker cannot see it"
             )
         side = self.group_side
+        # These are the groups that the tile touches. A sharded array has a file for each shard.
         height, width = (size * side for size in array.shards or array.chunks)
         down = range(rows.start // height, math.ceil(rows.stop / height))
         across = range(cols.start // width, math.ceil(cols.stop / width))
-        chunks = (
-            range(groups.start * side, min(groups.stop * side, count))
-            for groups, count in zip((down, across), _count_chunks(array), strict=True)
-        )
-        found = _stamp_chunks(array, folder, filesystem, *chunks)
+        chunks_down, chunks_across = _count_chunks(array)
+        chunk_rows = range(down.start * side, min(down.stop * side, chunks_down))
+        chunk_cols = range(across.start * side, min(across.stop * side, chunks_across))
+        found = _stamp_chunks(array, folder, filesystem, chunk_rows, chunk_cols)
         now = _checksum_groups(found, (down, across), side)
         then = self.checksums[down.start : down.stop, across.start : across.stop]
         return np.array_equal(now, then)
@@ -132,7 +135,9 @@ def _count_chunks(array: Any) -> list[int]:
     return [math.ceil(n / max(size, 1)) for n, size in zip(array.shape, sizes, strict=True)]
 
 
-def _checksum_groups(found: Found, groups: tuple[range, range], side: int) -> NDArray[np.uint32]:
+def _checksum_groups(
+    found: StampsByChunk, groups: tuple[range, range], side: int
+) -> NDArray[np.uint32]:
     down, across = groups
     checksums = np.zeros((len(down), len(across)), np.uint32)
     for (row, col), stamp in sorted(found.items()):
@@ -142,7 +147,9 @@ def _checksum_groups(found: Found, groups: tuple[range, range], side: int) -> ND
     return checksums
 
 
-def _stamp_chunks(array: Any, folder: str, filesystem: Any, rows: range, cols: range) -> Found:
+def _stamp_chunks(
+    array: Any, folder: str, filesystem: Any, rows: range, cols: range
+) -> StampsByChunk:
     chunks = list(itertools.product(rows, cols))
     paths = [f"{folder}/{array.metadata.encode_chunk_key(chunk)}" for chunk in chunks]
     stamps = _stamp_each(filesystem, paths)
@@ -153,7 +160,7 @@ def _stamp_each(filesystem: Any, paths: Sequence[str]) -> list[Stamp | None]:
     if filesystem is None:
         return [stamp_file(path) for path in paths]
 
-    def ask(path: str) -> Stamp | None:
+    def request_stamp(path: str) -> Stamp | None:
         with suppress(FileNotFoundError):
             return Stamp.from_info(filesystem.info(path))
         return None
@@ -161,21 +168,23 @@ def _stamp_each(filesystem: Any, paths: Sequence[str]) -> list[Stamp | None]:
     filesystem.invalidate_cache()
     # Only the asynchronous file systems are known to be safe for threads.
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE if filesystem.async_impl else 1) as pool:
-        return list(pool.map(ask, paths))
+        return list(pool.map(request_stamp, paths))
 
 
-def _list_chunks(array: Any, folder: str, filesystem: Any) -> Found | None:
-    """The stamps of all chunks, if a listing tells what a request for each would."""
+def _list_chunks(array: Any, folder: str, filesystem: Any) -> StampsByChunk | None:
+    """The stamps of all chunks from one listing, or None if listings lack the versions."""
     listed = _list_local(folder) if filesystem is None else _list_remote(array, folder, filesystem)
     if listed is None:
         return None
     down, across = _count_chunks(array)
     found = {}
     for key, stamp in listed.items():
-        if stamp and (match := _CHUNK_KEY.fullmatch(key)):
-            row, col = map(int, match.groups())
-            if row < down and col < across and key == array.metadata.encode_chunk_key((row, col)):
-                found[row, col] = stamp
+        numbers = _CHUNK_KEY.fullmatch(key)
+        if stamp is None or numbers is None:
+            continue
+        row, col = map(int, numbers.groups())
+        if row < down and col < across and key == array.metadata.encode_chunk_key((row, col)):
+            found[row, col] = stamp
     return found
 
 
@@ -186,7 +195,11 @@ def _list_local(folder: str) -> Mapping[str, Stamp | None]:
 
 
 def _list_remote(array: Any, folder: str, filesystem: Any) -> Mapping[str, Stamp | None] | None:
-    """A bucket lists its files' versions. A web server does not, which the metadata shows."""
+    """The stamps in a remote folder by key, or None if its listing lacks the versions.
+
+    A bucket lists versions and a web server does not. To tell which this is, the listed stamp of
+    the metadata is compared with the one that a request for that file gives.
+    """
     metadata = "zarr.json" if array.metadata.zarr_format == 3 else ".zarray"
     [asked] = _stamp_each(filesystem, [f"{folder}/{metadata}"])
     files = filesystem.find(folder, detail=True)
