@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dask_gemm_mp.storage.permissions import Permissions
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# The last two are for text that can be no file's name.
+# The last two errors come from text that cannot be a file's name.
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL)
 
 
@@ -33,7 +33,8 @@ def check_replaceable(path: str) -> str:
     """The file that `path` names once links are followed, if it can be written."""
     real = os.path.realpath(os.path.expanduser(path))
     check_folder_of(real)
-    if (old := status(real)) and not stat.S_ISREG(old.st_mode):
+    old = status(real)
+    if old and not stat.S_ISREG(old.st_mode):
         raise FileExistsError(f"{path} exists and is not a regular file; choose another name")
     # A rename needs only the right to change the folder, so it would replace a read-only file.
     if old and not os.access(real, os.W_OK):
@@ -42,8 +43,10 @@ def check_replaceable(path: str) -> str:
 
 
 def check_folder_of(path: str) -> None:
+    """Raise unless the folder that holds `path` exists and is writable."""
     folder = os.path.dirname(path)
-    if not (found := status(folder)) or not stat.S_ISDIR(found.st_mode):
+    found = status(folder)
+    if found is None or not stat.S_ISDIR(found.st_mode):
         raise FileNotFoundError(f"there is no folder {folder} to write to; create it first")
     if not os.access(folder, os.W_OK | os.X_OK):
         raise PermissionError(f"the folder {folder} is not writable; choose another")
@@ -77,12 +80,16 @@ def replacing(
     except BaseException as error:
         with suppress(OSError):
             os.remove(draft)
-        # A write that finds no room names no file, and the draft's name means nothing to users.
-        if isinstance(error, OSError) and (
-            error.filename == draft or (error.filename is None and error.errno in _NO_ROOM)
-        ):
+        # Users know the file by its final name, so the error gets that one.
+        if isinstance(error, OSError) and _is_about_draft(error, draft):
             raise OSError(error.errno, error.strerror, path) from error
         raise
+
+
+def _is_about_draft(error: OSError, draft: str) -> bool:
+    if error.filename is None:
+        return error.errno in _NO_ROOM  # A write that finds no room names no file.
+    return bool(error.filename == draft)
 
 
 def _create(path: str, mode: int) -> None:
@@ -90,7 +97,7 @@ def _create(path: str, mode: int) -> None:
 
 
 def _rename_if_free(draft: str, path: str) -> None:
-    """Of several callers with one `path`, all but one get `FileExistsError`."""
+    """Rename `draft` unless `path` exists. Of several callers, only one succeeds."""
     try:
         os.link(draft, path)
     except (FileExistsError, FileNotFoundError):

@@ -20,18 +20,19 @@ def naming(path: str) -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        raise ValueError(f"{path}: {_one_line(refusal)}") from None
+        raise ValueError(f"{path}: {_join_lines(refusal)}") from None
     except Exception as error:
         # Each library has exception types of its own for damaged input, and documents few.
         if not _is_about_content(error):
             raise
         raise ValueError(
-            f"{path}: the file is damaged or incomplete ({_one_line(error)}); "
+            f"{path}: the file is damaged or incomplete ({_join_lines(error)}); "
             "copy or write it again"
         ) from error
 
 
 def _is_about_content(error: Exception) -> bool:
+    """Whether `error` means a bad file, and not trouble with the system or the installation."""
     if isinstance(error, FileNotFoundError | PermissionError | ConnectionError | TimeoutError):
         return False
     if isinstance(error, OSError):
@@ -40,5 +41,5 @@ def _is_about_content(error: Exception) -> bool:
     return not isinstance(error, ImportError | MemoryError | UserWarning)
 
 
-def _one_line(error: Exception) -> str:
+def _join_lines(error: Exception) -> str:
     return " ".join(str(error).splitlines()) or type(error).__name__

@@ -20,6 +20,7 @@ from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.permissions import Permissions
 from dask_gemm_mp.storage.stamps import Stamp
 
+# This matches the schemes and the host of a URL, as in "zip::s3://bucket".
 _URL_ROOT = re.compile(r"(?:[a-zA-Z]\w+::)*[a-zA-Z][\w+.-]+://[^/]*")
 # Object stores have no folders. Asked to make or remove one, they may do so to the bucket.
 _OBJECT_STORE = re.compile(r"(?:^|::)(?:s3a?|gc?s|abfss?|az|oss|oci)://")
@@ -34,16 +35,22 @@ class Location:
 
     path: str
     is_local: bool
-    options: Mapping[str, Any] = field(repr=False)  # may hold credentials
+    options: Mapping[str, Any] = field(repr=False)  # They may hold credentials.
+
+    def split_chain(self) -> list[str]:
+        """The links of a chained URL such as ``zip://a::s3://b.zip``. The first names the file."""
+        return [self.path] if self.is_local else self.path.split("::")
 
     def __truediv__(self, child: str) -> "Location":
-        # In a chained URL the first link is the one that names the file.
-        first, *rest = [self.path] if self.is_local else self.path.split("::")
+        folder, *outer_links = self.split_chain()
         # The query of a web address, which may be its signature, stays at the end.
-        is_web = first.startswith(("http://", "https://"))
-        folder, mark, query = first.partition("?") if is_web else (first, "", "")
-        separator = "" if folder.endswith("/") else "/"
-        return replace(self, path="::".join([folder + separator + child + mark + query, *rest]))
+        query = ""
+        if folder.startswith(("http://", "https://")) and "?" in folder:
+            query = folder[folder.index("?") :]
+            folder = folder.removesuffix(query)
+        if not folder.endswith("/"):
+            folder += "/"
+        return replace(self, path="::".join([folder + child + query, *outer_links]))
 
     def filesystem(self) -> tuple[Any, str]:
         """The fsspec file system, and the path within it."""
@@ -52,7 +59,7 @@ class Location:
         return cast("tuple[Any, str]", url_to_fs(self.path, **self.options))
 
     def info(self) -> Mapping[str, Any] | None:
-        """fsspec's record of it now, or None if it is absent.
+        """fsspec's current record of the file or folder, or None if it is absent.
 
         fsspec's `exists` and `isdir` take any error for absence, and a save would act on that.
         """
@@ -71,7 +78,8 @@ class Location:
         return self.info() is not None
 
     def is_directory(self) -> bool:
-        return (info := self.info()) is not None and info["type"] == "directory"
+        info = self.info()
+        return info is not None and info["type"] == "directory"
 
     @contextmanager
     def open(self, *, scattered: bool = False) -> Iterator[BinaryIO]:
@@ -84,13 +92,13 @@ class Location:
 
     def stamp(self) -> Stamp:
         if (info := self.info()) is None:
-            raise _not_found(self.path)
+            raise _make_not_found(self.path)
         if self.is_local and info["type"] != "file":
             raise Refusal("this is not a regular file; write its content to one first")
         return info["stamp"] if self.is_local else Stamp.from_info(info)
 
 
-def _not_found(path: str) -> FileNotFoundError:
+def _make_not_found(path: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
 
 
@@ -99,24 +107,40 @@ def locate(text: str, options: Mapping[str, Any] | None) -> Location:
     if _URL_ROOT.match(text):
         filesystem, path = url_to_fs(text, **(options or {}))
         if not isinstance(filesystem, LocalFileSystem):
-            return Location(text, False, dict(options or {}))
+            return Location(text, is_local=False, options=dict(options or {}))
         text = path
     path = os.path.expanduser(text)
     # abspath would fold "link/.." into the wrong folder.
-    return Location(os.path.realpath(path) if ".." in path else os.path.abspath(path), True, {})
+    absolute = os.path.realpath(path) if ".." in path else os.path.abspath(path)
+    return Location(absolute, is_local=True, options={})
 
 
 def split_name(text: str, options: Mapping[str, Any] | None) -> tuple[Location, str | None]:
     """Split `FILE:NAME` after the longest `FILE` that exists."""
-    # The colons of a scheme, a port, a chained URL or a drive do not start a name.
-    roots = [root.end() for root in _URL_ROOT.finditer(text)]
-    start = roots[-1] if roots else len(os.path.splitdrive(text)[0])
-    if roots and "/" not in text[start:] and not re.search(r":\d+$", text):
-        start = text.rindex("://") + 3
-    for end in (len(text), *(n for n in reversed(range(start, len(text))) if text[n] == ":")):
-        if end and (location := locate(text[:end], options)).exists():
-            return location, text[end + 1 :] or None
-    raise _not_found(text)
+    start = _find_path_start(text)
+    colons = [n for n in range(start, len(text)) if text[n] == ":"]
+    for end in [len(text), *reversed(colons)]:
+        if end == 0:
+            continue
+        location = locate(text[:end], options)
+        if location.exists():
+            name = text[end + 1 :]
+            return location, name or None
+    raise _make_not_found(text)
+
+
+def _find_path_start(text: str) -> int:
+    """The position after the colons of any scheme, port, chained URL or drive."""
+    roots = list(_URL_ROOT.finditer(text))
+    if not roots:
+        drive = os.path.splitdrive(text)[0]
+        return len(drive)
+    start = roots[-1].end()
+    ends_in_port = re.search(r":\d+$", text)
+    if "/" not in text[start:] and not ends_in_port:
+        # In "memory://file:name", what looks like a host is the file and the name.
+        return text.rindex("://") + len("://")
+    return start
 
 
 def read(file: Location) -> bytes:
@@ -131,7 +155,7 @@ def write(
     *,
     exclusive: bool = False,
 ) -> None:
-    """Write a file whole. Object stores do so by themselves.
+    """Write a file whole or not at all. Object stores do so by themselves.
 
     With `exclusive`, a file that is there stays, and `FileExistsError` is raised.
     """
@@ -158,6 +182,7 @@ def _has_folders(location: Location) -> bool:
 def make_folder(
     folder: Location, permissions: Permissions | None = None, *, parents: bool = False
 ) -> None:
+    """Make a folder unless it exists. One with `permissions` is private until it has them."""
     if folder.is_local:
         with suppress(FileExistsError):
             make = os.makedirs if parents else os.mkdir
@@ -170,7 +195,7 @@ def make_folder(
 
 
 def flush_folder(folder: Location) -> None:
-    """Have the names in a local folder survive a power cut, where the system can."""
+    """Sync a local folder, where the system can, so that its names survive a power cut."""
     if folder.is_local:
         with suppress(OSError):
             descriptor = os.open(folder.path, os.O_RDONLY)
@@ -188,8 +213,12 @@ def sizes(folder: Location) -> dict[str, int]:
         entries = filesystem.ls(path, detail=True)
     except FileNotFoundError:
         return {}
-    named = ((entry["name"].rstrip("/"), entry["size"]) for entry in entries)
-    return {posixpath.basename(name): size for name, size in named if name != path.rstrip("/")}
+    found = {}
+    for entry in entries:
+        name = entry["name"].rstrip("/")
+        if name != path.rstrip("/"):  # Some file systems list the folder itself.
+            found[posixpath.basename(name)] = entry["size"]
+    return found
 
 
 def remove_file(file: Location) -> None:
@@ -202,19 +231,22 @@ def remove_tree(folder: Location) -> None:
     filesystem, path = folder.filesystem()
     with suppress(FileNotFoundError):
         if folder.is_local:
-            # A writer that has not yet heard of a failure may add a file behind our back.
+            # A writer that has not yet heard of a failure may add a file meanwhile.
             for attempts_left in reversed(range(10)):
                 if folder.exists():
                     shutil.rmtree(path, ignore_errors=attempts_left > 0)
         elif not has_magic(path):
             filesystem.rm(path, recursive=True)
         else:
-            # `rm` removes many files in one request, but takes run[1] for a pattern that is run1.
+            # `rm` removes many files in one request, but would read "run[1]" as a glob.
             found = filesystem.find(path, withdirs=_has_folders(folder), detail=True)
             for name in sorted(found, reverse=True):
                 is_folder = found[name]["type"] == "directory"
                 with suppress(FileNotFoundError):
-                    (filesystem.rmdir if is_folder else filesystem.rm_file)(name)
+                    if is_folder:
+                        filesystem.rmdir(name)
+                    else:
+                        filesystem.rm_file(name)
 
 
 def remove_if_empty(folder: Location) -> None:

@@ -86,8 +86,10 @@ def open_any(
     labels: Labels | None = None,
 ) -> Opened:
     """Read and check the header of a store or file. This needs no cluster."""
-    if name is None and is_store(location := locate(os.fspath(path), storage_options)):
-        return Store.open(location)
+    if name is None:
+        location = locate(os.fspath(path), storage_options)
+        if is_store(location):
+            return Store.open(location)
     return open_matrix(path, name, storage_options, labels)
 
 
@@ -102,7 +104,8 @@ def as_array(
     if isinstance(opened, Store):
         array = MixedArray(to_matrix(opened.matrix(), chunks, precision, tol, seed))
         return with_labels(array, *opened.manifest.labels)
-    if isinstance(table := opened.in_memory, Table):
+    if isinstance(opened.in_memory, Table):
+        table = opened.in_memory
         array = MixedArray(to_matrix(array_like(table.values), chunks, precision, tol, seed))
         return with_labels(array, table.rows, table.columns)
     if opened.in_memory is not None:

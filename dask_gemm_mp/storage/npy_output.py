@@ -33,7 +33,7 @@ _PAGE = 2**16
 # Lustre and Cray's DVS (524) may be mounted without locks. They keep writers apart by themselves.
 _NO_LOCKS = (errno.ENOSYS, errno.EOPNOTSUPP, 524)
 # A process's threads share its file locks, and lose them all when one of them closes the file.
-_TURN = threading.Lock()
+_THREAD_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ class NpyOutput:
             )
 
     def check(self) -> str:
-        """The file to write, if the path is free or a file that may be replaced."""
+        """Return the real path to write to, or raise if a file there may not be replaced."""
         real = check_replaceable(self.location.path)
         if self.location.exists() and not self.overwrite:
-            raise self._taken()
+            raise self._make_exists_error()
         return real
 
-    def _taken(self) -> FileExistsError:
+    def _make_exists_error(self) -> FileExistsError:
         return FileExistsError(f"{self.location.path} exists; pass {self.remedy} to replace it")
 
     @contextmanager
@@ -75,7 +75,8 @@ class NpyOutput:
         except FileExistsError as error:
             if error.filename != path:
                 raise
-            raise self._taken() from None  # Another save has ended since ours began.
+            # Another save has ended since ours began.
+            raise self._make_exists_error() from None
 
 
 def _write_header(path: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> RawMatrix:
@@ -89,11 +90,12 @@ def _write_header(path: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> Ra
 
 
 def _write_block(path: str, layout: RawMatrix, block: Block) -> None:
-    with _opened(path) as file:
+    with _open_draft(path) as file:
         for at, index in block.region:
             if index in block.tiles:
                 rows, cols = block.region.placed(at)
-                _write_tile(file, layout, rows.start, cols.start, block.values(at, layout.dtype))
+                values = block.values(at, layout.dtype)
+                _write_tile(file, layout, rows.start, cols.start, values)
         os.fsync(file.fileno())
 
 
@@ -102,9 +104,10 @@ def _write_tile(file: BinaryIO, layout: RawMatrix, row: int, col: int, values: A
         return
     stride = layout.shape[1] * layout.dtype.itemsize
     start = layout.offset + row * stride + col * layout.dtype.itemsize
+    # A tile of whole rows is one run of bytes in the file. Otherwise each of its rows is one.
     runs = values.reshape(1, values.size) if values.shape[1] == layout.shape[1] else values
     stop = start + (len(runs) - 1) * stride + runs[-1].nbytes
-    with _locked_pages(file, start, stop):
+    with _lock_pages(file, start, stop):
         for n, run in enumerate(runs):
             file.seek(start + n * stride)
             file.write(run.data)
@@ -112,7 +115,7 @@ def _write_tile(file: BinaryIO, layout: RawMatrix, row: int, col: int, values: A
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[BinaryIO]:
+def _open_draft(path: str) -> Iterator[BinaryIO]:
     try:
         # The file is never created here: a private copy would leave zeros in the client's.
         file = open(path, "r+b")  # noqa: SIM115
@@ -121,20 +124,21 @@ def _opened(path: str) -> Iterator[BinaryIO]:
     try:
         yield file
     finally:
-        with _TURN:
+        with _THREAD_LOCK:
             file.close()
 
 
 @contextmanager
-def _locked_pages(file: BinaryIO, start: int, stop: int) -> Iterator[None]:
+def _lock_pages(file: BinaryIO, start: int, stop: int) -> Iterator[None]:
     """Keep other writers off the pages that hold some bytes of a file.
 
     Tiles share pages, and an NFS client may send back a whole page from its cache, with stale
     zeros for another node's entries. It drops that cache on locking, and writes back on unlocking.
     """
     first = start // _PAGE * _PAGE
-    length = -(-stop // _PAGE) * _PAGE - first
-    with _TURN:
+    end = (stop + _PAGE - 1) // _PAGE * _PAGE
+    length = end - first
+    with _THREAD_LOCK:
         is_locked = _lock(file, first, length)
         try:
             yield
@@ -144,7 +148,7 @@ def _locked_pages(file: BinaryIO, start: int, stop: int) -> Iterator[None]:
 
 
 def _lock(file: BinaryIO, start: int, length: int) -> bool:
-    """Wait for a lock on some bytes. Return False where the file system needs and has none."""
+    """Wait for a lock on some bytes. Return False if the file system has no need of locks."""
     if sys.platform == "win32":
         return False
     try:

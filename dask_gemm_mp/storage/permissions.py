@@ -23,7 +23,7 @@ class Permissions:
 
     @classmethod
     def read(cls, path: str, others: Iterable[str] = ()) -> Permissions:
-        """Those of `path`, less any right that one of `others` does not give."""
+        """The permissions of `path`, without any right that one of `others` does not give."""
         found = os.stat(path)
         mode = stat.S_IMODE(found.st_mode)
         for other in others:
@@ -38,7 +38,7 @@ class Permissions:
         return permissions
 
     def apply(self, path: str) -> None:
-        """Give them to a new file or folder, as far as this user and the file system can."""
+        """Set these on a new file or folder, as far as this user and the file system can."""
         if sys.platform != "win32":
             with suppress(OSError):
                 os.chown(path, -1, self.group)
@@ -53,23 +53,27 @@ class Permissions:
         mode = self.mode
         if os.stat(path).st_gid != self.group:
             # Another group gets only the rights that everybody had.
-            everybody = mode & stat.S_IRWXO
-            mode &= ~stat.S_IRWXG | everybody << 3
+            allowed = (mode & stat.S_IRWXO) << 3
+            mode &= ~stat.S_IRWXG | allowed
         with suppress(OSError):
             os.chmod(path, mode)
 
 
 @dataclass(frozen=True)
 class TreePermissions:
-    """What the files and the folders of a tree get. None stands for those of any new one."""
+    """The permissions for the files and the folders of a tree. None leaves the defaults."""
 
     files: Permissions | None = None
     folders: Permissions | None = None
 
     @classmethod
     def read(cls, top: str, sample: str) -> TreePermissions:
-        """The strictest under the folder `top`, with the owners of `top` and the file `sample`."""
-        folders, files = [], []
+        """The strictest modes under the folder `top`.
+
+        Folders get the owner, group and access list of `top`, and files those of the file `sample`.
+        """
+        folders = []
+        files = []
         for folder, _, names in os.walk(top):
             folders.append(folder)
             files += [os.path.join(folder, name) for name in names]

@@ -31,7 +31,7 @@ _WRITERS = {
 
 def check_extension(location: Location) -> None:
     """Refuse to make a Zarr folder under a name that promises another format."""
-    name = location.path if location.is_local else location.path.partition("::")[0]
+    name = location.split_chain()[0]
     extension = os.path.splitext(name.rstrip("/"))[1].lower()
     for extensions, writer in _WRITERS.items():
         if extension in extensions.split() and not location.is_directory():
@@ -44,12 +44,14 @@ def check_extension(location: Location) -> None:
 def check_unlabelled(array: Any) -> None:
     """Refuse an array of xarray or a data frame whose labels say more than positions do."""
     kind = type(array)
-    if hasattr(kind, "to_netcdf") and (array.coords or hasattr(kind, "data_vars")):
+    is_xarray = hasattr(kind, "to_netcdf")
+    is_dataset = hasattr(kind, "data_vars")
+    if is_xarray and (array.coords or is_dataset):
         raise ValueError(
             f"save would drop the labels of this {kind.__name__}; keep them with its to_zarr or "
             "to_netcdf, or pass a DataArray's .data to save the values alone"
         )
-    if hasattr(kind, "columns") and not all(map(_counts_from_zero, _axes(array))):
+    if hasattr(kind, "columns") and not all(map(_counts_from_zero, _list_axes(array))):
         raise ValueError(
             f"save would drop the labels of this {kind.__name__}; keep them with its to_parquet "
             "or to_csv, or pass its .values or .to_numpy() to save the values alone"
@@ -67,16 +69,20 @@ def _check_storable(label: Any) -> None:
     if isinstance(label, tuple):
         for part in label:
             _check_storable(part)
-    elif not (
-        math.isfinite(label) if isinstance(label, float) else isinstance(label, str | int | None)
-    ):
+    elif not _is_json_scalar(label):
         raise ValueError(
             f"a store cannot hold the label {label!r}; make the labels text or numbers, or drop "
             "them with .to_numpy(), or with .to_dask() for a MixedArray"
         )
 
 
-def _axes(frame: Any) -> list[Any]:
+def _is_json_scalar(label: Any) -> bool:
+    if isinstance(label, float):
+        return math.isfinite(label)
+    return isinstance(label, str | int | None)
+
+
+def _list_axes(frame: Any) -> list[Any]:
     # Only pandas has its index at hand. That of a Dask frame would have to be computed.
     return [frame.columns, frame.index] if hasattr(frame, "to_xarray") else [frame.columns]
 

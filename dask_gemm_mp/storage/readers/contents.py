@@ -18,7 +18,9 @@ Names = list[str] | list[int] | range | None
 #: What a table's empty cells mean. None refuses those that could be missing values.
 EmptyCells = Literal["nan", "skip"] | None
 
+#: An error message lists at most this many arrays.
 _MOST_LISTED = 20
+#: A side of a sparse matrix may be this long, however few entries it has.
 _LONGEST_EMPTY_SIDE = 10**8
 _WANTED = "save a 2-D array of real numbers"
 UNTYPED = (
@@ -35,7 +37,7 @@ class TiledMatrix:
     dtype: np.dtype[Any]
     read: TileReader
     name: str | None = None
-    #: Other files that it draws on, as they were when it was opened.
+    #: The other files that hold its data, with their stamps at the time of opening.
     others: Sequence[tuple[Location, Stamp]] = ()
     #: This changes with any data that lie outside the file that was named.
     version: str = ""
@@ -101,9 +103,9 @@ class ArrayInfo(NamedTuple):
         return len(self.shape) == 2 and dtype.kind not in "OSUTMm" and dtype.names is None
 
     def check(self, name: str | None = None) -> tuple[int, int]:
-        """The shape, if this is a real matrix."""
+        """Return the shape, or refuse an array that is not a real matrix."""
         subject = "the array" if name is None else repr(name)
-        if fault := _dtype_fault(self.dtype):
+        if fault := _explain_bad_dtype(self.dtype):
             raise Refusal(f"{subject} holds {fault}")
         if len(self.shape) != 2:
             raise Refusal(
@@ -116,7 +118,7 @@ class ArrayInfo(NamedTuple):
         return rows, cols
 
 
-def _dtype_fault(dtype: np.dtype[Any]) -> str | None:
+def _explain_bad_dtype(dtype: np.dtype[Any]) -> str | None:
     if dtype.kind == "c":
         return "complex numbers; save the real and imaginary parts as two matrices"
     if dtype.kind == "O":
@@ -139,18 +141,20 @@ def pick_matrix(entries: Mapping[str, ArrayInfo], name: str | None) -> str:
     if name is not None:
         if name in entries:
             return name
-        raise Refusal(f"no array is named {name!r}; pick one with FILE:NAME from {_list(entries)}")
+        listing = _format_entries(entries)
+        raise Refusal(f"no array is named {name!r}; pick one with FILE:NAME from {listing}")
     matrices = {key: entry for key, entry in entries.items() if entry.is_matrix}
     if len(matrices) > 1:
-        raise Refusal(
-            f"there are {len(matrices)} matrices; pick one with FILE:NAME from {_list(matrices)}"
-        )
+        listing = _format_entries(matrices)
+        raise Refusal(f"there are {len(matrices)} matrices; pick one with FILE:NAME from {listing}")
     if not matrices and len(entries) != 1:
-        raise Refusal(f"there is no 2-D array of numbers among {_list(entries)}; {_WANTED}")
+        listing = _format_entries(entries)
+        raise Refusal(f"there is no 2-D array of numbers among {listing}; {_WANTED}")
+    # A lone array is picked even if it is no matrix, so that its check says what is wrong.
     return next(iter(matrices or entries))
 
 
-def checked_csr(matrix: Any) -> Any:
+def to_checked_csr(matrix: Any) -> Any:
     """A SciPy matrix as CSR, from which threads can safely cut tiles."""
     shape = ArrayInfo(matrix.shape, matrix.dtype).check()
     if matrix.format in ("csr", "csc", "bsr"):
@@ -169,13 +173,15 @@ def checked_csr(matrix: Any) -> Any:
 
 
 def refuse_name(name: str | None) -> None:
-    """Object to a name where the format has none."""
+    """Refuse a name, for a format that holds one matrix without a name."""
     if name is not None:
         raise Refusal(f"this holds one matrix without a name; leave out the name {name!r}")
 
 
-def _list(entries: Mapping[str, ArrayInfo]) -> str:
+def _format_entries(entries: Mapping[str, ArrayInfo]) -> str:
     items = [f"{key!r} {entry.shape}" for key, entry in sorted(entries.items())]
     if len(items) > _MOST_LISTED:
         items[_MOST_LISTED:] = [f"and {len(items) - _MOST_LISTED} more"]
-    return ", ".join(items) or "its arrays, of which it has none"
+    if not items:
+        return "its arrays, of which it has none"
+    return ", ".join(items)

@@ -15,7 +15,7 @@ def read_text(location: Location, limit: int | None = None) -> io.TextIOWrapper:
     with location.open() as file:
         packed = io.BytesIO(file.read(4 * limit if limit else -1))
     with xopen(packed, "rb", threads=0) as stream:
-        data = stream.read(limit or -1)
+        data = stream.read(limit if limit else -1)
     # A byte-order mark, or a first character in ASCII, tells UTF-8, UTF-16 and UTF-32 apart. Code
     # pages differ from UTF-8 only in labels, whose bytes are kept as they are.
     return io.TextIOWrapper(io.BytesIO(data), detect_encoding(data), errors="surrogateescape")

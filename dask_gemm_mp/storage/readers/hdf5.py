@@ -20,9 +20,9 @@ from dask_gemm_mp.storage.readers.contents import (
     WholeMatrix,
     pick_matrix,
 )
-from dask_gemm_mp.storage.readers.netcdf import as_variable
+from dask_gemm_mp.storage.readers.netcdf import apply_netcdf
 from dask_gemm_mp.storage.readers.raw import RawMatrix
-from dask_gemm_mp.storage.readers.sparse_groups import read_sparse, sparse_info
+from dask_gemm_mp.storage.readers.sparse_groups import describe_sparse, read_sparse
 from dask_gemm_mp.storage.stamps import Stamp, settle
 
 # NetCDF stores a variable under this prefix if a dimension has taken its name.
@@ -33,9 +33,9 @@ def open_hdf5(location: Location, name: str | None) -> TiledMatrix | WholeMatrix
     with _open_file(location) as file:
         name = _find(file, name)
         dataset = file[name]
-        if info := sparse_info(dataset):
+        if info := describe_sparse(dataset):
             return read_sparse(dataset, info, name)
-        shape = _array_info(dataset).check(name)
+        shape = _describe_array(dataset).check(name)
         _check_filters(dataset, name)
         read = make_reader(location, file, name)
         others = _stamp_other_files(dataset, file)
@@ -43,7 +43,7 @@ def open_hdf5(location: Location, name: str | None) -> TiledMatrix | WholeMatrix
         if "MATLAB_class" in dataset.attrs:
             # MATLAB's column-major matrix is the transpose of the dataset.
             return replace(stored, read=partial(_read_transposed, read))
-        return as_variable(stored, dataset)
+        return apply_netcdf(stored, dataset)
 
 
 def _import_h5py(subject: str = "") -> Any:
@@ -67,7 +67,7 @@ def _open_file(location: Location) -> Iterator[Any]:
 
 
 def _is_array(node: Any) -> bool:
-    return hasattr(node, "shape") or sparse_info(node) is not None
+    return hasattr(node, "shape") or describe_sparse(node) is not None
 
 
 def _find(file: Any, name: str | None) -> str:
@@ -83,15 +83,15 @@ def _find(file: Any, name: str | None) -> str:
     def add_entry(key: str, node: Any) -> None:
         # MATLAB keeps the parts of its cells and objects in these two groups.
         if _is_array(node) and not key.startswith(("#refs#", "#subsystem#")):
-            entries[key] = _array_info(node)
+            entries[key] = _describe_array(node)
 
     file.visititems(add_entry)
     return pick_matrix(entries, name)
 
 
-def _array_info(node: Any) -> ArrayInfo:
+def _describe_array(node: Any) -> ArrayInfo:
     attributes = node.attrs
-    if info := sparse_info(node):
+    if info := describe_sparse(node):
         return info
     shape = node.shape or ()  # An empty dataset has the shape None.
     dtype = node.dtype

@@ -3,10 +3,22 @@
 import numpy as np
 
 from dask_gemm_mp.storage.fs import Location
-from dask_gemm_mp.storage.readers.contents import ArrayInfo, WholeMatrix, checked_csr, pick_matrix
+from dask_gemm_mp.storage.readers.contents import (
+    ArrayInfo,
+    WholeMatrix,
+    pick_matrix,
+    to_checked_csr,
+)
 
-_DTYPES = {"double": "f8", "single": "f4", "sparse": "f8", "logical": "?", "char": "U"} | {
-    name: name for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")
+#: The dtype of each MATLAB class. Any other class holds objects.
+_DTYPES = {
+    "double": "f8",
+    "single": "f4",
+    "sparse": "f8",
+    "logical": "?",
+    "char": "U",
+    **{f"int{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 
 
@@ -26,4 +38,4 @@ def open_matlab(location: Location, name: str | None) -> WholeMatrix:
     ArrayInfo(values.shape, values.dtype).check(name)
     # MATLAB stores whole numbers in the narrowest type that holds them, whatever their class.
     values = values.astype(entries[name].dtype, copy=False)
-    return WholeMatrix(checked_csr(values) if sparse.issparse(values) else values, name)
+    return WholeMatrix(to_checked_csr(values) if sparse.issparse(values) else values, name)

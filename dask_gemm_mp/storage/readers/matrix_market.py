@@ -15,10 +15,12 @@ from scipy import sparse
 
 from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.fs import Location
-from dask_gemm_mp.storage.readers.contents import WholeMatrix, checked_csr, refuse_name
+from dask_gemm_mp.storage.readers.contents import WholeMatrix, refuse_name, to_checked_csr
 from dask_gemm_mp.storage.readers.decoding import read_text
 
+#: The dtype of the values for each field of the banner. A pattern has positions only.
 _FIELDS = {"real": "f8", "double": "f8", "integer": "i8", "unsigned-integer": "u8", "pattern": None}
+#: Entry (j, i) is this sign times entry (i, j). With 0, the file has both triangles.
 _MIRROR_SIGNS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
 
 
@@ -34,7 +36,9 @@ class _Lines:
     """The lines that are neither blank nor comments, with the number and text of the latest."""
 
     def __init__(self, text: Iterator[str], consumed: int) -> None:
-        self._text, self.number, self.latest = text, consumed, ""
+        self._text = text
+        self.number = consumed
+        self.latest = ""
 
     def __iter__(self) -> Iterator[str]:
         for line in self._text:
@@ -58,11 +62,12 @@ def open_matrix_market(location: Location, name: str | None) -> WholeMatrix:
         header = _read_header(banner, lines)
         entries = _read_entries(header, lines)
     if header.is_sparse:
-        return WholeMatrix(checked_csr(_sparse(header, entries)))
-    return WholeMatrix(_dense(header, entries["value"]))
+        return WholeMatrix(to_checked_csr(_build_sparse(header, entries)))
+    return WholeMatrix(_build_dense(header, entries["value"]))
 
 
-def _read_header(banner: str, lines: _Lines) -> _Header:
+def _parse_banner(banner: str) -> tuple[bool, str, int]:
+    """Whether the matrix is sparse, its field, and its mirror sign."""
     match banner.lower().split()[1:]:
         case [_, _, "complex", *_]:
             raise Refusal("it holds complex numbers; save the real and imaginary parts apart")
@@ -71,20 +76,33 @@ def _read_header(banner: str, lines: _Lines) -> _Header:
             and symmetry in _MIRROR_SIGNS
             and (layout, field) != ("array", "pattern")
         ):
-            is_sparse, sign = layout == "coordinate", _MIRROR_SIGNS[symmetry]
+            return layout == "coordinate", field, _MIRROR_SIGNS[symmetry]
         case _:
             raise Refusal(
                 f"the banner {banner.strip()[:80]!r} is not understood; "
                 "write one like '%%MatrixMarket matrix coordinate real general'"
             )
-    line = next(iter(lines), "")
-    if not re.fullmatch(r"\d+\s+\d+" + r"\s+\d+" * is_sparse, line):
-        raise lines.refusal("the counts of rows, columns" + " and entries" * is_sparse)
-    rows, cols, *stated = map(int, line.split())
+
+
+def _read_header(banner: str, lines: _Lines) -> _Header:
+    is_sparse, field, sign = _parse_banner(banner)
+    size_line = next(iter(lines), "")
+    if is_sparse and not re.fullmatch(r"\d+\s+\d+\s+\d+", size_line):
+        raise lines.refusal("the counts of rows, columns and entries")
+    if not is_sparse and not re.fullmatch(r"\d+\s+\d+", size_line):
+        raise lines.refusal("the counts of rows, columns")
+    counts = [int(word) for word in size_line.split()]
+    rows, cols = counts[:2]
     if sign and rows != cols:
         raise Refusal(f"it is marked symmetric but has shape {(rows, cols)}; mark it 'general'")
-    implied = rows * (rows + sign) // 2 if sign else rows * cols
-    return _Header(is_sparse, field, sign, (rows, cols), stated[0] if is_sparse else implied)
+    if is_sparse:
+        n_entries = counts[2]
+    elif sign:
+        # The file has one triangle, without the diagonal if the matrix is skew-symmetric.
+        n_entries = rows * (rows + sign) // 2
+    else:
+        n_entries = rows * cols
+    return _Header(is_sparse, field, sign, (rows, cols), n_entries)
 
 
 def _read_entries(header: _Header, lines: _Lines) -> NDArray[Any]:
@@ -92,7 +110,9 @@ def _read_entries(header: _Header, lines: _Lines) -> NDArray[Any]:
     columns = [("row", "i8"), ("column", "i8")] if header.is_sparse else []
     if value := _FIELDS[header.field]:
         columns.append(("value", value))
-    entries, body = np.empty(0, columns), iter(lines)
+    entries = np.empty(0, columns)
+    body = iter(lines)
+    # loadtxt warns if it gets no lines, so the first one is looked for here.
     if first := next(body, None):
         try:
             entries = np.loadtxt(itertools.chain([first], body), columns, comments="%", ndmin=1)
@@ -112,18 +132,19 @@ def _read_entries(header: _Header, lines: _Lines) -> NDArray[Any]:
     return entries
 
 
-def _dense(header: _Header, values: NDArray[Any]) -> NDArray[Any]:
+def _build_dense(header: _Header, values: NDArray[Any]) -> NDArray[Any]:
     if not header.mirror_sign:
         return values.reshape(header.shape, order="F")
     matrix = np.zeros(header.shape, values.dtype)
     # The lower triangle column by column is the upper one row by row.
-    cols, rows = np.triu_indices(header.shape[0], int(header.mirror_sign < 0))
+    first_diagonal = 1 if header.mirror_sign < 0 else 0
+    cols, rows = np.triu_indices(header.shape[0], first_diagonal)
     matrix[cols, rows] = header.mirror_sign * values
     matrix[rows, cols] = values
     return matrix
 
 
-def _sparse(header: _Header, entries: NDArray[Any]) -> Any:
+def _build_sparse(header: _Header, entries: NDArray[Any]) -> Any:
     rows, cols = entries["row"] - 1, entries["column"] - 1
     values = np.ones(len(entries)) if header.field == "pattern" else entries["value"]
     outside = (rows < 0) | (cols < 0) | (rows >= header.shape[0]) | (cols >= header.shape[1])
@@ -134,9 +155,12 @@ def _sparse(header: _Header, entries: NDArray[Any]) -> Any:
         )
     if header.mirror_sign:
         _check_one_triangle(rows, cols)
-        off = rows != cols
-        values = np.concatenate([values, header.mirror_sign * values[off]])
-        rows, cols = np.concatenate([rows, cols[off]]), np.concatenate([cols, rows[off]])
+        off_diagonal = rows != cols
+        values = np.concatenate([values, header.mirror_sign * values[off_diagonal]])
+        mirrored_rows = cols[off_diagonal]
+        mirrored_cols = rows[off_diagonal]
+        rows = np.concatenate([rows, mirrored_rows])
+        cols = np.concatenate([cols, mirrored_cols])
     return sparse.coo_array((values, (rows, cols)), shape=header.shape)
 
 
@@ -146,7 +170,8 @@ def _check_one_triangle(rows: NDArray[Any], cols: NDArray[Any]) -> None:
     if not (below.any() and above.any()):
         return
     lower = set(zip(rows[below].tolist(), cols[below].tolist(), strict=True))
-    if twice := lower.intersection(zip(cols[above].tolist(), rows[above].tolist(), strict=True)):
+    mirrored_upper = zip(cols[above].tolist(), rows[above].tolist(), strict=True)
+    if twice := lower.intersection(mirrored_upper):
         row, col = (index + 1 for index in min(twice))
         raise Refusal(
             f"it is marked symmetric but lists both ({row}, {col}) and ({col}, {row}); "

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.fs import Location
 from dask_gemm_mp.storage.readers.contents import ArrayInfo, TiledMatrix, WholeMatrix, pick_matrix
-from dask_gemm_mp.storage.readers.netcdf import ATTRIBUTES, FILLS, unpacked
+from dask_gemm_mp.storage.readers.netcdf import CF_ATTRIBUTES, DEFAULT_FILLS, apply_packing
 
 
 def open_netcdf3(location: Location, name: str | None) -> WholeMatrix:
@@ -17,15 +17,18 @@ def open_netcdf3(location: Location, name: str | None) -> WholeMatrix:
         variables = dataset.variables
         entries = {key: ArrayInfo(x.data.shape, x.data.dtype) for key, x in variables.items()}
         name = pick_matrix(entries, name)
-        variable, shape = variables[name], entries[name].check(name)
+        shape = entries[name].check(name)
+        variable = variables[name]
         stored = variable.data.astype(variable.data.dtype.newbyteorder("="))
-        attributes = {key: getattr(variable, key) for key in ATTRIBUTES if hasattr(variable, key)}
+        attributes = {
+            key: getattr(variable, key) for key in CF_ATTRIBUTES if hasattr(variable, key)
+        }
     if not stored.size:
         return WholeMatrix(stored, name)
-    default = FILLS.get(stored.dtype.name)
+    default = DEFAULT_FILLS.get(stored.dtype.name)
     if default and default in stored:
         attributes.setdefault("_FillValue", default)
-    matrix = unpacked(TiledMatrix(shape, stored.dtype, partial(_cut, stored)), attributes)
+    matrix = apply_packing(TiledMatrix(shape, stored.dtype, partial(_cut, stored)), attributes)
     values = matrix.read(slice(0, shape[0]), slice(0, shape[1]))
     return WholeMatrix(np.asarray(values, matrix.dtype), name)
 

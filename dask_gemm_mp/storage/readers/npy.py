@@ -18,9 +18,9 @@ from dask_gemm_mp.storage.readers.contents import (
     ArrayInfo,
     TiledMatrix,
     WholeMatrix,
-    checked_csr,
     pick_matrix,
     refuse_name,
+    to_checked_csr,
 )
 from dask_gemm_mp.storage.readers.raw import LOCAL_BUFFER, RawMatrix
 
@@ -66,30 +66,37 @@ def open_npy(location: Location, name: str | None) -> TiledMatrix:
 
 def open_npz(location: Location, name: str | None) -> TiledMatrix | WholeMatrix:
     with location.open() as file, ZipFile(file) as archive:
-        members = _members(archive)
-        headers = {key: _header(archive, member) for key, member in members.items()}
-        size = location.stamp().size
+        members = _list_members(archive)
+        headers = {key: _read_member_header(archive, member) for key, member in members.items()}
+        archive_size = location.stamp().size
         if headers.keys() >= _SPARSE_MEMBERS and headers["format"].array.dtype.kind in "SU":
             refuse_name(name)
             for key, header in headers.items():
-                _check_claim(header, members[key], size)
+                _check_member_size(header, members[key], archive_size)
                 if header.array.dtype.hasobject:
-                    header.array.check(key)
+                    header.array.check(key)  # This raises, and names the pickled member.
             file.seek(0)
-            return WholeMatrix(checked_csr(sparse.load_npz(file)))
+            return WholeMatrix(to_checked_csr(sparse.load_npz(file)))
+
         name = pick_matrix({key: header.array for key, header in headers.items()}, name)
-        member, layout = members[name], headers[name].layout(name)
-        _check_claim(headers[name], member, size)
+        member = members[name]
+        layout = headers[name].layout(name)
+        _check_member_size(headers[name], member, archive_size)
         if member.compress_type != ZIP_STORED:
             read = partial(_read_compressed, location, member.filename, layout)
             return TiledMatrix(layout.shape, layout.dtype, read, name)
-        file.seek(member.header_offset)
-        lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-        offset = member.header_offset + _LOCAL_HEADER.size + sum(lengths) + layout.offset
+        # An uncompressed member is a plain .npy file inside the archive.
+        offset = _find_member_start(file, member) + layout.offset
         return replace(layout, offset=offset).in_file(location, name)
 
 
-def _members(archive: ZipFile) -> dict[str, ZipInfo]:
+def _find_member_start(file: IO[bytes], member: ZipInfo) -> int:
+    file.seek(member.header_offset)
+    name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+    return int(member.header_offset + _LOCAL_HEADER.size + name_length + extra_length)
+
+
+def _list_members(archive: ZipFile) -> dict[str, ZipInfo]:
     members = {
         member.filename.removesuffix(".npy"): member
         for member in archive.infolist()
@@ -100,14 +107,15 @@ def _members(archive: ZipFile) -> dict[str, ZipInfo]:
     return members
 
 
-def _header(archive: ZipFile, member: ZipInfo) -> _NpyHeader:
+def _read_member_header(archive: ZipFile, member: ZipInfo) -> _NpyHeader:
     if member.flag_bits & 1:
         raise Refusal("the archive is encrypted; unzip it")
     with archive.open(member) as stream:
         return _read_header(stream)
 
 
-def _check_claim(header: _NpyHeader, member: ZipInfo, archive_size: int) -> None:
+def _check_member_size(header: _NpyHeader, member: ZipInfo, archive_size: int) -> None:
+    """Refuse a header that claims more bytes than its member can hold."""
     # The sizes in the archive's directory may be wrong too, so the file's own size caps them.
     packed = min(member.compress_size, archive_size)
     held = min(member.file_size, packed * _BEST_RATIO.get(member.compress_type, member.file_size))
@@ -123,6 +131,6 @@ def _read_compressed(
     location: Location, member: str, layout: RawMatrix, rows: slice, cols: slice
 ) -> NDArray[Any]:
     with location.open() as file, ZipFile(file) as archive, archive.open(member) as stream:
-        # It seeks by inflating, and short steps bound the memory that this takes.
+        # The stream seeks by inflating, and short steps bound the memory that this takes.
         stream.MAX_SEEK_READ = LOCAL_BUFFER  # type: ignore[attr-defined]
         return layout.read_stream(stream, rows, cols)

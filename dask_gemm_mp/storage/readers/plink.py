@@ -18,6 +18,7 @@ from dask_gemm_mp.storage.readers.raw import RawMatrix
 
 _HEADER_BYTES = 3
 _SAMPLES_PER_BYTE = 4
+#: The allele count that each code of two bits stands for.
 _COUNTS = np.array([2, np.nan, 1, 0])
 #: The four counts in each byte, whose lowest two bits come first.
 _DECODED = _COUNTS[(np.arange(256)[:, None] >> np.array([0, 2, 4, 6])) & 3]
@@ -25,11 +26,13 @@ _DECODED = _COUNTS[(np.arange(256)[:, None] >> np.array([0, 2, 4, 6])) & 3]
 
 def open_plink(location: Location, name: str | None) -> TiledMatrix:
     refuse_name(name)
-    samples, variants = _count_lines(location, ".fam"), _count_lines(location, ".bim")
+    samples = _count_lines(location, ".fam")
+    variants = _count_lines(location, ".bim")
     # Each variant starts a new byte.
-    shape = variants, -(-samples // _SAMPLES_PER_BYTE)
+    shape = variants, _count_bytes(samples)
     layout = RawMatrix(_HEADER_BYTES, shape, np.dtype(np.uint8))
-    expected, size = _HEADER_BYTES + layout.nbytes, location.stamp().size
+    expected = _HEADER_BYTES + layout.nbytes
+    size = location.stamp().size
     if size != expected:
         raise Refusal(
             f"the .fam and .bim files list {samples} samples and {variants} variants, which take "
@@ -39,8 +42,13 @@ def open_plink(location: Location, name: str | None) -> TiledMatrix:
     return TiledMatrix((samples, variants), _DECODED.dtype, read, version=f"{samples} samples")
 
 
+def _count_bytes(samples: int) -> int:
+    return (samples + _SAMPLES_PER_BYTE - 1) // _SAMPLES_PER_BYTE
+
+
 def _count_lines(bed: Location, extension: str) -> int:
-    first, *rest = [bed.path] if bed.is_local else bed.path.split("::")
+    """Count the records in the file beside `bed` that has this extension."""
+    first, *rest = bed.split_chain()
     table = replace(bed, path="::".join([os.path.splitext(first)[0] + extension, *rest]))
     if not table.exists():
         raise Refusal(f"a PLINK .bed file needs {table.path} for its shape; put it there")
@@ -51,6 +59,6 @@ def _count_lines(bed: Location, extension: str) -> int:
 
 def _read_tile(read_bytes: TileReader, samples: slice, variants: slice) -> NDArray[Any]:
     first, skipped = divmod(samples.start, _SAMPLES_PER_BYTE)
-    packed = read_bytes(variants, slice(first, -(-samples.stop // _SAMPLES_PER_BYTE)))
+    packed = read_bytes(variants, slice(first, _count_bytes(samples.stop)))
     counts = _DECODED[packed].reshape(len(packed), -1)
     return np.asarray(counts[:, skipped : skipped + samples.stop - samples.start].T)

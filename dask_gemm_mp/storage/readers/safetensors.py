@@ -16,7 +16,7 @@ from dask_gemm_mp.storage.readers.contents import ArrayInfo, TiledMatrix, pick_m
 from dask_gemm_mp.storage.readers.raw import RawMatrix
 
 _LENGTH_BYTES = 8
-_LONGEST_HEADER = 100_000_000  # the format's own limit
+_LONGEST_HEADER = 100_000_000  # This limit is the format's own.
 _DTYPES: dict[str, Any] = {
     "BOOL": "?",
     "BF16": ml_dtypes.bfloat16,
@@ -36,7 +36,8 @@ def open_safetensors(location: Location, name: str | None) -> TiledMatrix:
         for key, tensor in tensors.items()
     }
     name = pick_matrix(entries, name)
-    tensor, entry = tensors[name], entries[name]
+    tensor = tensors[name]
+    entry = entries[name]
     if tensor["dtype"] not in _DTYPES:
         raise Refusal(f"{name!r} has the unsupported type {tensor['dtype']}; save it as float32")
     begin, end = tensor["data_offsets"]
@@ -50,6 +51,7 @@ def open_safetensors(location: Location, name: str | None) -> TiledMatrix:
 
 
 def _read_header(location: Location) -> tuple[dict[str, Any], int]:
+    """The description of each tensor by name, and the offset at which their data start."""
     size = location.stamp().size
     with location.open(scattered=True) as file:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")

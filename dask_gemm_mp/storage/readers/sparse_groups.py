@@ -9,18 +9,18 @@ import numpy as np
 from scipy import sparse
 
 from dask_gemm_mp.storage.errors import Refusal
-from dask_gemm_mp.storage.readers.contents import ArrayInfo, WholeMatrix, checked_csr
+from dask_gemm_mp.storage.readers.contents import ArrayInfo, WholeMatrix, to_checked_csr
 
-MEMBERS = ("data", "indices", "indptr")
+SPARSE_MEMBERS = ("data", "indices", "indptr")
 
 
-def sparse_info(node: Any) -> ArrayInfo | None:
+def describe_sparse(node: Any) -> ArrayInfo | None:
     """The shape and dtype, if `node` is a sparse group."""
     if node is None or hasattr(node, "shape"):
         return None
     if "MATLAB_sparse" in node.attrs:
         shape = node.attrs["MATLAB_sparse"], len(node["jc"]) - 1
-    elif not all(key in node for key in MEMBERS):
+    elif not all(key in node for key in SPARSE_MEMBERS):
         return None
     elif "shape" in node:
         shape = node["shape"][:]
@@ -33,16 +33,24 @@ def sparse_info(node: Any) -> ArrayInfo | None:
 
 def read_sparse(group: Any, info: ArrayInfo, name: str | None) -> WholeMatrix:
     shape = info.check(name)
-    keys = ("data", "ir", "jc") if "MATLAB_sparse" in group.attrs else MEMBERS
+    keys = ("data", "ir", "jc") if "MATLAB_sparse" in group.attrs else SPARSE_MEMBERS
     # MATLAB leaves out the vectors that would be empty.
     data, indices, starts = (group[key][:] if key in group else np.empty(0) for key in keys)
-    stated = [group.attrs.get(key, "") for key in ("encoding-type", "h5sparse_format", "format")]
-    by_rows = "csr" in str(stated)
-    # MATLAB and 10x Genomics, which has a vector for the shape, always store columns.
-    if not (by_rows or "csc" in str(stated) or "jc" in group or "shape" in group):
-        raise Refusal(f"{name!r} is sparse; set its attribute 'format' to 'csr' or 'csc'")
-    layout = sparse.csr_array if by_rows else sparse.csc_array
+    layout = _find_layout(group, name)
     # SciPy's sparse matrices hold neither float16 nor the other byte order.
-    data = data.astype(np.float32 if data.dtype.name == "float16" else data.dtype.name, copy=False)
+    dtype = "float32" if data.dtype.name == "float16" else data.dtype.name
+    data = data.astype(dtype, copy=False)
     matrix = layout((data, indices.astype(np.int64), starts.astype(np.int64)), shape=shape)
-    return WholeMatrix(checked_csr(matrix), name)
+    return WholeMatrix(to_checked_csr(matrix), name)
+
+
+def _find_layout(group: Any, name: str | None) -> Any:
+    """SciPy's class for the group, which is stored either by rows or by columns."""
+    keys = ("encoding-type", "h5sparse_format", "format")
+    stated = str([group.attrs.get(key, "") for key in keys])
+    if "csr" in stated:
+        return sparse.csr_array
+    # MATLAB ("jc") and 10x Genomics (a vector "shape") state nothing, and always store columns.
+    if "csc" in stated or "jc" in group or "shape" in group:
+        return sparse.csc_array
+    raise Refusal(f"{name!r} is sparse; set its attribute 'format' to 'csr' or 'csc'")

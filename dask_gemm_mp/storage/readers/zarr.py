@@ -25,8 +25,8 @@ from dask_gemm_mp.storage.readers.contents import (
     pick_matrix,
     refuse_name,
 )
-from dask_gemm_mp.storage.readers.netcdf import unpacked
-from dask_gemm_mp.storage.readers.sparse_groups import MEMBERS, read_sparse, sparse_info
+from dask_gemm_mp.storage.readers.netcdf import apply_packing
+from dask_gemm_mp.storage.readers.sparse_groups import SPARSE_MEMBERS, describe_sparse, read_sparse
 from dask_gemm_mp.storage.stamps import ChunkStamps
 
 _METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
@@ -92,7 +92,7 @@ def _open_array(location: Location, name: str | None, *, watch: bool) -> TiledMa
     others = [(metadata, metadata.stamp())] if name and watch else []
     _refuse_pickle(location)
     array = _open_node(location)
-    if info := _sparse_info(location, array):
+    if info := _describe_sparse(location, array):
         return read_sparse(array, info, name)
     shape = ArrayInfo(array.shape, array.dtype).check(name)
     stamps = ChunkStamps.take(array, *_find_folder(location)) if watch else None
@@ -100,7 +100,7 @@ def _open_array(location: Location, name: str | None, *, watch: bool) -> TiledMa
     version = tokenize(checksums, repr([stamp for _, stamp in others]))
     read = partial(_read_tile, location, stamps)
     stored = TiledMatrix(shape, array.dtype, read, name, others, version)
-    return unpacked(stored, _read_cf_attributes(array))
+    return apply_packing(stored, _read_cf_attributes(array))
 
 
 def _find_folder(location: Location) -> tuple[str, Any]:
@@ -115,12 +115,12 @@ def _refuse_pickle(array: Location) -> None:
         raise Refusal("the array is pickled, and is never unpickled; save plain numbers")
 
 
-def _sparse_info(location: Location, node: Any) -> ArrayInfo | None:
+def _describe_sparse(location: Location, node: Any) -> ArrayInfo | None:
     if hasattr(node, "dtype") or node.attrs.get("encoding-type") not in _SPARSE_ENCODINGS:
         return None
-    for key in (*MEMBERS, "shape", "ir", "jc"):
+    for key in (*SPARSE_MEMBERS, "shape", "ir", "jc"):
         _refuse_pickle(location / key)
-    return sparse_info(node)
+    return describe_sparse(node)
 
 
 def _read_array_metadata(location: Location) -> Any:
@@ -153,7 +153,7 @@ def _pick(group: Location, members: Iterable[tuple[str, Any]], name: str | None)
     for key, node in members:
         if hasattr(node, "dtype"):
             arrays[key] = ArrayInfo(node.shape, node.dtype)
-        elif info := _sparse_info(group / key, node):
+        elif info := _describe_sparse(group / key, node):
             arrays[key] = info
     return pick_matrix(arrays, None if name is None else name.strip("/"))
 

@@ -1,4 +1,4 @@
-"""Part a table's rows into the words at the top and the body, and decide what empty cells mean.
+"""Divide a table's rows into the words at the top and the body, and decide what empty cells mean.
 
 pandas writes NaN as an empty cell, and spreadsheets leave rows and columns empty for their looks.
 So a row or column without values is left out only if it cannot be NaN, or with `empty="skip"`.
@@ -18,7 +18,7 @@ class Layout(NamedTuple):
     comments: list[Row]
     #: The rows of words at the top: titles, and perhaps a header.
     headings: list[Row]
-    #: The other rows, but for those whose cells are all empty.
+    #: The other rows, except those whose cells are all empty.
     body: list[Row]
     #: The number of empty columns at the left that are no part of the matrix.
     margin: int
