@@ -7,6 +7,7 @@
 4. *Schedule* decides who runs what in which round, and what travels: a `Schedule` (`schedule`).
 5. *Build* turns that into Dask tasks: a `LazyMatrix` (`graph`). A `Plan` summarizes it instead.
 
+No step changes its input. Steps 2 and 4 return a refined `Problem`, and step 4 a refined `Choice`.
 `array.matmul` takes the user's arguments through step 1, and calls the functions here.
 """
 
@@ -16,28 +17,29 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dask_gemm_mp.matrix.lazy import LazyMatrix, Rebuild
-from dask_gemm_mp.product.choice.budget import with_budgets
 from dask_gemm_mp.product.choice.error_model import Probed
 from dask_gemm_mp.product.choice.for_tol import choose_for_tol
 from dask_gemm_mp.product.choice.remembered import widened_choice
 from dask_gemm_mp.product.choice.rules import choose_by_rules
 from dask_gemm_mp.product.graph import build, count_input_tasks
-from dask_gemm_mp.product.operands import moved_to, operands_of, workers_for
+from dask_gemm_mp.product.operands import move_to, operands_of, workers_for
 from dask_gemm_mp.product.plan import Plan, summarize, why_too_large
 from dask_gemm_mp.product.probe import probe, probe_scrambled
 from dask_gemm_mp.product.problem import Choice, Problem
+from dask_gemm_mp.product.schedule.budgets import assign_budgets
 from dask_gemm_mp.product.schedule.records import Schedule
 from dask_gemm_mp.product.schedule.rounds import make_schedule
 from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning
 from dask_gemm_mp.runtime.workers import Workers
 
-#: It gives the same product with operands that are cheaper to multiply, within their share of tol.
+#: A function that compresses a problem's operands within their share of tol, where that pays.
+#: The caller passes it in, so that this package need not import `fitting`.
 Compress = Callable[[Problem, Probed], tuple[Problem, Probed]]
 
 
 def multiply(problem: Problem, workers: Workers, device: str, compress: Compress) -> LazyMatrix:
-    """The lazy result of `problem`. `device` is the caller's option, by which workers are found."""
+    """Return the lazy result of `problem`. `device` is the option by which workers were found."""
     problem, choice = probe_and_choose(problem, compress)
     result = _schedule_and_build(problem, choice, workers, device)
     if choice.warning:
@@ -46,14 +48,14 @@ def multiply(problem: Problem, workers: Workers, device: str, compress: Compress
 
 
 def make_plan(problem: Problem, compress: Compress) -> Plan:
-    """What `multiply` would do."""
+    """Summarize what `multiply` would do."""
     problem, choice = probe_and_choose(problem, compress)
     schedule = schedule_product(problem, choice)
     return summarize(schedule, count_input_tasks(schedule))
 
 
 def probe_and_choose(problem: Problem, compress: Compress) -> tuple[Problem, Choice]:
-    """Steps 2 and 3. Under ``tol`` they give a problem with measured, maybe compressed operands."""
+    """Take steps 2 and 3. Under ``tol``, the new problem has held or compressed operands."""
     if not problem.is_probed:
         return problem, _choose_without_probes(problem)
     problem, probed = probe(problem)
@@ -72,24 +74,24 @@ def _choose_without_probes(problem: Problem) -> Choice:
 
 
 def schedule_product(problem: Problem, choice: Choice) -> Schedule:
-    """Step 4."""
+    """Take step 4. Under ``tol``, each update also gets its share of the error budget."""
     schedule = make_schedule(problem, choice)
-    return with_budgets(schedule) if problem.is_probed else schedule
+    return assign_budgets(schedule) if problem.is_probed else schedule
 
 
 def _schedule_and_build(
     problem: Problem, choice: Choice, workers: Workers, device: str
 ) -> LazyMatrix:
-    """Steps 4 and 5, which run again if more workers join before the product does."""
+    """Take steps 4 and 5. They are taken again if more workers join before the product runs."""
     schedule = schedule_product(problem, choice)
     if refusal := why_too_large(schedule):
         raise MemoryError(refusal)
 
-    def for_more_workers() -> LazyMatrix:
+    def rebuild_for_live_workers() -> LazyMatrix:
         live = workers_for(operands_of(problem), device, problem.grid)
-        moved = moved_to(live, problem)
+        moved = move_to(live, problem)
         # The formats of the result stay, as users and later operations have already seen them.
-        methods = choice if problem.is_probed else _choose_without_probes(moved)
-        return _schedule_and_build(moved, methods, live, device)
+        new_choice = choice if problem.is_probed else _choose_without_probes(moved)
+        return _schedule_and_build(moved, new_choice, live, device)
 
-    return replace(build(schedule, workers), rebuild=Rebuild(for_more_workers))
+    return replace(build(schedule, workers), rebuild=Rebuild(rebuild_for_live_workers))

@@ -1,4 +1,4 @@
-"""Step 1 of a product: its operands, dealt out to the workers, and its options make a `Problem`."""
+"""Step 1 of a product: deal its operands out to the workers, and make a `Problem` of them."""
 
 from __future__ import annotations
 
@@ -15,32 +15,38 @@ from dask_gemm_mp.settings import count_setting, setting
 from dask_gemm_mp.tile import devices, maps
 from dask_gemm_mp.tile.placement import Grid
 
-#: Planning takes a few bytes for each. This is 1024 tiles along each of the three axes.
+#: Planning takes a few bytes for each tile product. This allows 1024 tiles along each axis.
 MOST_TILE_PRODUCTS = 2**30
 
 Operands = tuple[LazyMatrix, LazyMatrix, LazyMatrix | None]
 
 
 def make_problem(workers: Workers, operands: Operands, options: ProductOptions) -> Problem:
-    """The problem for operands whose tiles match, on the given workers."""
-    counts = *operands[0].table.codes.shape, operands[1].table.codes.shape[1]
+    """Make the problem for operands whose tiles match, on the given workers."""
+    a, b, c = operands
+    counts = (*a.table.codes.shape, b.table.codes.shape[1])
     if math.prod(counts) > MOST_TILE_PRODUCTS:
         raise ValueError(
             f"these chunks make {' x '.join(map(str, counts))} tile products, and the limit is "
             f"{MOST_TILE_PRODUCTS:,}; use larger chunks"
         )
-    a, b = (x.on(workers, options.grid) for x in operands[:2])
-    if operands[2] is None and a.token == b.token and a.table.is_symmetric:
-        b = b.T  # In this form the planner knows that the result is symmetric.
-    c = None if operands[2] is None else operands[2].on(workers, options.grid)
-    shape, precision = (len(a.chunks[0]), len(b.chunks[1])), options.precision
+    a = a.on(workers, options.grid)
+    b = b.on(workers, options.grid)
+    if c is not None:
+        c = c.on(workers, options.grid)
+    elif a.token == b.token and a.table.is_symmetric:
+        b = b.T  # As A·Aᵀ, the planner can see that the result is symmetric.
+    precision = None
+    if options.precision is not None:
+        result_tiles = len(a.chunks[0]), len(b.chunks[1])
+        precision = maps.resolve(options.precision, result_tiles, options.seed)
     return Problem(
         a,
         b,
         c,
         alpha=options.alpha,
         beta=options.beta,
-        precision=None if precision is None else maps.resolve(precision, shape, options.seed),
+        precision=precision,
         compute=options.compute,
         tol=options.tol,
         atol=options.atol,
@@ -53,8 +59,8 @@ def make_problem(workers: Workers, operands: Operands, options: ProductOptions) 
     )
 
 
-def moved_to(workers: Workers, problem: Problem) -> Problem:
-    """The same problem on other workers."""
+def move_to(workers: Workers, problem: Problem) -> Problem:
+    """Return the same problem on other workers."""
     moved = [None if x is None else x.on(workers, problem.grid) for x in operands_of(problem)]
     problem = replace(problem, machine=workers.machine, block_size=workers.block_size)
     return problem.with_operands(*moved)
@@ -63,7 +69,7 @@ def moved_to(workers: Workers, problem: Problem) -> Problem:
 def workers_for(
     operands: Sequence[LazyMatrix | None], device: str, grid: Grid | None, pretend: bool = False
 ) -> Workers:
-    """The live workers; without a cluster, the GPU if an operand is on it."""
+    """Find the live workers. Without a cluster, that is the GPU if an operand is on it."""
     workers = find_workers(device, grid, pretend=pretend)
     on_gpu = any(x is not None and x.workers.device == "gpu" for x in operands)
     if device == "auto" and not workers.names and on_gpu and devices.gpu_available():
@@ -72,5 +78,5 @@ def workers_for(
 
 
 def operands_of(problem: Problem) -> Sequence[LazyMatrix | None]:
-    """A, B and, if it is read, C. The planner sees them only as `Matrix`."""
+    """Return A, B and C (if it is read) with their graphs, which the planner does not see."""
     return cast("Sequence[LazyMatrix | None]", problem.operands)

@@ -1,4 +1,4 @@
-"""The options of a product, checked."""
+"""The options of a product, and the checks that they must pass."""
 
 from __future__ import annotations
 
@@ -32,36 +32,36 @@ class ProductOptions:
         return bool(self.tol or self.atol)
 
     def checked(self) -> ProductOptions:
-        """These options in their normal forms, or an error that names the bad one."""
+        """Return these options in their normal forms, or raise an error that names a bad one."""
         if self.conversion not in ("receiver", "sender"):
             raise ValueError(f"conversion must be 'receiver' or 'sender', not {self.conversion!r}")
+        # Beside a tol, atol=0 means no atol, as in NumPy's `allclose`.
         atol = None if self.tol is not None and self.atol == 0 else self.atol
         options = replace(
             self,
-            alpha=_real("alpha", self.alpha),
-            beta=_real("beta", self.beta),
-            compute=_compute(self.compute),
+            alpha=_check_real("alpha", self.alpha),
+            beta=_check_real("beta", self.beta),
+            compute=_check_compute(self.compute),
             tol=check_tol(self.tol, precision=self.precision, compute=self.compute),
             atol=check_tol(atol, "atol", precision=self.precision, compute=self.compute),
             grid=None if self.grid is None else check_grid(self.grid),
         )
-        if (options.tol or options.atol) and not (
-            math.isfinite(options.alpha) and math.isfinite(options.beta)
-        ):
+        finite = math.isfinite(options.alpha) and math.isfinite(options.beta)
+        if options.has_tolerance and not finite:
             raise ValueError(
                 f"with tol, alpha and beta must be finite, not {options.alpha} and {options.beta}"
             )
         return options
 
 
-def _real(name: str, value: Any) -> float:
+def _check_real(name: str, value: Any) -> float:
     value = scalar(value)
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     return float(value)
 
 
-def _compute(compute: Any) -> Format | str | None:
+def _check_compute(compute: Any) -> Format | str | None:
     if compute is None or isinstance(compute, Format):
         return compute
     if isinstance(compute, str) and compute.lower() in ("output", "operands"):
@@ -75,7 +75,7 @@ def _compute(compute: Any) -> Format | str | None:
 
 
 def check_tol(tol: Any, name: str = "tol", /, **others: object) -> float | None:
-    """`tol` as a float; `others` are the options that cannot go with it."""
+    """Return `tol` as a float. `others` are the options that cannot go with it."""
     if tol is None:
         return None
     if isinstance(tol, bool) or not isinstance(tol, numbers.Real) or not 0 < float(tol) < math.inf:

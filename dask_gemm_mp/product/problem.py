@@ -1,4 +1,10 @@
-"""The values that planning starts from: the problem, and the choice of methods for it."""
+"""The values that planning starts from: the problem, and the choice of methods for it.
+
+None of them is ever changed. A step that refines one returns a new one: probing gives a `Problem`
+whose operands are held or compressed, and the `Schedule` has the final `Problem` and `Choice`.
+
+The tile product (i, l, j) is A(i,l)·B(l,j). An array with a value for each is called a cube.
+"""
 
 from __future__ import annotations
 
@@ -45,13 +51,20 @@ class Problem:
     @cached_property
     def sizes(self) -> tuple[Ints, Ints, Ints]:
         """The tile sizes along i, l and j."""
-        (rows, inner), cols = self.a.table.chunks, self.b.table.chunks[1]
+        rows, inner = self.a.table.chunks
+        cols = self.b.table.chunks[1]
         return np.array(rows, np.int64), np.array(inner, np.int64), np.array(cols, np.int64)
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """The numbers of tiles along i, l and j."""
         return *self.a.table.codes.shape, self.b.table.codes.shape[1]
+
+    @property
+    def result_shape(self) -> tuple[int, int]:
+        """The numbers of tiles along i and j."""
+        rows, _, cols = self.shape
+        return rows, cols
 
     @property
     def added(self) -> Matrix | None:
@@ -64,16 +77,18 @@ class Problem:
 
     @cached_property
     def facts(self) -> Facts:
+        """What the methods need to know of the tile products: sizes, formats and ranks."""
         a, b = self.a.table, self.b.table
         dense = a.factors is None and b.factors is None
         return Facts(self.sizes, (a.codes, b.codes), None if dense else (a.ranks, b.ranks))
 
     def with_operands(self, a: Matrix | None, b: Matrix | None, c: Matrix | None) -> Problem:
-        """This problem with each operand that is given in place of its own."""
+        """Return a copy with these operands. Where one is None, the present one stays."""
         return replace(self, a=a or self.a, b=b or self.b, c=c or self.c)
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype that NumPy would give the result."""
         return np.result_type(*(x.dtype for x in (self.a, self.b, self.c) if x is not None))
 
     @property
@@ -89,8 +104,7 @@ class Problem:
         terms = []
         if self.alpha:
             a, b = self.a.table, self.b.table
-            left, right = a.log_norm, b.log_norm
-            bound = None if left is None or right is None else left + right
+            bound = None if a.log_norm is None or b.log_norm is None else a.log_norm + b.log_norm
             dtype = np.result_type(self.a.dtype, self.b.dtype)
             terms.append(Summand(smallest_tol(a, b), log2_times(bound, self.alpha), dtype))
         if (c := self.added) is not None:
@@ -139,7 +153,8 @@ class Tolerance:
     log_alarm: float = math.inf
     #: Whether only the audit can vouch for the result, so that every block must wait for it.
     needs_audit: bool = False
-    #: The rounding error that all checks together may find, in the scale of A times that of B.
+    #: The rounding error that the checks of all updates together may find. Like the products that
+    #: they see, it is without α, and divided by the scales of A and B.
     budget: float = 0.0
     #: The model expects a product (i, l, j) to have a squared rounding error in proportion to
     #: ``expected[0][i, l] * expected[1][l, j] * expected[2][method]``.
@@ -164,13 +179,11 @@ class Choice:
     result: Codes  #: The format of each tile of the result.
     #: Whether only one triangle is computed, and the other is copied from it.
     symmetric: bool = False
-    notes: tuple[str, ...] = ()
-    tolerance: Tolerance | None = None
-    warning: str | None = None
+    notes: tuple[str, ...] = ()  #: Remarks for the plan.
+    tolerance: Tolerance | None = None  #: None if the tasks check nothing.
+    warning: str | None = None  #: Why ``tol`` cannot be met, if it cannot.
     tol: float | None = None  #: The ``tol`` that the result remembers.
     log_size: float | None = None  #: log2 of the estimate of ‖exact‖, if it was probed.
-    #: Whether the result's dtype is float64 for a format that was chosen, even for a zero tile.
-    wide: bool = False
 
     @property
     def compresses(self) -> bool:

@@ -31,16 +31,16 @@ class Probed:
     scales: tuple[int, int, int]
     #: log2 of the tile norms of A, B and C; None for an operand that is not read.
     norms: tuple[Floats | None, Floats | None, Floats | None]
-    #: `product` with a random sign on each term of its sums, if that was measured.
+    #: `product` with a random sign on each term of its sums, if `probe_scrambled` has run.
     scrambled: Floats | None = None
-    #: A bound on the error of having compressed operands since, relative to the tolerance.
+    #: If the operands were compressed after the probe, the share of the tolerance that this used.
     spent: float = 0.0
     #: The diagonal of AB, in the scale of `product`, if that is a Gram matrix.
     diagonal: Floats | None = None
 
 
 def scale_for(norms: Floats | None) -> int:
-    """The power of 2 to divide a matrix by, so that its probes stay in range; nearly always 0."""
+    """Return the power of 2 to divide a matrix by to keep its probes in range. It is mostly 0."""
     if norms is None or not np.isfinite(norms).any():
         return 0
     top = int(norms[np.isfinite(norms)].max())
@@ -59,8 +59,10 @@ class ErrorModel:
         log_exact: float,
     ) -> None:
         """The arguments are log2 of |α|‖A(i,l)‖‖B(l,j)‖, |β|‖C(i,j)‖, ‖αAB‖ and ‖exact‖."""
-        self.problem, self.log_exact = problem, log_exact
-        bounds, self.addend = from_logs(products - log_exact), from_logs(addend - log_exact)
+        self.problem = problem
+        self.log_exact = log_exact
+        self.addend = from_logs(addend - log_exact)
+        bounds = from_logs(products - log_exact)
         # A tile product is rarely as large as its bound. With random signs it is smaller by the
         # square root of the inner size; the probes tell when it is more than that.
         size = float(from_logs(np.array(log_product - log_exact)))
@@ -78,7 +80,7 @@ class ErrorModel:
         return np.maximum(self._coherence, np.maximum(problem.sizes[1], 1) ** -0.5)
 
     def expected_factors(self, problem: Problem) -> tuple[Floats, Floats, Floats] | None:
-        """The methods' errors for the tiles of `problem`, in the form of `Tolerance.expected`."""
+        """Return `Tolerance.expected` for `problem`, whose tiles may be finer than the model's."""
         a, b = problem.a.table.norms, problem.b.table.norms
         if a is None or b is None:
             return None
@@ -86,10 +88,14 @@ class ErrorModel:
         top = np.maximum(a.max(0), -1e6)
         shares = self._typical_shares(problem)
         b = b + (top + np.log2(shares))[:, None]
-        wide, one = np.full((1, 1), FLOAT64.code, np.uint8), np.ones((1, 1, 1))
-        unit = Facts(problem.sizes, (wide, wide), None, one / shares.min(), one)
+        # Each method is asked for its error on one float64 product with a typical norm of 1.
+        codes = np.full((1, 1), FLOAT64.code, np.uint8)
+        one = np.ones((1, 1, 1))
+        unit = Facts(problem.sizes, (codes, codes), None, bounds=one / shares.min(), typical=one)
         by_method = np.array([np.mean(method.squared_error(unit)) for method in METHODS])
-        return from_logs(a - top) ** 2, from_logs(b - max(b.max(), -1e6)) ** 2, by_method
+        of_a = from_logs(a - top) ** 2
+        of_b = from_logs(b - max(b.max(), -1e6)) ** 2
+        return of_a, of_b, by_method
 
     def rounding(self, methods: Codes) -> float:
         """The expected rounding error below float64. Those of different products add in squares."""
@@ -98,7 +104,7 @@ class ErrorModel:
 
     def skip_error(self, methods: Codes) -> float:
         """The bound ‖Σₗ ‖A(i,l)‖‖B(l,j)‖‖ over the skipped products."""
-        return NORM_MARGIN * _norm((self.facts.bounds * (methods == SKIP.code)).sum(1))
+        return NORM_MARGIN * _norm(np.where(methods == SKIP.code, self.facts.bounds, 0).sum(1))
 
     def float64_error(self, log_size: float | None = None) -> float:
         """The expected error u·(growth·‖terms‖ + ‖βC‖); `log_size` is log2 ‖terms‖, if probed."""
@@ -113,7 +119,7 @@ class ErrorModel:
 
 
 def from_logs(logs: Floats) -> Floats:
-    """2**logs, clipped so that squares stay in range. Only true zeros become 0."""
+    """Return 2**logs, clipped so that squares stay in range. Only true zeros become 0."""
     return np.where(logs == -np.inf, 0.0, np.exp2(np.clip(logs, -300, 300)))
 
 

@@ -3,132 +3,183 @@
 Four errors share the budget, and are added in full: skipped products and the narrowing of the
 result, both bounded from tile norms; rounding below float64, predicted here and checked by the
 tasks; and float64's own rounding. `budget` has the formula and its constants.
+
+This file finds out whether tol can be met, and how large the budget is. `spend` then spends it.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from dask_gemm_mp.backend import probes
-from dask_gemm_mp.backend.method_choice import choose
-from dask_gemm_mp.backend.methods import SKIP, in_format
+from dask_gemm_mp.backend.methods import in_format
 from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.product.choice import budget as constants
-from dask_gemm_mp.product.choice.budget import ERROR_MARGIN, HEADROOM
-from dask_gemm_mp.product.choice.coarse import coarsened
+from dask_gemm_mp.product.choice.budget import ERROR_MARGIN
+from dask_gemm_mp.product.choice.coarse import coarsen
 from dask_gemm_mp.product.choice.error_model import ErrorModel, Probed, from_logs, scale_for
 from dask_gemm_mp.product.choice.gram import Weights, weigh_by_diagonal, weigh_by_rows
 from dask_gemm_mp.product.choice.result import (
-    choose_result,
-    compressible_entries,
     float32_error,
     stays_float32,
 )
 from dask_gemm_mp.product.choice.rules import skip_zeros
-from dask_gemm_mp.product.problem import Choice, Problem, Tolerance
+from dask_gemm_mp.product.choice.spend import spend
+from dask_gemm_mp.product.problem import A, B, C, Choice, Problem, Tolerance
 from dask_gemm_mp.tile import Span
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Floats
-from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, WIDER, ZERO
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
 from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.table import log2_total
 
-#: log2 of the least error that float64 can still tell, and of the least number that it overflows.
-_SMALLEST, _LARGEST = -1020, 1024
+#: log2 of the smallest error that float64 can still resolve.
+_LOG_SMALLEST = -1020
+#: log2 of the smallest number that overflows float64.
+_LOG_OVERFLOW = 1024
 #: A product whose bound from `_skew` is below this is symmetric but for its operands' rounding.
 _NEARLY_SYMMETRIC = 1e-4
 #: With ``atol`` alone, a float32 result that was not measured remembers at most this ``tol``.
 _UNMEASURED_TOL = 1e-6
 
 
+class _Sketch(NamedTuple):
+    """The exact result M = αAB + βC, as far as the probes show it."""
+
+    values: Floats  #: MΩ, divided by 2**scale.
+    scale: int
+    log_norm: float  #: log2 of the estimate of ‖M‖.
+    log_product: float  #: log2 of the estimate of ‖αAB‖.
+
+
 def choose_for_tol(problem: Problem, probed: Probed) -> Choice:
-    """The cheapest methods and formats that are expected to meet the problem's tolerance."""
-    exact, _, scale = _combine(problem, probed)
-    log_size = log2_norm(exact) + scale
-    return replace(_choose(problem, probed), log_size=log_size if log_size < math.inf else None)
+    """Choose the cheapest methods and formats that are expected to meet the problem's tolerance."""
+    sketch = _sketch_result(problem, probed)
+    choice = _choose(_with_norms(problem, probed), probed, sketch)
+    return replace(choice, log_size=sketch.log_norm if sketch.log_norm < math.inf else None)
 
 
-def _choose(problem: Problem, probed: Probed) -> Choice:
-    problem = _with_norms(problem, probed)
-    if any(norms is not None and np.isnan(norms).any() for norms in probed.norms):
+def _choose(problem: Problem, probed: Probed, sketch: _Sketch) -> Choice:
+    if _has_nan(probed):
         return _in_float64(problem, "an operand holds NaN or inf, so all products run in float64")
-    coarse, groups = coarsened(problem)
+    coarse, groups = coarsen(problem)
     products, addend = _log_terms(coarse)
-    largest = max(products.max() + math.log2(products.shape[1]), addend.max())
+    log_largest_sum = max(products.max() + math.log2(products.shape[1]), addend.max())
 
-    exact, log_product, scale = _combine(problem, probed)
-    log_exact = log2_norm(exact) + scale
-    # Where every term is zero, any norm will do.
-    tol, log_exact = _relative(problem, 0.0 if largest == -np.inf else log_exact)
-    asked = (f"{name}={x:g}" for name, x in (("tol", problem.tol), ("atol", problem.atol)) if x)
-    tolerance = Tolerance(" and ".join(asked), (*probed.scales[:2], scale), exact)
-    if not log_exact + math.log2(tol) > _SMALLEST:
-        return _beyond_float64(problem, tolerance, "the result cancels to nothing, or underflows")
-    entries = max(problem.a.table.shape[0] * problem.b.table.shape[1], 1)
-    if log2_norm(exact) + scale > _LARGEST + math.log2(ERROR_MARGIN**2 * entries) / 2:
-        return _beyond_float64(problem, tolerance, "the result overflows")
+    # From here on, errors are relative to 2**log_exact. If every term is zero, any norm will do.
+    tol, log_exact = _relative_tol(problem, 0.0 if log_largest_sum == -np.inf else sketch.log_norm)
+    log_allowed = log_exact + math.log2(tol)
+    scales = (probed.scales[A], probed.scales[B], sketch.scale)
+    tolerance = Tolerance(_describe_tolerance(problem), scales, sketch.values)
+    if cause := _why_out_of_range(problem, sketch, log_allowed):
+        return _beyond_float64(problem, tolerance, cause)
 
-    weights, skew = _weights(problem, probed), math.inf
+    # A result that is symmetric within a small share of tol is mirrored.
+    weights = _weights(problem, probed)
+    skew = math.inf
     if problem.find_symmetry and problem.shape[0] > 1:
-        skew = _skew(problem, exact, scale - log_exact + (weights.log_largest if weights else 0))
-    found_symmetric = skew <= constants.SKEW_SHARE * tol
-    model = _model(coarse, log_product, log_exact, found_symmetric)
+        log_weight = weights.log_largest if weights else 0
+        skew = _skew(problem, sketch.values, sketch.scale - log_exact + log_weight)
+    mirrors = skew <= constants.SKEW_SHARE * tol
+    model = _make_model(coarse, sketch.log_product, log_exact, mirrors)
 
-    floor = model.float64_error()
-    if probed.scrambled is not None:
-        # Tile norms overstate the terms where large columns of A meet small rows of B.
-        scrambled = _combine(problem, replace(probed, product=probed.scrambled))[1]
-        floor = model.float64_error(max(scrambled, log_product) - log_exact)
+    floor = _float64_error(problem, probed, sketch, model)
     if floor > tol:
         cause = f"its own rounding error here is about {floor:.0e} of the result"
         return _beyond_float64(problem, tolerance, cause if floor < 1 else "the result cancels")
 
+    # Tasks check only rounding below float64. Where more can go wrong, the audit must vouch.
     # The sums of products are taken before α applies, and may leave the range on their own.
-    log_alpha = math.log2(abs(problem.alpha)) if problem.alpha else 0.0
-    may_overflow = largest + 1 + max(-log_alpha, 0) > _LARGEST
-    may_underflow = log_exact + math.log2(tol) - log_alpha < _SMALLEST
+    log_alpha = math.log2(abs(problem.alpha) or 1)
+    may_overflow = log_largest_sum + 1 + max(-log_alpha, 0) > _LOG_OVERFLOW
+    may_underflow = log_allowed - log_alpha < _LOG_SMALLEST
     negligible = constants.NORM_MARGIN * model.float64_bound() < constants.NEGLIGIBLE_SHARE * tol
     needs_audit = may_overflow or may_underflow or not negligible
-    spendable = alarm = constants.AUDITED_SHARE
-    if not needs_audit:
-        spendable, alarm = constants.SPENDABLE, constants.ALARM
-    log_alarm = math.log2(alarm * tol) + log_exact - scale
+    alarm = constants.AUDITED_SHARE if needs_audit else constants.ALARM
+    log_alarm = math.log2(alarm * tol) + log_exact - sketch.scale
     tolerance = replace(tolerance, log_alarm=log_alarm, needs_audit=needs_audit)
     if may_overflow:
         note = "the terms are near the top of float64's range, so all products run in float64"
         return replace(_in_float64(problem, note), tolerance=tolerance)
-    fixed = ERROR_MARGIN * floor + (skew if found_symmetric else 0) + probed.spent * tol
-    budget = spendable * max(min(tol, constants.LARGEST_TOL) - fixed, 0.0)
-    dense = (problem.a.table.ranks < 0).sum(0) @ (problem.b.table.ranks < 0).sum(1)
-    factored = math.prod(problem.shape) - int(dense)
+
+    spent = ERROR_MARGIN * floor + (skew if mirrors else 0) + probed.spent * tol
+    spendable = constants.AUDITED_SHARE if needs_audit else constants.SPENDABLE
+    budget = spendable * max(min(tol, constants.LARGEST_TOL) - spent, 0.0)
+
     if weights is not None:
         # Float64's own rounding is the same in any units, so only the other errors are weighted.
-        worst, _ = coarsened(_weighted(problem, weights.largest))
-        problem = _weighted(problem, weights.typical)
-        coarse, _ = coarsened(problem)
-        log_growth = log2_total(_log_terms(coarse)[0]) - log2_total(products)
-        model = _model(coarse, log_product + log_growth, log_exact, found_symmetric)
-        model.take_bounds(_model(worst, log_product, log_exact, found_symmetric))
-    single = stays_float32(problem, tol, log_exact) and float32_error(model, weights) < tol
-    symmetric = found_symmetric or problem.symmetric
-    choice = _spend(model, budget, symmetric, tolerance, factored, weights, single)
-    return _for_each_tile(problem, replace(choice, tol=problem.tol or tol), groups, model)
+        worst, _ = coarsen(_apply_weights(problem, weights.largest))
+        problem = _apply_weights(problem, weights.typical)
+        typical, _ = coarsen(problem)
+        log_growth = log2_total(_log_terms(typical)[0]) - log2_total(products)
+        model = _make_model(typical, sketch.log_product + log_growth, log_exact, mirrors)
+        model.take_bounds(_make_model(worst, sketch.log_product, log_exact, mirrors))
+    choice = spend(
+        model,
+        budget,
+        tolerance,
+        symmetric=mirrors or problem.symmetric,
+        factored=_count_factored_products(problem),
+        weights=weights,
+        in_float32=stays_float32(problem, tol, log_exact) and float32_error(model, weights) < tol,
+    )
+    return _expand_to_tiles(problem, replace(choice, tol=problem.tol or tol), groups, model)
 
 
-def _model(problem: Problem, log_product: float, log_exact: float, mirrors: bool) -> ErrorModel:
+def _has_nan(probed: Probed) -> bool:
+    """Whether an operand holds NaN or inf, either of which makes its tile's norm NaN."""
+    return any(norms is not None and np.isnan(norms).any() for norms in probed.norms)
+
+
+def _describe_tolerance(problem: Problem) -> str:
+    given = {"tol": problem.tol, "atol": problem.atol}
+    return " and ".join(f"{name}={value:g}" for name, value in given.items() if value)
+
+
+def _why_out_of_range(problem: Problem, sketch: _Sketch, log_allowed: float) -> str | None:
+    """Say why the result, or its allowed error, is outside float64's range, if it is."""
+    if not log_allowed > _LOG_SMALLEST:
+        return "the result cancels to nothing, or underflows"
+    # Above this norm some entry overflows, even if all are equal and the estimate is high.
+    entries = max(problem.a.table.shape[0] * problem.b.table.shape[1], 1)
+    if sketch.log_norm > _LOG_OVERFLOW + math.log2(ERROR_MARGIN**2 * entries) / 2:
+        return "the result overflows"
+    return None
+
+
+def _float64_error(problem: Problem, probed: Probed, sketch: _Sketch, model: ErrorModel) -> float:
+    """Estimate float64's own rounding error, from the scrambled probe if there is one."""
+    if probed.scrambled is None:
+        return model.float64_error()
+    scrambled = _sketch_result(problem, replace(probed, product=probed.scrambled))
+    return model.float64_error(max(scrambled.log_product, sketch.log_product) - model.log_exact)
+
+
+def _count_factored_products(problem: Problem) -> int:
+    """Count the tile products in which at least one tile is held as factors."""
+    dense_in_a = (problem.a.table.ranks < 0).sum(0)
+    dense_in_b = (problem.b.table.ranks < 0).sum(1)
+    return math.prod(problem.shape) - int(dense_in_a @ dense_in_b)
+
+
+def _make_model(
+    problem: Problem, log_product: float, log_exact: float, mirrors: bool
+) -> ErrorModel:
     products, addend = _log_terms(problem)
     if mirrors:
-        # Mirroring copies the error of one triangle, also within the tiles on the diagonal.
+        # Mirroring copies the error of one triangle. Within a tile on the diagonal that can raise
+        # it by √2, which is 0.5 in log2.
         products = np.maximum(products, products.T) + 0.5 * np.eye(len(addend))[:, None, :]
         addend = np.maximum(addend, addend.T)
     return ErrorModel(problem, products, addend, log_product, log_exact)
 
 
 def _weights(problem: Problem, probed: Probed) -> Weights | None:
-    """The weights of the tiles, if AB is a Gram matrix whose diagonal is uneven.
+    """Return the weights of the tiles, if AB is a Gram matrix whose diagonal is uneven.
 
     A symmetric product of two different matrices, such as XᵀW times X, is taken for one too.
     With ``atol`` alone there are none, as that is in the result's own units.
@@ -145,30 +196,32 @@ def _weights(problem: Problem, probed: Probed) -> Weights | None:
     return weigh_by_rows(probed.product, problem.sizes[0], log_scale)
 
 
-def _weighted(problem: Problem, logs: Floats) -> Problem:
-    """`problem` with the norms that it would have if the result's tiles were weighted."""
+def _apply_weights(problem: Problem, log_weights: Floats) -> Problem:
+    """Return the problem with the norms that it would have if the result's tiles were weighted."""
 
-    def times(x: Matrix | None, factors: Floats) -> Matrix | None:
+    def scale_norms(x: Matrix | None, log_factors: Floats) -> Matrix | None:
         if x is None or x.table.norms is None:
             return x
-        return replace(x, table=replace(x.table, norms=x.table.norms + factors))
+        return _replace_norms(x, x.table.norms + log_factors)
 
-    rows, cols = logs[:, None], logs[None, :]
-    a, b, c = times(problem.a, rows), times(problem.b, cols), times(problem.c, rows + cols)
-    return problem.with_operands(a, b, c)
+    rows, cols = log_weights[:, None], log_weights[None, :]
+    return problem.with_operands(
+        scale_norms(problem.a, rows),
+        scale_norms(problem.b, cols),
+        scale_norms(problem.c, rows + cols),
+    )
 
 
 def compression_tol(problem: Problem, probed: Probed) -> float:
-    """The relative error to which A and B may each be compressed, or 0 if they may not.
+    """Return the relative error to which A and B may each be compressed, or 0 if they may not.
 
-    With that error e, the product's is at most (2e + e²)·|α|‖A‖‖B‖, which must stay within
-    COMPRESSION_SHARE of the tolerance.
+    With that error e, the product's is at most (2e + e²)·|α|‖A‖‖B‖ ≤ 2.1e·|α|‖A‖‖B‖, which must
+    stay within COMPRESSION_SHARE of the tolerance.
     """
     a, b, _ = probed.norms
-    if a is None or b is None or any(x is not None and np.isnan(x).any() for x in probed.norms):
+    if a is None or b is None or _has_nan(probed):
         return 0.0
-    exact, _, scale = _combine(problem, probed)
-    tol, log_exact = _relative(problem, log2_norm(exact) + scale)
+    tol, log_exact = _relative_tol(problem, _sketch_result(problem, probed).log_norm)
     log_terms = log2_total(a) + log2_total(b) + math.log2(abs(problem.alpha) or 1)
     if not math.isfinite(log_exact - log_terms):
         return 0.0
@@ -178,8 +231,8 @@ def compression_tol(problem: Problem, probed: Probed) -> float:
     return float(allowed * 2.0 ** min(log_exact - log_terms, 0) / 2.1)
 
 
-def _relative(problem: Problem, log_exact: float) -> tuple[float, float]:
-    """A relative tolerance, and log2 of the norm that it applies to, that stand for tol and atol.
+def _relative_tol(problem: Problem, log_exact: float) -> tuple[float, float]:
+    """Turn tol and atol into one relative tolerance, and log2 of the norm that it applies to.
 
     ‖exact‖ is at most ERROR_MARGIN times its estimate E, so atol/(ERROR_MARGIN·E) is safe as a
     relative tolerance. If it is above LARGEST_TOL, errors are weighed against a larger norm.
@@ -187,128 +240,71 @@ def _relative(problem: Problem, log_exact: float) -> tuple[float, float]:
     tol = problem.tol or 0.0
     if problem.atol is None:
         return tol, log_exact
-    allowed = math.log2(problem.atol) - math.log2(ERROR_MARGIN)
-    log_norm = max(log_exact, allowed - math.log2(constants.LARGEST_TOL))
-    from_atol = 2.0 ** max(allowed - log_norm, _SMALLEST)
-    if tol and math.log2(tol) + log_exact >= allowed:
+    log_allowed = math.log2(problem.atol) - math.log2(ERROR_MARGIN)
+    if tol and math.log2(tol) + log_exact >= log_allowed:
         return tol, log_exact
-    return from_atol, log_norm
+    log_norm = max(log_exact, log_allowed - math.log2(constants.LARGEST_TOL))
+    return 2.0 ** max(log_allowed - log_norm, _LOG_SMALLEST), log_norm
 
 
-def _spend(
-    model: ErrorModel,
-    budget: float,
-    symmetric: bool,
-    tolerance: Tolerance,
-    factored: int,
-    weights: Weights | None,
-    single: bool,
-) -> Choice:
-    """Spend `budget` on methods, then on the result's formats, and leave the rest to the checks.
-
-    `factored` is the number of products that multiply factors. If the result is to be `single`,
-    its rounding to float32 is paid for first.
-    """
-    problem = model.problem
-    c = problem.added
-    adds_factors = c is not None and (factored or c.table.factors is not None)
-    reserved = min(float32_error(model, weights) * (1 + budget), budget) if single else 0.0
-    free = budget - reserved
-    for_result = constants.RESULT_SHARE * free if adds_factors else 0.0
-    for_factors = constants.FACTORS_SHARE * free - for_result if factored else 0.0
-    rest = budget - for_factors - for_result
-    for_methods = max(min(rest * (1 - constants.STORAGE_SHARE), rest - reserved), 0.0)
-    margins = constants.NORM_MARGIN, ERROR_MARGIN * HEADROOM
-    methods = choose(model.facts, dict(problem.machine.device.rates), for_methods, margins)
-    if symmetric:
-        methods = np.maximum(methods, methods.T)  # Methods are in order of accuracy.
-    left = (
-        budget
-        - for_factors
-        - for_result
-        - model.skip_error(methods)
-        - ERROR_MARGIN * HEADROOM * model.rounding(methods)
-    )
-    for_formats = left * constants.STORAGE_LIMIT / (1 + budget)
-    result, narrowing = choose_result(model, methods, for_formats, weights, single)
-    left = max(left - narrowing * (1 + budget), 0.0)
-    if symmetric:
-        result = WIDER[result, result.T]
-    # The products of a tile that the result drops are skipped. `narrowing` has paid for that.
-    methods = np.where((result == ZERO.code)[:, None, :], np.uint8(SKIP.code), methods)
-    # Compression allows all tiles the same error, which must suit those that count most.
-    log_norm = model.log_exact - (weights.log_largest if weights else 0.0)
-    if entries := compressible_entries(model, result):
-        for_result, left = for_result + left / 2, left / 2
-        per_entry = for_result / ERROR_MARGIN * 2.0**log_norm / math.sqrt(entries)
-        tolerance = replace(tolerance, per_entry=per_entry)
-    else:
-        left += for_result
-    for_rounding, for_factors = HEADROOM * model.rounding(methods), for_factors / ERROR_MARGIN
-    for_checks = left / ERROR_MARGIN + for_rounding + for_factors
-    if for_factors and problem.alpha:
-        each = constants.CUTOFF * for_factors / math.sqrt(factored)
-        cutoff = math.log2(each) + log_norm - math.log2(abs(problem.alpha))
-        share = 1 / (1 + (for_rounding / for_factors) ** 2)
-        tolerance = replace(tolerance, factors_share=share, log_cutoff=cutoff)
-    if problem.alpha:
-        # The checks see AB before α applies, and in the scales of A and B.
-        power = model.log_exact - math.log2(abs(problem.alpha)) - sum(tolerance.scales[:2])
-        for_checks *= 2.0 ** min(power, 1000)
-    log_weights = weights.variables if weights else None
-    tolerance = replace(tolerance, budget=for_checks, log_weights=log_weights)
-    return Choice(methods, result, symmetric, tolerance=tolerance)
-
-
-def _for_each_tile(
+def _expand_to_tiles(
     problem: Problem, choice: Choice, groups: tuple[Ints, ...], model: ErrorModel
 ) -> Choice:
-    """A choice that was made for `groups` of tiles, as one for the tiles themselves."""
+    """Turn a choice that was made for `groups` of tiles into one for the tiles themselves."""
     assert choice.tolerance is not None
-    methods, result = choice.methods, choice.result[np.ix_(groups[0], groups[2])]
+    rows, inner, cols = groups
+    result = choice.result[np.ix_(rows, cols)]
+    methods = choice.methods
     if methods.shape != problem.shape:
-        methods = methods.take(groups[0], 0).take(groups[1], 1).take(groups[2], 2)
+        methods = methods.take(rows, 0).take(inner, 1).take(cols, 2)
         methods = skip_zeros(problem, methods, result)
     tolerance = replace(choice.tolerance, expected=model.expected_factors(problem))
     return replace(choice, methods=methods, result=result, tolerance=tolerance)
 
 
 def _with_norms(problem: Problem, probed: Probed) -> Problem:
-    def measured(x: Matrix, norms: Floats | None) -> Matrix:
-        return replace(x, table=replace(x.table, norms=norms))
+    """Return the problem with the measured norms in its operands' tables."""
+    a = _replace_norms(problem.a, probed.norms[A])
+    b = _replace_norms(problem.b, probed.norms[B])
+    c = None if problem.c is None else _replace_norms(problem.c, probed.norms[C])
+    return replace(problem, a=a, b=b, c=c)
 
-    a, b = measured(problem.a, probed.norms[0]), measured(problem.b, probed.norms[1])
-    return replace(problem, a=a, b=b, c=problem.c and measured(problem.c, probed.norms[2]))
+
+def _replace_norms(matrix: Matrix, norms: Floats | None) -> Matrix:
+    return replace(matrix, table=replace(matrix.table, norms=norms))
 
 
 def _log_terms(problem: Problem) -> tuple[Floats, Floats]:
-    """log2 of |α|‖A(i,l)‖‖B(l,j)‖ and of |β|‖C(i,j)‖."""
+    """Return log2 of |α|‖A(i,l)‖‖B(l,j)‖ and of |β|‖C(i,j)‖."""
     a, b, c = (None if x is None else x.table.norms for x in problem.operands)
-    products, addend = np.full(problem.shape, -np.inf), np.full(problem.shape[::2], -np.inf)
+    products = np.full(problem.shape, -np.inf)
     if problem.alpha and a is not None and b is not None:
         products = a[:, :, None] + b + math.log2(abs(problem.alpha))
+    addend = np.full(problem.result_shape, -np.inf)
     if c is not None:
         addend = c + math.log2(abs(problem.beta))
     return products, addend
 
 
-def _combine(problem: Problem, probed: Probed) -> tuple[Floats, float, int]:
-    """(αAB + βC)Ω, log2 of the estimate of ‖αAB‖, and the scale that the former is given in."""
-    terms = [
-        (values, *math.frexp(weight), scale)
-        for values, weight, scale in (
-            (probed.product, problem.alpha, sum(probed.scales[:2])),
-            (probed.addend, problem.beta, probed.scales[2]),
-        )
-    ]
-    logs = [log2_norm(v * fraction) + power + scale for v, fraction, power, scale in terms]
-    common = scale_for(np.array(logs))
-    exact = sum(np.ldexp(v * fraction, power + s - common) for v, fraction, power, s in terms)
-    return np.asarray(exact), logs[0], common
+def _sketch_result(problem: Problem, probed: Probed) -> _Sketch:
+    """Add α·A(BΩ) and β·CΩ. Powers of 2 are kept apart until the end, so that nothing overflows."""
+    alpha_fraction, alpha_power = math.frexp(problem.alpha)
+    product = probed.product * alpha_fraction
+    product_scale = probed.scales[A] + probed.scales[B]
+    log_product = log2_norm(product) + alpha_power + product_scale
+
+    beta_fraction, beta_power = math.frexp(problem.beta)
+    addend = probed.addend * beta_fraction
+    log_addend = log2_norm(addend) + beta_power + probed.scales[C]
+
+    scale = scale_for(np.array([log_product, log_addend]))
+    values = np.ldexp(product, alpha_power + product_scale - scale)
+    values = values + np.ldexp(addend, beta_power + probed.scales[C] - scale)
+    return _Sketch(values, scale, log2_norm(values) + scale, log_product)
 
 
 def _skew(problem: Problem, exact: Floats, shift: float) -> float:
-    """A bound on the relative error of mirroring one triangle of the result M onto the other.
+    """Bound the relative error of mirroring one triangle of the result M onto the other.
 
     Ωᵀ(M − Mᵀ)Ω comes free with `exact`, which is MΩ, and has about the norm of M − Mᵀ. Norms become
     relative when they are multiplied by 2**shift.
@@ -316,13 +312,14 @@ def _skew(problem: Problem, exact: Floats, shift: float) -> float:
     rows, _, cols = problem.sizes
     if not np.array_equal(rows, cols) or not rows.sum():
         return math.inf
-    omega = probes.vectors(Span.of(rows.tolist(), [range(len(rows))])[0], probes.RESULT_SEED)
-    sketch = omega.T @ exact
-    return constants.SKEW_MARGIN * float(from_logs(np.array(log2_norm(sketch - sketch.T) + shift)))
+    (all_rows,) = Span.of(rows.tolist(), [range(len(rows))])
+    two_sided = probes.vectors(all_rows, probes.RESULT_SEED).T @ exact
+    log_skew = log2_norm(two_sided - two_sided.T) + shift
+    return constants.SKEW_MARGIN * float(from_logs(np.array(log_skew)))
 
 
 def _in_float64(problem: Problem, note: str) -> Choice:
-    """All products in float64. The result has the operands' dtype, if that can hold it."""
+    """Choose float64 for all products. The result has the operands' dtype, if that can hold it."""
     a, b, c = (None if x is None else x.table.norms for x in problem.operands)
     log_terms = -math.inf
     if problem.alpha and a is not None and b is not None:
@@ -333,13 +330,16 @@ def _in_float64(problem: Problem, note: str) -> Choice:
     if problem.atol:
         log_tol = min(math.log2(problem.atol) - log_terms, math.log2(_UNMEASURED_TOL))
         tol = max(tol, 2.0**log_tol)
-    single = stays_float32(problem, tol, log_terms)
-    result = np.full(problem.shape[::2], (FLOAT32 if single else FLOAT64).code, np.uint8)
+    in_float32 = stays_float32(problem, tol, log_terms)
+    result = np.full(problem.result_shape, (FLOAT32 if in_float32 else FLOAT64).code, np.uint8)
     methods = skip_zeros(problem, np.full((1, 1, 1), in_format(FLOAT64).code, np.uint8), result)
-    tol = problem.tol or (tol if single else FLOAT64.roundoff)
-    return Choice(methods, result, problem.symmetric, (note,), tol=tol)
+    remembered = problem.tol
+    if not remembered:
+        remembered = tol if in_float32 else FLOAT64.roundoff
+    return Choice(methods, result, problem.symmetric, notes=(note,), tol=remembered)
 
 
 def _beyond_float64(problem: Problem, tolerance: Tolerance, cause: str) -> Choice:
+    """Do the best that float64 can, with a warning that it will not be enough."""
     warning = f"float64 cannot meet {tolerance.asked}: {cause}. All products run in float64."
     return replace(_in_float64(problem, warning), tolerance=tolerance, warning=warning)

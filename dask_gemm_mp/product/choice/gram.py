@@ -1,5 +1,8 @@
 """Meeting ``tol`` both for a Gram matrix G and for C, which is G scaled to a unit diagonal.
 
+If the columns of X are variables in different units, the norm of G = XᵀX sees only the large ones.
+C is their correlation matrix, which must be right for the small ones too.
+
 With d the diagonal of G, an error in the entry (i, j) is divided by √(dᵢ·dⱼ) in C. So relative to
 ‖C‖ it counts wᵢ·wⱼ times as much as relative to ‖G‖, where wᵢ² = ‖G‖ / (‖C‖·dᵢ). With each
 weight raised to at least 1, a product whose weighted error meets ``tol`` meets it both ways.
@@ -44,7 +47,7 @@ class Weights(NamedTuple):
 def weigh_by_diagonal(
     diagonal: Floats, product: Floats, sizes: Ints, log_scale: float
 ) -> Weights | None:
-    """The weights for tile rows of these `sizes`; None if the diagonal is even.
+    """Return the weights for tile rows of these `sizes`, or None if the diagonal is even.
 
     G's diagonal and GΩ are given divided by 2**log_scale. Variables that are all zero stay zero.
     """
@@ -56,27 +59,29 @@ def weigh_by_diagonal(
     with np.errstate(divide="ignore"):
         log_rows = np.log2(np.square(product[used] / largest).sum(1))
     # ‖C‖² is at least its trace, and at least Σ ‖row i of G‖² / (dᵢ·max d).
-    log_unit_norm = max(np.logaddexp2.reduce(log_rows - log_diagonal), math.log2(used.sum())) / 2
+    log_from_rows = np.logaddexp2.reduce(log_rows - log_diagonal)
+    log_unit_norm = max(log_from_rows, math.log2(used.sum())) / 2
     log_norm = np.logaddexp2.reduce(log_rows) / 2
-    logs = np.maximum(log_norm - log_unit_norm - log_diagonal, 0) / 2
-    if 2 * logs.max() <= math.log2(_EVEN):
+    log_weights = np.maximum(log_norm - log_unit_norm - log_diagonal, 0) / 2
+    if 2 * log_weights.max() <= math.log2(_EVEN):
         return None
     variables = np.zeros(len(diagonal))
-    variables[used] = logs
-    most, typical = np.zeros((2, len(sizes)))
+    variables[used] = log_weights
+    largest_in_tile = np.zeros(len(sizes))
+    typical = np.zeros(len(sizes))
     tile_of = np.repeat(np.arange(len(sizes)), sizes)[used]
     for tile in np.unique(tile_of):
         own = slice(*np.searchsorted(tile_of, [tile, tile + 1]))
-        weighted = np.logaddexp2.reduce(log_diagonal[own] + 2 * logs[own])
+        weighted = np.logaddexp2.reduce(log_diagonal[own] + 2 * log_weights[own])
         typical[tile] = (weighted - np.logaddexp2.reduce(log_diagonal[own])) / 2
-        most[tile] = logs[own].max()
+        largest_in_tile[tile] = log_weights[own].max()
     log_lost = _log_flushed(math.log2(largest) + log_scale) - log_diagonal.min()
     flushed = float(2.0 ** min(log_lost, 0) * math.sqrt(used.sum()))
-    return Weights(variables, most, typical, flushed)
+    return Weights(variables, largest_in_tile, typical, flushed)
 
 
 def weigh_by_rows(product: Floats, sizes: Ints, log_scale: float) -> Weights | None:
-    """The weights of a symmetric G of which only GΩ is known, such as XᵀWX.
+    """Return the weights of a symmetric G of which only GΩ is known, such as XᵀWX.
 
     A variable in units s times smaller has a diagonal entry s² times smaller, and a row that is
     at least s times smaller. So the squares of the rows' norms stand in for the diagonal.
@@ -93,6 +98,9 @@ def weigh_by_rows(product: Floats, sizes: Ints, log_scale: float) -> Weights | N
 
 
 def _log_flushed(log_top: float) -> float:
-    """log2 of the largest entry that float32 may flush, over the matrix's largest, 2**log_top."""
+    """Return log2 of the largest entry that float32 may flush to zero, relative to 2**log_top.
+
+    2**log_top is the matrix's largest entry, which sets the band that its tiles are scaled to.
+    """
     band = math.ceil(log_top / BAND_WIDTH - 0.5 + 1 / BAND_WIDTH) * BAND_WIDTH
     return min(band + SMALL - log_top, KEPT)

@@ -1,7 +1,8 @@
 """Formats for work on matrices that remember a ``tol``, when the work has no options of its own.
 
-Formats that ``tol`` chose are only storage. Such work stays lazy, so nothing is measured: formats
-are widened until worst-case bounds keep the error within tol times the size of the terms.
+A matrix may be stored narrowly because its own values allowed that. It does not follow that a sum
+or product of it may be computed so. Such work stays lazy, so nothing is measured: formats are
+widened until worst-case bounds keep the error within tol times the size of the terms.
 """
 
 from __future__ import annotations
@@ -36,16 +37,19 @@ _HOLDS = np.array([[b in STORED and holds(b, a) for b in FORMATS] for a in FORMA
 
 
 def widened_map(table: TileTable, rounded: Mask, tol: float, log_bounds: Floats | None) -> Codes:
-    """The codes of `table`, widened until rounding the tiles `rounded` stays within `tol`.
+    """Widen the codes of `table` until rounding the tiles `rounded` stays within `tol`.
 
     With e the bound on a tile's relative error, and b log2 of a bound on its norm, that is
     Σ (e·2ᵇ)² ≤ tol²·Σ (2ᵇ)². Without `log_bounds`, every tile needs e ≤ tol.
     """
-    areas, codes = np.outer(*table.chunks)[rounded], table.codes.copy()
+    areas = np.outer(*table.chunks)[rounded]
+    codes = table.codes.copy()
     if not areas.size:
         return codes
     errors = np.stack([storage_error(fmt, areas) for fmt in FORMATS], axis=1)
-    errors = np.where(_HOLDS[codes[rounded]], errors / (SPENDABLE * min(tol, LARGEST_TOL)), np.inf)
+    allowed = SPENDABLE * min(tol, LARGEST_TOL)
+    # Errors are now shares of what is allowed. A tile may only get wider.
+    errors = np.where(_HOLDS[codes[rounded]], errors / allowed, np.inf)
     if log_bounds is None or np.isnan(log_bounds).any():
         codes[rounded] = np.where(errors <= 1, ITEMSIZES, np.inf).argmin(1)
     else:
@@ -57,15 +61,17 @@ def widened_map(table: TileTable, rounded: Mask, tol: float, log_bounds: Floats 
 
 
 def widened_choice(problem: Problem, choice: Choice, tol: float) -> Choice:
-    """`choice`, with float64 wherever less could miss tol·(|α|‖A‖‖B‖ + |β|‖C‖).
+    """Return a choice with float64 wherever less could miss tol·(|α|‖A‖‖B‖ + |β|‖C‖).
 
     Half of that is for the products, and half for adding C and rounding the result.
     """
-    methods, wide = without_repeats(choice.methods), np.uint8(in_format(FLOAT64).code)
-    methods = np.where(IS_CHECKED[methods] & ~_safe_in_float32(problem, tol / 2), wide, methods)
+    in_float64 = np.uint8(in_format(FLOAT64).code)
+    methods = without_repeats(choice.methods)
+    too_narrow = IS_CHECKED[methods] & ~_safe_in_float32(problem, tol / 2)
+    methods = np.where(too_narrow, in_float64, methods)
     result = choice.result
     if FINAL_ROUNDINGS * FLOAT32.roundoff > tol / 2:
-        needed = np.broadcast_to((methods == wide).any(1), result.shape)
+        needed = np.broadcast_to((methods == in_float64).any(1), result.shape)
         if problem.added is not None:
             needed = needed | (problem.added.table.codes != ZERO.code)
         result = np.where(needed, np.uint8(FLOAT64.code), result)
@@ -75,7 +81,7 @@ def widened_choice(problem: Problem, choice: Choice, tol: float) -> Choice:
 
 
 def _safe_in_float32(problem: Problem, tol: float) -> Mask:
-    """The products (i, l, j) that may be summed in float32, all together within tol·‖A‖‖B‖.
+    """Find the tile products that may be summed in float32, all together within tol·‖A‖‖B‖.
 
     A product's error is at most γ‖A(i,l)‖‖B(l,j)‖ with γ = 2u(k + 4), as matrix units may truncate.
     With I×L×J products, each may take the share 1/(L·√(IJ)).
@@ -85,6 +91,6 @@ def _safe_in_float32(problem: Problem, tol: float) -> Mask:
     if gamma <= tol or a is None or b is None:
         return np.full((1, 1, 1), gamma <= tol)
     rows, inner, cols = problem.shape
-    share = math.log2(tol) - math.log2(gamma * inner * math.sqrt(rows * cols))
+    log_share = math.log2(tol) - math.log2(gamma * inner * math.sqrt(rows * cols))
     with np.errstate(invalid="ignore"):
-        return a[:, :, None] <= log2_total(a) + log2_total(b) + share - b
+        return a[:, :, None] <= log2_total(a) + log2_total(b) + log_share - b

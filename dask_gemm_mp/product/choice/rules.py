@@ -10,13 +10,14 @@ from dask_gemm_mp.backend.cubes import without_repeats
 from dask_gemm_mp.backend.methods import FORMAT_OF, IN_FORMAT, NAN_CHECK, SKIP
 from dask_gemm_mp.product.problem import Choice, Problem
 from dask_gemm_mp.tile.devices import Mask
-from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, WIDER, ZERO, Codes, Format, widest
+from dask_gemm_mp.tile.formats import FLOAT32, FORMATS, WIDER, ZERO, Codes, Format, widest
 from dask_gemm_mp.tile.table import TileTable
 
 
 def choose_by_rules(problem: Problem) -> Choice:
-    """The methods and the result's map that follow from the caller's options and the operands."""
-    result, device = _result_map(problem), problem.machine.device
+    """Derive the methods and the result's map from the caller's options and the operands."""
+    device = problem.machine.device
+    result = _result_map(problem)
     wanted = _wanted_formats(problem, result)
     notes = tuple(
         f"{FORMATS[code]} products run in {FORMATS[device.runs_as[code]]} on {device.name}"
@@ -24,7 +25,8 @@ def choose_by_rules(problem: Problem) -> Choice:
         if device.runs_as[code] != code
     )
     methods = skip_zeros(problem, IN_FORMAT[device.runs_as][wanted], result)
-    return Choice(methods, result, problem.symmetric and np.array_equal(result, result.T), notes)
+    symmetric = problem.symmetric and np.array_equal(result, result.T)
+    return Choice(methods, result, symmetric, notes)
 
 
 def has_named_map(problem: Problem) -> bool:
@@ -33,7 +35,10 @@ def has_named_map(problem: Problem) -> bool:
 
 
 def _takes_map_of_c(problem: Problem) -> bool:
-    """A dtype alone, or formats that ``tol`` chose, never make a result narrower."""
+    """Whether the result is stored as C is, which needs a map that the user named for C.
+
+    C's dtype alone, or formats that ``tol`` chose for it, never make a result narrower.
+    """
     return problem.c is not None and problem.c.table.named and not _remembers_tol(problem)
 
 
@@ -42,25 +47,34 @@ def _remembers_tol(problem: Problem) -> bool:
 
 
 def _result_map(problem: Problem) -> Codes:
+    """Return the format of each tile of the result."""
     if problem.precision is not None:
         return problem.precision
-    a, b = problem.a.table.codes, problem.b.table.codes
-    result: Codes = WIDER[WIDER[widest(a, 1)[:, None], widest(b, 0)], FLOAT32.code]
+    # A tile is as wide as any in its row of A or its column of B, and at least float32.
+    by_row = widest(problem.a.table.codes, 1)
+    by_col = widest(problem.b.table.codes, 0)
+    result: Codes = WIDER[WIDER[by_row[:, None], by_col], FLOAT32.code]
     if problem.c is not None:
-        of_c = problem.c.table.codes
-        widened = WIDER[result, of_c]
-        if not _remembers_tol(problem):
-            # A tile that C dropped has no format to pass on, so it takes the widest that C has.
-            widest_of_c = WIDER[result, widest(of_c.ravel(), 0)]
-            widened = np.where(of_c == ZERO.code, widest_of_c, widened)
-        result = np.where(_takes_map_of_c(problem) & (of_c != ZERO.code), of_c, widened)
+        result = _combine_with_map_of_c(problem, result, problem.c.table.codes)
     if isinstance(problem.compute, Format):
         result = WIDER[result, problem.compute.code]
     return result
 
 
+def _combine_with_map_of_c(problem: Problem, of_product: Codes, of_c: Codes) -> Codes:
+    """Return the formats of AB + C, given those that AB alone would have."""
+    dropped = of_c == ZERO.code
+    result: Codes = WIDER[of_product, of_c]
+    if not _remembers_tol(problem):
+        # A tile that C dropped has no format to pass on, so it takes the widest that C has.
+        result = np.where(dropped, WIDER[of_product, widest(of_c.ravel(), 0)], result)
+    if _takes_map_of_c(problem):
+        result = np.where(dropped, result, of_c)
+    return result
+
+
 def _wanted_formats(problem: Problem, result: Codes) -> Codes:
-    """A format for each (i, l, j), with length 1 along the axes that it does not depend on."""
+    """Return a cube of formats to multiply in, with length 1 along axes where it is constant."""
     compute = problem.compute
     if compute is None:
         adds_c = problem.c is not None and not _remembers_tol(problem)
@@ -69,58 +83,70 @@ def _wanted_formats(problem: Problem, result: Codes) -> Codes:
         return np.full((1, 1, 1), compute.code, np.uint8)
     if compute == "output":
         return WIDER[result, FLOAT32.code][:, None, :]  # type: ignore[no-any-return]
-    maps = problem.a.table.codes, problem.b.table.codes
-    a, b = (x[:1, :1] if (x == x.flat[0]).all() else x for x in maps)
+    a = _shrink_if_uniform(problem.a.table.codes)
+    b = _shrink_if_uniform(problem.b.table.codes)
     return WIDER[a[:, :, None], b[None]]
 
 
+def _shrink_if_uniform(codes: Codes) -> Codes:
+    return codes[:1, :1] if (codes == codes.flat[0]).all() else codes
+
+
 def skip_zeros(problem: Problem, methods: Codes, result: Codes) -> Codes:
-    """`methods` for every (i, l, j), less the products that are known to add nothing."""
+    """Return the full cube of `methods`, skipping the products that are known to add nothing."""
     skip = np.uint8(SKIP.code)
     if not problem.alpha:
         return np.broadcast_to(skip, problem.shape)
-    (zero_a, risky_a), (zero_b, risky_b) = (
-        _zero_and_risky(x.table) for x in (problem.a, problem.b)
-    )
+    zero_a, risky_a = _zero_and_risky(problem.a.table)
+    zero_b, risky_b = _zero_and_risky(problem.b.table)
     if zero_a.any() or zero_b.any():
+        # Zero times NaN or inf is NaN, so a tile that may hold one is still looked at.
         instead = np.where(risky_a[:, :, None] | risky_b, np.uint8(NAN_CHECK.code), skip)
         methods = np.where(zero_a[:, :, None] | zero_b, instead, methods)
+    # A product is also skipped if the result drops its tile, or if one of its sizes is 0.
     rows, inner, cols = problem.sizes
-    for nothing in (
+    for needless in (
         (result == ZERO.code)[:, None, :],
         (rows == 0)[:, None, None],
         (inner == 0)[:, None],
         cols == 0,
     ):
-        if nothing.any():
-            methods = np.where(nothing, skip, methods)
+        if needless.any():
+            methods = np.where(needless, skip, methods)
     return np.broadcast_to(methods, problem.shape)
 
 
-def without_unreached_tiles(problem: Problem, choice: Choice) -> Choice:
-    """`choice` with a zero tile wherever nothing is added, unless the caller named its format."""
-    reached = _reached(problem, without_repeats(choice.methods) != SKIP.code)
-    kept = (reached | reached.T if choice.symmetric else reached) | (problem.precision is not None)
-    wide = bool((choice.result == FLOAT64.code).any())
-    return replace(choice, result=choice.result * kept, wide=wide)
+def drop_unreached_tiles(problem: Problem, choice: Choice) -> Choice:
+    """Return a choice with a zero tile wherever nothing is added, unless the caller named a map."""
+    if problem.precision is not None:
+        return choice
+    reached = _reached_tiles(problem, without_repeats(choice.methods) != SKIP.code)
+    if choice.symmetric:
+        reached = reached | reached.T
+    return replace(choice, result=np.where(reached, choice.result, np.uint8(ZERO.code)))
 
 
 def is_exact(problem: Problem, choice: Choice) -> bool:
     """Whether every tile of the result is sure to have its format, and not be zero or factors."""
     if problem.precision is not None:
         return True
-    surely = _reached(problem, FORMAT_OF[without_repeats(choice.methods)] != ZERO.code)
-    known = all(x.table.exact for x in problem.operands if x is not None)
-    return known and not (choice.compresses or (choice.result * ~surely).any())
+    if choice.compresses or not all(x.table.exact for x in problem.operands if x is not None):
+        return False
+    # Only products that run in a format are sure to leave a dense sum.
+    dense = _reached_tiles(problem, FORMAT_OF[without_repeats(choice.methods)] != ZERO.code)
+    return bool((dense | (choice.result == ZERO.code)).all())
 
 
-def _reached(problem: Problem, products: Mask) -> Mask:
-    """The tiles that get one of `products` or a tile of C. An empty tile costs nothing anyway."""
+def _reached_tiles(problem: Problem, products: Mask) -> Mask:
+    """Find the tiles that get one of `products` or a tile of C. Empty tiles count, being free."""
     reached: Mask = products.any(1) | (problem.facts.areas == 0)
-    return reached | (problem.added is not None and problem.added.table.codes != ZERO.code)
+    if problem.added is not None:
+        reached = reached | (problem.added.table.codes != ZERO.code)
+    return reached
 
 
-def _zero_and_risky(table: TileTable) -> tuple[np.ndarray, np.ndarray]:
-    """The tiles that are zero, and those that might not be finite."""
+def _zero_and_risky(table: TileTable) -> tuple[Mask, Mask]:
+    """Find the tiles that are zero, and those that might not be finite."""
     zero = table.codes == ZERO.code
-    return zero, ~zero if table.norms is None else np.isnan(table.norms)
+    risky = ~zero if table.norms is None else np.isnan(table.norms)
+    return zero, risky

@@ -1,11 +1,23 @@
-"""`Schedule`: the tasks of a product and what travels between them, as a frozen value.
+"""`Schedule`: the tasks of a product, and what travels between them.
 
-Each worker works through numbered rounds. Three invariants hold, whatever the strategy:
+Each worker works through numbered *rounds*. In a round it runs *updates*, which multiply. The
+operand tiles that it does not own reach it in *panels*. Dask would make and send every panel at
+once, so a *gate*, an empty task, marks the end of each round, and later panels wait for it.
+
+Panels travel in one of three ways. With L for `Problem.look_ahead`, a panel for round r goes so:
+
+- *Shared*, the usual way. Its owner cuts it when all who need it have finished round r − L. Each
+  of them has a *fetch* task, which pulls it in during the round before.
+- *Self-paced* (`Schedule.self_paced`). It is shared too, but tasks wait only for the gates of their
+  own worker. The owner cuts it after round r − L − 1, and each consumer's gate r − L fetches it.
+- In *rings* (`Strategy.rings`). It has one consumer, which takes it over from the worker that used
+  it in round r − 1. The consumer does so once it has finished round r − 2, and the panels of that
+  round have been taken over in turn.
+
+Three invariants hold, whatever the way:
 
 1. The updates of a chain run in a fixed order and are pure, so a rerun gives the same bits.
-2. A panel for round r sets out only when its consumers have finished round r − look_ahead. That
-   bounds the memory that panels take. On a `self_paced` grid, each worker fetches at that point.
-   Rings look no further than 2, and also wait until the panels of that round are passed on.
+2. A worker gets panels at most L rounds ahead, which bounds the memory that they take.
 3. A task waits only for gates of earlier rounds, so gates cannot form a cycle.
 """
 
@@ -38,7 +50,7 @@ class Update(NamedTuple):
 
     round: int
     inner: Tiles  #: The inner tiles that it covers.
-    a: Reads = ()
+    a: Reads = ()  #: Where it finds its tiles of A, and likewise of B.
     b: Reads = ()
 
 
@@ -57,9 +69,9 @@ class Output(NamedTuple):
 
     block: BlockId
     worker: int
-    round: int
+    round: int  #: The round of its owner's last update, in which C is read.
     chains: tuple[Chain, ...]
-    c: Reads = ()
+    c: Reads = ()  #: Where its tiles of C are found.
 
     @property
     def needs_sum(self) -> bool:
@@ -70,7 +82,7 @@ class Output(NamedTuple):
 class Panel(NamedTuple):
     """The tiles of an operand that one owner sends for one round, to the workers that need them."""
 
-    side: int
+    side: int  #: The operand: A, B or C.
     owner: int  #: The worker that sends it.
     rows: Tiles
     cols: Tiles
@@ -80,7 +92,7 @@ class Panel(NamedTuple):
     nbytes: int
     round: int = 0
     consumers: tuple[int, ...] = ()
-    #: In a ring, the number that it had in the round before, unless it is cut from `blocks`.
+    #: In a ring, the number of the same panel in the round before. None if it is cut from `blocks`.
     follows: int | None = None
 
     @property
@@ -89,7 +101,9 @@ class Panel(NamedTuple):
 
         A shared panel also waits for its owner, which keeps a whole line of the grid in step.
         """
-        return sorted([*self.consumers, self.owner] if self.consumers[1:] else self.consumers)
+        if len(self.consumers) > 1:
+            return sorted([*self.consumers, self.owner])
+        return list(self.consumers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +113,7 @@ class Schedule:
     problem: Problem
     choice: Choice
     strategy: Strategy
-    # These two follow from the three above, so a fingerprint is spared their thousands of parts.
+    # These two follow from the three fields above, so the hash leaves out their thousands of parts.
     outputs: tuple[Output, ...] = field(compare=False)
     panels: tuple[Panel, ...] = field(compare=False)
     #: For A, B and C, whether tasks make the tiles themselves, by the operand's recipe.
@@ -126,10 +140,20 @@ class Schedule:
         return sorted(set(self.layout.blocks()) - {output.block for output in self.outputs})
 
     @cached_property
+    def chains(self) -> list[Chain]:
+        """The chains of all blocks."""
+        return [chain for output in self.outputs for chain in output.chains]
+
+    @cached_property
+    def all_threaded(self) -> bool:
+        """Whether every update uses all threads of its worker."""
+        return all(chain.threaded for chain in self.chains)
+
+    @cached_property
     def rounds(self) -> list[list[int]]:
         """For each worker, the rounds in which it has an update."""
         found: list[set[int]] = [set() for _ in range(self.problem.machine.workers)]
-        for chain in (chain for output in self.outputs for chain in output.chains):
+        for chain in self.chains:
             found[chain.worker].update(update.round for update in chain.updates)
         return [sorted(numbers) for numbers in found]
 
@@ -137,40 +161,53 @@ class Schedule:
     def self_paced(self) -> bool:
         """Whether tasks wait only for their own worker's gates, which also do the fetching.
 
-        That halves the transfers of a large grid, and saves a task in each round. It needs workers
-        with threads to spare for short tasks, each of which sends to all those that send to it in
-        every round. Then none can run more than a round ahead of another.
+        No gate's result then travels, which halves the transfers of a large grid, and no round
+        needs a fetch task. The workers must have threads to spare for short tasks. In every round,
+        each must also send to all those that send to it, so that none can run more than a round
+        ahead of another.
         """
-        chains = (chain for output in self.outputs for chain in output.chains)
-        if self.strategy.rings:
+        if self.strategy.rings or self.problem.machine.workers <= 2 or not self.all_threaded:
             return False
-        if self.problem.machine.workers <= 2 or not all(chain.threaded for chain in chains):
+        every_round = list(range(len(self.rounds[0])))
+        if any(own != every_round for own in self.rounds):
             return False
-        links = {(p.round, p.owner, w) for p in self.panels if p.side != C for w in p.consumers}
-        alike = all(own == list(range(len(self.rounds[0]))) for own in self.rounds)
-        return alike and all((n, w, owner) in links for n, owner, w in links)
+        links = {
+            (panel.round, panel.owner, consumer)
+            for panel in self.panels
+            if panel.side != C
+            for consumer in panel.consumers
+        }
+        return all((number, consumer, owner) in links for number, owner, consumer in links)
 
     @cached_property
     def opening_panels(self) -> dict[int, list[int]]:
         """For each worker that has any, the panels that it sends before its first round."""
+        if self.self_paced or self.strategy.rings:
+            return {}
         found: dict[int, list[int]] = {}
-        rings = self.strategy.rings
-        for number, panel in enumerate(() if self.self_paced or rings else self.panels):
+        for number, panel in enumerate(self.panels):
             if not self.panel_gates(panel):
                 found.setdefault(panel.owner, []).append(number)
         return found
 
     @cached_property
     def ring_gates(self) -> dict[Round, list[Round]]:
-        """What a worker of a ring waits for before it fetches the panels of a round.
+        """The gates that a worker of a ring waits for before it fetches the panels of round r.
 
-        Those are its own gate, and those of the workers that take over the panels that make room.
+        One is its own gate r − 2. The others belong to the workers that take over its panels of
+        that round, which makes room for the new ones.
         """
-        workers = enumerate(self.rounds if self.strategy.rings else ())
-        found = {(w, n): [(w, n - 2)] for w, rounds in workers for n in rounds[2:]}
+        if not self.strategy.rings:
+            return {}
+        found = {
+            (worker, number): [(worker, number - 2)]
+            for worker, rounds in enumerate(self.rounds)
+            for number in rounds[2:]
+        }
         for panel in self.panels:
-            if (gates := found.get((panel.owner, panel.round + 1))) is not None:
-                gates += ((w, panel.round - 1) for w in panel.consumers)
+            gates = found.get((panel.owner, panel.round + 1))
+            if gates is not None:
+                gates.extend((consumer, panel.round - 1) for consumer in panel.consumers)
         return found
 
     @cached_property
@@ -185,13 +222,20 @@ class Schedule:
 
     @cached_property
     def fetches(self) -> dict[Round, list[int]]:
-        """The panels that each worker fetches ahead of a round, and not only when it starts."""
+        """The panels that a fetch task brings to each worker ahead of a round.
+
+        Rings have none of these, as each of their panels has a task on its consumer anyway.
+        """
+        if self.strategy.rings:
+            return {}
         found: dict[Round, list[int]] = {}
-        for number, panel in enumerate(() if self.strategy.rings else self.panels):
-            if self.self_paced and panel.round >= self.problem.look_ahead:
+        for number, panel in enumerate(self.panels):
+            fetched_by_gate = self.self_paced and panel.round >= self.problem.look_ahead
+            if fetched_by_gate or panel.side == C:
                 continue
             for worker in panel.consumers:
-                if self._latest(worker, panel.round - 1) and panel.side != C:
+                # Before a worker's first round there is no work to hide the transfer behind.
+                if self._latest_round(worker, panel.round - 1):
                     found.setdefault((worker, panel.round), []).append(number)
         return found
 
@@ -204,46 +248,55 @@ class Schedule:
         """
         if self.choice.tolerance is not None:
             return list(self.layout.blocks())
-        gated = (
-            o.block for o in self.outputs if not o.needs_sum and (o.worker, o.round) in self.gates
-        )
-        return sorted({*gated, *(block[::-1] for block in self.mirrors)})
+        before_a_gate = {
+            output.block
+            for output in self.outputs
+            if not output.needs_sum and (output.worker, output.round) in self.gates
+        }
+        mirrored = {block[::-1] for block in self.mirrors}
+        return sorted(before_a_gate | mirrored)
 
     def panel_gates(self, panel: Panel) -> list[Round]:
-        """The rounds that must have ended before `panel` sets out, or in a ring is cut."""
-        lag, workers = self.problem.look_ahead, panel.gated_by
-        if self.self_paced:  # It is made a round before its consumers' gates ask for it.
-            lag, workers = lag + 1, [panel.owner]
+        """Return the rounds that must have ended before `panel` is cut."""
+        if self.self_paced:
+            # It is cut a round before its consumers' gates ask for it.
+            lag = self.problem.look_ahead + 1
+            workers = [panel.owner]
         elif self.strategy.rings:
-            lag, workers = 2, [panel.owner] if panel.follows is None else []
-        gates = (self._latest(w, panel.round - lag) for w in workers)
+            lag = 2
+            workers = [panel.owner] if panel.follows is None else []
+        else:
+            lag = self.problem.look_ahead
+            workers = panel.gated_by
+        gates = (self._latest_round(worker, panel.round - lag) for worker in workers)
         return [gate for gate in gates if gate]
 
     def update_gate(self, worker: int, number: int) -> Round | None:
-        """The round that `worker` must have finished before it starts round `number`.
-
-        A worker with one thread must not start a round early, or the gate of the round before would
-        queue behind a long update. Its first round waits for the opening panels for that reason.
-        """
-        if self.self_paced:  # The last round keeps the gate before it in the graph.
+        """Return the round that `worker` must have finished before it starts round `number`."""
+        if self.self_paced:
+            # The last round waits for the gate just before it, which keeps that gate in the graph.
             is_last = number == self.rounds[worker][-1]
-            return self._latest(worker, number - (1 if is_last else self.problem.look_ahead))
-        lag = 1 if self._in_turns else self.problem.look_ahead
-        opening = (worker, OPENING) if worker in self.opening_panels else None
-        return self._latest(worker, number - lag) or opening
+            lag = 1 if is_last else self.problem.look_ahead
+            return self._latest_round(worker, number - lag)
+        lag = 1 if self._rounds_take_turns else self.problem.look_ahead
+        gate = self._latest_round(worker, number - lag)
+        if gate is None and worker in self.opening_panels:
+            # The panels that other workers need first must not queue behind a long update.
+            return worker, OPENING
+        return gate
 
     @cached_property
-    def _in_turns(self) -> bool:
-        """Whether each round waits for the one before it.
+    def _rounds_take_turns(self) -> bool:
+        """Whether each round waits for the one just before it.
 
-        Updates that use all threads lose little by that, and the gate between their rounds keeps
-        Dask from dropping the panels that were fetched ahead.
+        A worker with one thread must not start a round early, or the gate of the round before would
+        queue behind a long update. Updates that use all threads lose little by waiting, and the
+        gate between their rounds keeps Dask from dropping the panels that were fetched ahead.
         """
-        threaded = all(chain.threaded for output in self.outputs for chain in output.chains)
-        shared = bool(self.panels) and not self.strategy.rings
-        return self.problem.machine.threads == 1 or (threaded and shared)
+        shares_panels = bool(self.panels) and not self.strategy.rings
+        return self.problem.machine.threads == 1 or (self.all_threaded and shares_panels)
 
-    def _latest(self, worker: int, number: int) -> Round | None:
-        """The worker's last round up to `number`."""
+    def _latest_round(self, worker: int, number: int) -> Round | None:
+        """Return the worker's last round up to `number`, if it has one."""
         position = bisect.bisect_right(self.rounds[worker], number)
         return (worker, self.rounds[worker][position - 1]) if position else None

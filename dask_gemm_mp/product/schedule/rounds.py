@@ -12,7 +12,7 @@ import numpy as np
 
 from dask_gemm_mp.backend.method_choice import with_required_methods
 from dask_gemm_mp.backend.methods import SKIP
-from dask_gemm_mp.product.choice.rules import without_unreached_tiles
+from dask_gemm_mp.product.choice.rules import drop_unreached_tiles
 from dask_gemm_mp.product.problem import A, Choice, Problem
 from dask_gemm_mp.product.schedule.records import Chain, Output, Schedule, Update
 from dask_gemm_mp.product.schedule.routes import routed
@@ -24,7 +24,7 @@ from dask_gemm_mp.tile.placement import BlockId, Ints
 def make_schedule(problem: Problem, choice: Choice) -> Schedule:
     """Decide which worker runs each tile product in which round, and what travels for it."""
     choice = replace(choice, methods=with_required_methods(problem.facts, choice.methods))
-    choice = without_unreached_tiles(problem, choice)
+    choice = drop_unreached_tiles(problem, choice)
     problem, layout = lay_out(problem, choice)
     strategy = decide(problem, choice, layout)
     remade = tuple(
