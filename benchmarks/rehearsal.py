@@ -19,7 +19,9 @@ import dask_gemm_mp as mp
 from benchmarks.harness import Figure, held, normal_pair
 from benchmarks.stage import Rates, readings, staged_cluster
 
-MIXES = SINGLE, HALF_AND_HALF = "0D:100S", "50D:50S"
+SINGLE = "0D:100S"
+HALF_AND_HALF = "50D:50S"
+MIXES = SINGLE, HALF_AND_HALF
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Node:
 
 
 def _float64_share(mix: str) -> float:
-    return MIXES.index(mix) / 2
+    return {SINGLE: 0.0, HALF_AND_HALF: 0.5}[mix]
 
 
 #: The flops are the paper's on one node. The other rates are assumed.
@@ -75,7 +77,8 @@ def bytes_sent(client: Client) -> int:
 def timed_product(client: Client, n: int, tile: int) -> dict[str, float]:
     """A product of persisted operands, from the call until its last block is done."""
     a, b = normal_pair((n, n), tile, "float32")
-    sent, start = bytes_sent(client), time.perf_counter()
+    sent = bytes_sent(client)
+    start = time.perf_counter()
     product = a @ b
     built = time.perf_counter()
     held(product)
@@ -91,7 +94,7 @@ def timed_product(client: Client, n: int, tile: int) -> dict[str, float]:
 
 
 def rehearse(workers: int, rates: Rates, n: int, tile: int, mix: str = SINGLE) -> dict[str, float]:
-    """Like `timed_product`. The client's CPU time comes first, and then the cluster's clock."""
+    """Time a product on a staged cluster: the client's CPU time plus the virtual time."""
     with staged_cluster(workers, rates) as client:
         a, b = normal_pair((n, n), tile, mix)
         options = {} if mix == SINGLE else {"precision": mix}
@@ -130,7 +133,7 @@ def on_nodes(node: Node, nodes: int, n: int | None = None, mix: str = SINGLE) ->
 
 
 def efficiency(repeat: int) -> Iterator[Figure]:
-    """Each case runs once, on up to 64 workers."""
+    """Rehearse each case once, on up to 64 workers."""
     for name, node in NODES.items():
         most = 64 // node.workers
         cases = [(k, None, SINGLE) for k in (1, 4, 16, 64) if k <= most]

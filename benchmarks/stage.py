@@ -29,9 +29,8 @@ from benchmarks.clock import Actor, Clock
 from dask_gemm_mp import dashboard
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.methods import FORMAT_OF
-from dask_gemm_mp.matrix import block_tasks as blocks
-from dask_gemm_mp.matrix import recipes
-from dask_gemm_mp.product import graph as summa
+from dask_gemm_mp.matrix import block_tasks, recipes
+from dask_gemm_mp.product import graph
 from dask_gemm_mp.product.update import Work
 from dask_gemm_mp.runtime import workers
 from dask_gemm_mp.tile import Region
@@ -40,7 +39,7 @@ from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, ITEMSIZES
 #: The peers that a worker serves at once. On an 8x8 grid 14 ask, and Dask's default is 10.
 CONNECTIONS = 64
 _LOCAL = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
-# These watch a worker's process, which here is not its own and holds no tiles.
+# These settings turn off what watches a worker's process, which is shared here and holds no tiles.
 _UNWATCHED = {
     **{f"distributed.worker.memory.{name}": False for name in ("target", "spill", "pause")},
     "distributed.worker.profile.enabled": False,
@@ -64,7 +63,7 @@ class Rates:
 
 @dataclass(frozen=True, eq=False)
 class Payload:
-    """In place of a block. Dask counts it at the block's size."""
+    """A stand-in for a block, with no values. Dask counts it at the block's size."""
 
     nbytes: int
     region: Region
@@ -79,8 +78,8 @@ class Payload:
 
 @dataclass(eq=False)
 class _Transfer:
-    ends: tuple[tuple[str, str], tuple[str, str]]
-    left: float
+    ends: tuple[tuple[str, str], tuple[str, str]]  #: ("out", sender) and ("in", receiver).
+    left: float  #: The bytes that were still to go at the time `since`.
     done: asyncio.Event
     rate: float = 0.0
     since: float = 0.0
@@ -91,12 +90,13 @@ class Network:
     """A worker's sends share its rate evenly, as do its receives. The slower end sets the pace."""
 
     def __init__(self, rate: float, clock: Clock) -> None:
-        self._rate, self._clock = rate, clock
+        self._rate = rate
+        self._clock = clock
         self._at: dict[tuple[str, str], set[_Transfer]] = defaultdict(set)
 
     async def carry(self, sender: str, receiver: str, nbytes: int) -> None:
         transfer = _Transfer((("out", sender), ("in", receiver)), nbytes, asyncio.Event())
-        # In an empty context, the sums that stand for the network cost no actor anything.
+        # In an empty context, the CPU time of simulating the network is charged to no actor.
         self._clock.call_soon(self._depart, transfer, context=contextvars.Context())
         with self._clock.skipping():
             await transfer.done.wait()
@@ -113,12 +113,14 @@ class Network:
         transfer.done.set()
 
     def _share(self, changed: _Transfer) -> None:
+        """Work out new rates and arrival times for the transfers that meet `changed`."""
         now = self._clock.now
         for one in self._at[changed.ends[0]] | self._at[changed.ends[1]]:
             rate = self._rate / max(len(self._at[end]) for end in one.ends)
             if rate != one.rate:
                 one.left -= one.rate * (now - one.since)
-                one.rate, one.since = rate, now
+                one.rate = rate
+                one.since = now
                 if one.timer:
                     one.timer.cancel()
                 one.timer = self._clock.call_at(now + one.left / rate, self._arrive, one)
@@ -128,7 +130,8 @@ class _SlowComm:
     """A connection that awaits ``delay()`` before it writes."""
 
     def __init__(self, comm: Any, delay: Any) -> None:
-        self._comm, self._delay = comm, delay
+        self._comm = comm
+        self._delay = delay
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._comm, name)
@@ -149,7 +152,9 @@ class _StagedThreadPoolExecutor(ThreadPoolExecutor):
         #: The results of the running tasks.
         self.making: list[object] = []
         self._on_start = on_start
-        self._clock, self._all, self._turn = clock, asyncio.Lock(), asyncio.Lock()
+        self._clock = clock
+        self._all_threads = asyncio.Lock()
+        self._turn = asyncio.Lock()
         self._owed: tuple[list[float], str] = [], ""
 
     def owe(self, seconds: list[float], on: str = "all") -> None:
@@ -161,13 +166,14 @@ class _StagedThreadPoolExecutor(ThreadPoolExecutor):
 
     async def run(self, func: Any, *args: Any) -> Any:
         self.owe([])
-        result, (seconds, on) = func(*args), self._owed
+        result = func(*args)
+        seconds, on = self._owed
         with self._clock.skipping():
             async with self._turn if on == "in turn" else nullcontext():
                 self.making.append(made := result.get("result"))
                 self._on_start()
                 for step in seconds:
-                    async with nullcontext() if on == "one" else self._all:
+                    async with nullcontext() if on == "one" else self._all_threads:
                         await asyncio.sleep(step)
         self.making.remove(made)
         if seconds:
@@ -183,8 +189,10 @@ class StagedWorker(Worker):
         super().__init__(
             scheduler, name=name, nthreads=rates.threads, executor=self.cores, **_LOCAL
         )
-        self.rates, self._network = rates, network
-        self.peak_bytes, self.kernel_seconds = 0, 0.0
+        self.rates = rates
+        self._network = network
+        self.peak_bytes = 0
+        self.kernel_seconds = 0.0
         # Dask would cut the limit to this machine's memory.
         self.memory_manager.memory_limit = rates.memory
         share = dask.config.get("distributed.worker.memory.transfer")
@@ -203,7 +211,7 @@ class StagedWorker(Worker):
         self.note_memory()
 
     def note_memory(self) -> None:
-        """Dask counts neither the results of running tasks nor what is still arriving."""
+        """Update the peak. Unlike Dask, count running tasks' results and what is arriving too."""
         # A task that hands a payload on does not copy it.
         held = {id(x): getattr(x, "nbytes", 0) for x in (*self.data.values(), *self.cores.making)}
         total = sum(held.values()) + self.state.transfer_incoming_bytes
@@ -224,17 +232,18 @@ def _itemsize(payloads: list[Payload]) -> float:
 
 
 def _panel(region: Region, sources: Any, keep: Any, _: Any, copies: int, gate: object) -> Payload:
-    worker, nbytes = get_worker(), round(_itemsize(sources) * _entries(region, keep))
+    worker = get_worker()
+    nbytes = round(_itemsize(sources) * _entries(region, keep))
     worker.cores.owe([2 * nbytes / worker.rates.copies])
-    return _counted(Payload(nbytes, region), copies)
+    return _count_transfers(Payload(nbytes, region), copies)
 
 
-def _counted(payload: Payload, copies: int, *gates: object) -> Payload:
+def _count_transfers(payload: Payload, copies: int, *gates: object) -> Payload:
     meter.count("bytes", "float32", copies * payload.nbytes)
     return payload
 
 
-def _copied(region: Region, sources: list[Payload], itemsize: int) -> float:
+def _bytes_copied(region: Region, sources: list[Payload], itemsize: int) -> float:
     """The bytes read and written to make an operand. BLAS reads in place what one block has."""
     in_place = (
         x.itemsize == itemsize
@@ -247,18 +256,23 @@ def _copied(region: Region, sources: list[Payload], itemsize: int) -> float:
 
 def _update(work: Work, a: Any, b: Any, earlier: Payload | None, gate: object) -> Payload:
     """Each step makes its operands and multiplies. The sum is zeroed, and added to `earlier`."""
-    worker, region, formats = get_worker(), work.region, FORMAT_OF[work.methods]
-    rates, result = worker.rates, _load(region, formats.max(1))
+    worker = get_worker()
+    rates = worker.rates
+    region = work.region
+    formats = FORMAT_OF[work.methods]
+    result = _load(region, formats.max(1))
     seconds = [0.0] * len(work.steps)
     for fmt, speed in (FLOAT32, 1), (FLOAT64, rates.float64):
         if area := _entries(region, (formats == fmt.code).mean(1)):
             for n, step in enumerate(work.steps):
-                copied = _copied(Region(region.rows, step), a, fmt.itemsize)
-                copied += _copied(Region(step, region.cols), b, fmt.itemsize)
+                copied = _bytes_copied(Region(region.rows, step), a, fmt.itemsize)
+                copied += _bytes_copied(Region(step, region.cols), b, fmt.itemsize)
                 flops = 2 * area * step.length
                 seconds[n] += flops / (speed * rates.flops) + copied / rates.copies
                 meter.count("flops", fmt.name, flops)
-    seconds[-1] += (1 if earlier is None else 4) * result.nbytes / rates.copies
+    # Zeroing the sum is one pass over it. Adding `earlier` is two reads and a write more.
+    passes = 1 if earlier is None else 4
+    seconds[-1] += passes * result.nbytes / rates.copies
     if work.threaded:
         worker.cores.owe(seconds, "in turn")
     else:
@@ -272,7 +286,8 @@ def _update_and_finish(spec: object, c: object, *arguments: Any) -> Payload:
 
 
 def _finish(spec: Any, partials: list[Payload], c: object) -> Payload:
-    worker, result = get_worker(), _load(spec.region, spec.codes)
+    worker = get_worker()
+    result = _load(spec.region, spec.codes)
     worker.cores.owe([3 * len(partials) * result.nbytes / worker.rates.copies])
     return result
 
@@ -284,7 +299,7 @@ def _describe(dask_worker: StagedWorker) -> Any:
 
 
 class _StagedScheduler(Scheduler):
-    """It notes when the first graph since the latest `readings` came."""
+    """A scheduler that notes when the first graph came after the latest call of `readings`."""
 
     actors: list[Actor]  #: Its own, and then the workers'.
     graph_came: float | None = None
@@ -302,15 +317,16 @@ def readings(dask_scheduler: _StagedScheduler) -> tuple[float, list[float]]:
 
 
 async def _run_cluster(pipe: Any, count: int, rates: Rates) -> None:
-    async def started(kind: Any, *arguments: Any, **options: Any) -> Any:
+    async def create(kind: Any, *arguments: Any, **options: Any) -> Any:
         return await kind(*arguments, **options)
 
     actors = [Actor(collects=True), *(Actor() for _ in range(count))]
-    scheduler = await actors[0].start(started(_StagedScheduler, port=0, **_LOCAL))
-    scheduler.actors, network = actors, Network(rates.network, asyncio.get_running_loop())
+    scheduler = await actors[0].start(create(_StagedScheduler, port=0, **_LOCAL))
+    scheduler.actors = actors
+    network = Network(rates.network, asyncio.get_running_loop())
     dask.config.set({**_UNWATCHED, "distributed.worker.connections.incoming": CONNECTIONS})
     for name, actor in enumerate(actors[1:]):
-        await actor.start(started(StagedWorker, scheduler.address, name, rates, network))
+        await actor.start(create(StagedWorker, scheduler.address, name, rates, network))
     gc.freeze()  # A real scheduler's heap has no workers in it.
     pipe.send(scheduler.address)
     await scheduler.finished()
@@ -341,11 +357,11 @@ def staged_cluster(count: int, rates: Rates) -> Iterator[Client]:
         dashboard.install(client)
         for module, name, stand_in in (
             (recipes, "load", _load),
-            (blocks, "panel", _panel),
-            (blocks, "count_transfers", _counted),
-            (summa, "update", _update),
-            (summa, "update_and_finish", _update_and_finish),
-            (summa, "finish", _finish),
+            (block_tasks, "panel", _panel),
+            (block_tasks, "count_transfers", _count_transfers),
+            (graph, "update", _update),
+            (graph, "update_and_finish", _update_and_finish),
+            (graph, "finish", _finish),
             (workers, "_describe", _describe),
         ):
             stack.enter_context(mock.patch.object(module, name, stand_in))

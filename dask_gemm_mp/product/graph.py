@@ -20,11 +20,11 @@ from dask_gemm_mp.backend.sums import Finish
 from dask_gemm_mp.matrix import block_tasks
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, handed_on, spans_of, transposed_view
 from dask_gemm_mp.matrix.tokens import token_of
+from dask_gemm_mp.product.audit import add_audit
 from dask_gemm_mp.product.check import Budget
 from dask_gemm_mp.product.choice.rules import has_named_map, is_exact
 from dask_gemm_mp.product.finish import finish
 from dask_gemm_mp.product.operands import operands_of
-from dask_gemm_mp.product.probe import audit
 from dask_gemm_mp.product.problem import A, B, C
 from dask_gemm_mp.product.schedule.records import (
     OPENING,
@@ -165,7 +165,7 @@ class _Builder:
             keys[block] = self._add_mirror(block, keys[block[::-1]])
         self._add_fetches()
         self._add_gates()
-        verdicts = audit(self.layer, schedule, keys)
+        verdicts = add_audit(self.layer, schedule, keys)
         for block in schedule.relayed:
             keys[block] = self._add_relay(block, keys[block], verdicts.get(block))
         table = _result_table(schedule, self.exact)

@@ -13,7 +13,6 @@ from dask_gemm_mp.backend.machine import DIRECT_PROTOCOLS, Machine
 from dask_gemm_mp.backend.methods import FACTORS, FORMAT_OF, NAN_CHECK, methods_in
 from dask_gemm_mp.display import html, plots, text
 from dask_gemm_mp.product.choice.rules import is_exact
-from dask_gemm_mp.product.problem import Choice
 from dask_gemm_mp.product.schedule import cost
 from dask_gemm_mp.product.schedule.records import Schedule
 from dask_gemm_mp.tile.devices import Floats
@@ -138,11 +137,15 @@ class Plan:
 
 
 def summarize(schedule: Schedule, input_tasks: int) -> Plan:
-    problem, machine = schedule.problem, schedule.problem.machine
+    """Count up a schedule. `input_tasks` is the number of tasks that make its operands."""
+    problem = schedule.problem
+    machine = problem.machine
     m, k, n = (int(sizes.sum()) for sizes in problem.sizes)
     by_worker = cost.flops(schedule)
+    # Multiplying by this adds up the methods that run in the same format.
     in_format = np.equal.outer(FORMAT_OF, range(len(FORMATS)))
-    done, loads = by_worker.sum(0) @ in_format, by_worker * machine.device.costs @ in_format
+    done = by_worker.sum(0) @ in_format
+    loads = (by_worker * machine.device.costs) @ in_format
     flops = Totals({f.name: int(done[f.code]) for f in reversed(FORMATS) if done[f.code]})
     flops["skipped"] = 2 * m * k * n - sum(flops.values())
     moved = cost.bytes_moved(schedule)
@@ -158,7 +161,7 @@ def summarize(schedule: Schedule, input_tasks: int) -> Plan:
         bytes_moved=moved,
         peak_memory=cost.peak_memory(schedule),
         loads=tuple(loads.sum(1).tolist()),
-        notes=_notes(schedule, schedule.choice) + transfers,
+        notes=_notes(schedule) + transfers,
         _chunks=schedule.layout.chunks,
         _loads=loads,
         _result=_result_row(schedule),
@@ -172,7 +175,8 @@ def _result_row(schedule: Schedule) -> str:
     if is_exact(schedule.problem, choice):
         return formats
     size = text.size(int(tile_bytes(choice.result, schedule.layout.chunks).sum()))
-    return f"{formats}, at most {size}; tiles may be {'factors or ' * choice.compresses}zero"
+    smaller = "factors or zero" if choice.compresses else "zero"
+    return f"{formats}, at most {size}; tiles may be {smaller}"
 
 
 def _factor_rows(schedule: Schedule) -> tuple[tuple[str, str], ...]:
@@ -189,21 +193,20 @@ def _factor_rows(schedule: Schedule) -> tuple[tuple[str, str], ...]:
     for output in schedule.outputs:
         i, j = schedule.layout.tiles_of(output.block)
         for chain in output.chains:
-            own = [tile for update in chain.updates for tile in update.inner]
-            cube = np.broadcast_to(chain.methods, (i.size, schedule.problem.shape[1], j.size))[
-                :, own
-            ]
+            shape = (i.size, schedule.problem.shape[1], j.size)
+            cube = np.broadcast_to(chain.methods, shape)[:, chain.inner_tiles]
             factored += int(np.count_nonzero(cube == FACTORS.code))
             running += int(np.count_nonzero(cube > NAN_CHECK.code))
     share = text.percent(factored / max(running, 1))
-    return *rows, (
-        "from factors",
-        f"{factored:,} of {text.counted(running, 'tile product')} ({share})",
-    )
+    products = text.counted(running, "tile product")
+    rows.append(("from factors", f"{factored:,} of {products} ({share})"))
+    return tuple(rows)
 
 
-def _notes(schedule: Schedule, choice: Choice) -> tuple[str, ...]:
-    strategy, notes = schedule.strategy, list(choice.notes)
+def _notes(schedule: Schedule) -> tuple[str, ...]:
+    choice = schedule.choice
+    strategy = schedule.strategy
+    notes = list(choice.notes)
     notes += dict.fromkeys(m.note for m in methods_in(without_repeats(choice.methods)) if m.note)
     if choice.symmetric:
         notes.append("the result is symmetric: one triangle is computed, and the other mirrored")
@@ -217,7 +220,7 @@ def _notes(schedule: Schedule, choice: Choice) -> tuple[str, ...]:
 
 
 def _transfer_notes(machine: Machine, moved: int, load: float) -> tuple[str, ...]:
-    """A note if GPUs will wait for `moved` bytes longer than the busiest works on its `load`."""
+    """Warn in a note if GPUs will wait for `moved` bytes longer than the busiest one computes."""
     if machine.protocol is None:
         return ()
     moving = moved / machine.workers / machine.bandwidth
@@ -234,11 +237,13 @@ def _transfer_notes(machine: Machine, moved: int, load: float) -> tuple[str, ...
 
 
 def why_too_large(schedule: Schedule) -> str | None:
-    """Why no order of work can run this product, if none can."""
-    machine, needed = schedule.problem.machine, cost.working_set(schedule)
+    """Say why no order of work can run this product, if none can."""
+    machine = schedule.problem.machine
+    needed = cost.working_set(schedule)
     if machine.memory is None or needed <= (machine.spare_memory or 0):
         return None
     sizes = " x ".join(str(s.max()) for s in schedule.problem.sizes)
+    # The advice is a power of 2 that leaves each thread 200 bytes for each entry of a tile.
     side = 2 ** int(np.log2(max(machine.memory / machine.threads / 200, 1)) / 2)
     return (
         f"one tile product ({sizes}) needs {text.size(needed)} of memory at once, but a worker has "

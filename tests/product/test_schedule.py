@@ -14,7 +14,7 @@ from dask_gemm_mp.matrix.tokens import token_of
 from dask_gemm_mp.product.choice.rules import choose_by_rules
 from dask_gemm_mp.product.problem import A, B, Problem
 from dask_gemm_mp.product.schedule import cost
-from dask_gemm_mp.product.schedule.balance import balanced
+from dask_gemm_mp.product.schedule.balance import balance
 from dask_gemm_mp.product.schedule.rounds import make_schedule
 from dask_gemm_mp.tile import maps
 from dask_gemm_mp.tile.formats import FORMATS, ZERO
@@ -150,4 +150,4 @@ def test_balancing_evens_out_a_striped_load():
     size, work = BlockSize(), np.outer(np.ones(8), np.resize([3.0, 1.0], 8))
     layout = Layout.cyclic([(64,) * 8] * 2, (1, 2), size)
     assert layout.per_owner(work).tolist() == [96, 32]
-    assert balanced(layout, work, size).per_owner(work).tolist() == [64, 64]
+    assert balance(layout, work, size).per_owner(work).tolist() == [64, 64]

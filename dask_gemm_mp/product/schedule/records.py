@@ -63,6 +63,11 @@ class Chain(NamedTuple):
     updates: tuple[Update, ...]
     threaded: bool = False  #: Whether each update uses all threads of the worker.
 
+    @property
+    def inner_tiles(self) -> list[int]:
+        """The inner tiles that its updates cover."""
+        return [tile for update in self.updates for tile in update.inner]
+
 
 class Output(NamedTuple):
     """A block of the result that is computed, and not copied from across the diagonal."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -14,93 +13,126 @@ from dask_gemm_mp.backend.method_choice import with_required_methods
 from dask_gemm_mp.backend.methods import SKIP
 from dask_gemm_mp.product.choice.rules import drop_unreached_tiles
 from dask_gemm_mp.product.problem import A, Choice, Problem
+from dask_gemm_mp.product.schedule.layout import lay_out
 from dask_gemm_mp.product.schedule.records import Chain, Output, Schedule, Update
-from dask_gemm_mp.product.schedule.routes import routed
+from dask_gemm_mp.product.schedule.routes import add_routes
 from dask_gemm_mp.product.schedule.sharing import methods_of, share_out
-from dask_gemm_mp.product.schedule.strategy import THREAD_SIDE, Strategy, decide, lay_out
+from dask_gemm_mp.product.schedule.stationary import THREAD_SIDE
+from dask_gemm_mp.product.schedule.strategy import Strategy, choose_strategy
 from dask_gemm_mp.tile.placement import BlockId, Ints
 
 
 def make_schedule(problem: Problem, choice: Choice) -> Schedule:
-    """Decide which worker runs each tile product in which round, and what travels for it."""
+    """Decide which worker runs each tile product in which round, and what travels for it.
+
+    The arguments stay as they are. The schedule holds a refined `Choice`, with the methods that
+    factored tiles require and zero for tiles that get nothing. Its `Problem` may have lazy operands
+    that are dealt out anew. Later steps must read both from the schedule.
+    """
     choice = replace(choice, methods=with_required_methods(problem.facts, choice.methods))
     choice = drop_unreached_tiles(problem, choice)
     problem, layout = lay_out(problem, choice)
-    strategy = decide(problem, choice, layout)
+    strategy = choose_strategy(problem, choice, layout)
     remade = tuple(
         x is not None and x.has_recipe and strategy.out_of_core for x in problem.operands
     )
-    outputs = tuple(_outputs(problem, choice, strategy))
-    return routed(Schedule(problem, choice, strategy, outputs, (), remade))
+    outputs = tuple(_make_outputs(problem, choice, strategy))
+    return add_routes(Schedule(problem, choice, strategy, outputs, panels=(), remade=remade))
 
 
-def _outputs(problem: Problem, choice: Choice, strategy: Strategy) -> Iterator[Output]:
-    blocks, helpers = share_out(problem, choice, strategy)
-    layout, inner, threads = strategy.layout, strategy.inner, problem.machine.threads
+def _make_outputs(problem: Problem, choice: Choice, strategy: Strategy) -> Iterator[Output]:
+    """Give each computed block its chains, on the workers that run its inner groups."""
+    layout = strategy.layout
+    inner = strategy.inner
+    threads = problem.machine.threads
     owners = layout.owners % problem.machine.workers
-    rounds_per_batch, batches = (
-        math.ceil(len(inner.groups) / strategy.step),
-        _batches(strategy, blocks, owners),
-    )
+    blocks, helpers = share_out(problem, choice, strategy)
+    batches = _number_batches(strategy, blocks, owners)
+    rounds_per_batch = math.ceil(len(inner.groups) / strategy.step)
     for block in blocks:
-        owner, start, chains = int(owners[block]), batches[block] * rounds_per_batch, []
-        area, splits = layout.rows.lengths[block[0]] * layout.cols.lengths[block[1]], 1
-        by_group = helpers.get(block, np.full(len(inner.groups), owner))
-        if strategy.stationary is not None:
-            by_group = _stationary_owners(problem, strategy, block)
-            # Threads that cannot share so small a block each sum a part of the inner dimension.
-            splits = math.ceil(threads / len(blocks)) if area < threads * THREAD_SIDE**2 else 1
+        owner = int(owners[block])
+        area = layout.rows.lengths[block[0]] * layout.cols.lengths[block[1]]
+        chains_per_worker = 1
+        if strategy.stationary is None:
+            runners = helpers.get(block, np.full(len(inner.groups), owner))
+        else:
+            runners = _stationary_owners(problem, strategy, block)
+            if area < threads * THREAD_SIDE**2:
+                # Threads that cannot share so small a block each sum a part of the inner dimension.
+                chains_per_worker = math.ceil(threads / len(blocks))
+        threaded = threads > 1 and chains_per_worker == 1 and area >= THREAD_SIDE**2
+
+        # An inner group whose products are all skipped gets no update.
         methods = methods_of(block, choice, strategy)
-        runs = np.broadcast_to((methods != SKIP.code).any((0, 2)), len(inner.chunks))
-        active = np.unique(inner.group_of[runs])
-        threaded = threads > 1 and splits == 1 and area >= THREAD_SIDE**2
-        for worker in np.unique(by_group[active]).tolist():
-            own = active[by_group[active] == worker].tolist()
-            for n in range(min(splits, len(own))):
-                updates = _updates(strategy, block, own[n::splits], start)
+        has_work = np.broadcast_to((methods != SKIP.code).any((0, 2)), len(inner.chunks))
+        groups = np.unique(inner.group_of[has_work])
+        first_round = batches[block] * rounds_per_batch
+        chains = []
+        for worker in np.unique(runners[groups]).tolist():
+            own = groups[runners[groups] == worker].tolist()
+            for n in range(min(chains_per_worker, len(own))):
+                updates = _make_updates(strategy, block, own[n::chains_per_worker], first_round)
                 chains.append(Chain(worker, methods, updates, threaded))
-        last = max((c.updates[-1].round for c in chains if c.worker == owner), default=0)
-        yield Output(block, owner, last, tuple(chains))
+        last_round = max((c.updates[-1].round for c in chains if c.worker == owner), default=0)
+        yield Output(block, owner, last_round, tuple(chains))
 
 
-def _updates(
-    strategy: Strategy, block: BlockId, groups: list[int], start: int
+def _make_updates(
+    strategy: Strategy, block: BlockId, groups: list[int], first_round: int
 ) -> tuple[Update, ...]:
-    tiles, layout = strategy.inner.groups, strategy.layout
+    """Deal a chain's inner `groups` out to rounds, `strategy.step` of them to each."""
     if strategy.rings:
-        # As in Cannon's algorithm, (p, q) has the class p + q + r in round r of each lap.
-        skew, lap = (
-            layout.rows.lines[block[0]] + layout.cols.lines[block[1]],
-            math.lcm(*layout.grid),
-        )
-        return tuple(sorted(Update(g - g % lap + (g - skew) % lap, tiles[g]) for g in groups))
-    # Where the result stays put, all workers' rounds follow the inner dimension.
-    places = groups if strategy.stationary is None else range(len(groups))
-    runs = itertools.groupby(zip(places, groups, strict=True), lambda p: p[0] // strategy.step)
-    return tuple(Update(start + n, tuple(t for _, g in run for t in tiles[g])) for n, run in runs)
+        return _make_ring_updates(strategy, block, groups)
+    tiles_by_round = defaultdict[int, list[int]](list)
+    for position, group in enumerate(groups):
+        # Where the result stays put, all workers reach a group in the same round, even if they
+        # skip others, so that they can share its panels.
+        place = group if strategy.stationary is None else position
+        tiles_by_round[first_round + place // strategy.step] += strategy.inner.groups[group]
+    return tuple(Update(number, tuple(tiles)) for number, tiles in tiles_by_round.items())
+
+
+def _make_ring_updates(strategy: Strategy, block: BlockId, groups: list[int]) -> tuple[Update, ...]:
+    """As in Cannon's algorithm, give worker (p, q) the class p + q + r in round r of each lap."""
+    layout = strategy.layout
+    skew = layout.rows.lines[block[0]] + layout.cols.lines[block[1]]
+    classes = math.lcm(*layout.grid)
+    updates = []
+    for group in groups:
+        lap, own_class = divmod(group, classes)
+        number = lap * classes + (own_class - skew) % classes
+        updates.append(Update(number, strategy.inner.groups[group]))
+    return tuple(sorted(updates))
 
 
 def _stationary_owners(problem: Problem, strategy: Strategy, block: BlockId) -> Ints:
-    """For each inner group, the worker that holds the stationary operand's part for `block`."""
-    side, result = strategy.stationary, strategy.layout
-    own, result = (problem.a.layout, result) if side == A else (problem.b.layout.T, result.T)
-    line = own.rows.group_of[result.rows.groups[block[side or 0]][0]]
-    owners: Ints = own.owners[line] % problem.machine.workers
+    """For each inner group, find the worker that has the stationary operand's part for `block`."""
+    if strategy.stationary == A:
+        operand = problem.a.layout
+        first_tile = strategy.layout.rows.groups[block[0]][0]
+    else:
+        operand = problem.b.layout.T
+        first_tile = strategy.layout.cols.groups[block[1]][0]
+    owners: Ints = operand.owners[operand.rows.group_of[first_tile]] % problem.machine.workers
     return owners
 
 
-def _batches(strategy: Strategy, blocks: list[BlockId], owners: Ints) -> dict[BlockId, int]:
-    """The order in which each worker takes its blocks. Those of one batch share their rounds."""
+def _number_batches(strategy: Strategy, blocks: list[BlockId], owners: Ints) -> dict[BlockId, int]:
+    """Number the batches in which each worker takes its blocks. A batch shares its rounds.
+
+    A batch is one block out of core, a line of blocks with `by_lines`, and otherwise all of them.
+    """
     if strategy.out_of_core and strategy.stationary is not None:
         return {block: n for n, block in enumerate(blocks)}
     if not strategy.out_of_core and strategy.by_lines is None:
         return dict.fromkeys(blocks, 0)
-    lines = defaultdict(list)
+    members = defaultdict(list)
     for block in blocks:
-        line = block if strategy.by_lines is None else block[strategy.by_lines]
-        lines[int(owners[block]), line].append(block)
-    batches, number = {}, Counter[int]()
-    for (worker, _), line_blocks in sorted(lines.items()):
-        batches.update(dict.fromkeys(line_blocks, number[worker]))
-        number[worker] += 1
-    return batches
+        batch = block if strategy.by_lines is None else block[strategy.by_lines]
+        members[int(owners[block]), batch].append(block)
+    numbers = {}
+    counts = Counter[int]()
+    for (worker, _), own in sorted(members.items()):
+        numbers.update(dict.fromkeys(own, counts[worker]))
+        counts[worker] += 1
+    return numbers

@@ -16,10 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.backend import cubes
-from dask_gemm_mp.backend.methods import METHODS, methods_in
+from dask_gemm_mp.backend.methods import METHODS, SKIP, methods_in
 from dask_gemm_mp.product.problem import A, B, C
 from dask_gemm_mp.product.schedule.records import (
-    Chain,
     Output,
     Panel,
     Reads,
@@ -39,7 +38,7 @@ from dask_gemm_mp.tile.formats import (
 )
 from dask_gemm_mp.tile.placement import BlockId
 
-#: For each tile, a bit for each method that reads it.
+#: For each tile, 0 if it is not read. If senders convert, a bit for each method that reads it.
 Uses = NDArray[np.uint32]
 
 
@@ -50,155 +49,220 @@ class _Need(NamedTuple):
     cols: Tiles
     uses: bytes
 
+    def unpack_uses(self) -> Uses:
+        return np.frombuffer(self.uses, np.uint32).reshape(len(self.rows), len(self.cols))
 
-def routed(schedule: Schedule) -> Schedule:
-    """`schedule` with its panels, and with what each task reads."""
+
+class _Shipment(NamedTuple):
+    """A panel in one round, while its consumers are being collected."""
+
+    number: int
+    panel: Panel
+    consumers: list[int]
+
+
+def add_routes(schedule: Schedule) -> Schedule:
+    """Return a copy of `schedule` with its panels, and with what each task reads."""
     routes = _Routes(schedule)
-    outputs = tuple(map(routes.fill, schedule.outputs))
-    return replace(schedule, outputs=outputs, panels=routes.panels())
+    outputs = tuple(map(routes.add_reads, schedule.outputs))
+    return replace(schedule, outputs=outputs, panels=routes.list_panels())
 
 
 class _Routes:
+    """It collects what each worker needs in each round, and splits that by owner into panels."""
+
     def __init__(self, schedule: Schedule) -> None:
-        self._schedule, problem = schedule, schedule.problem
+        problem = schedule.problem
+        self._schedule = schedule
+        self._workers = problem.machine.workers
+        self._sender_converts = problem.sender and not problem.is_probed
+        #: The operands that are read from blocks, and not made again by the tasks that use them.
         self._matrices = {
-            s: x for s, x in enumerate(problem.operands) if x and not schedule.remade[s]
+            side: matrix
+            for side, matrix in enumerate(problem.operands)
+            if matrix is not None and not schedule.remade[side]
         }
-        self._narrows = problem.sender and not problem.is_probed
-        self._by_owner = functools.cache(self._by_owner_uncached)
-        self._blocks = functools.cache(self._blocks_uncached)
+        self._blocks = functools.cache(self._find_blocks)
+        #: One object for all panels with the same contents, so that its `id` stands for them.
+        self._by_contents: dict[object, Panel] = {}
+        #: The panels that travel, by their round and that `id`.
+        self._shipments: dict[tuple[int, int], _Shipment] = {}
+
+        #: For an operand and a worker's round, what each task of that round needs.
         self._needs: dict[tuple[int, Round], list[_Need]] = defaultdict(list)
-        #: The number and the consumers of each panel, by its round and its contents.
-        self._numbers: dict[tuple[int, int], tuple[int, Panel, dict[int, None]]] = {}
-        self._contents: dict[object, Panel] = {}
-        for output in schedule.outputs if problem.machine.workers > 1 else ():
-            self._note_needs(output)
-        union = functools.cache(_union)
+        if self._workers > 1:
+            for output in schedule.outputs:
+                self._note_needs(output)
+        # The workers of a line of the grid have the same needs, so these calls repeat.
+        merge = functools.cache(_merge_needs)
+        split = functools.cache(self._split_by_owner)
+        #: The same tiles by owner. Those that the worker owns itself will be read in place.
         self._parts = {
-            (side, when): self._by_owner(side, union(*needs))
-            for (side, when), needs in self._needs.items()
+            (side, when): split(side, merge(*needs)) for (side, when), needs in self._needs.items()
         }
 
     def _tiles(self, side: int, block: BlockId, inner: Tiles) -> tuple[Tiles, Tiles]:
+        """Return the tile rows and columns of an operand that `block` reads for `inner`."""
         layout = self._schedule.layout
-        rows, cols = layout.rows.groups[block[0]], layout.cols.groups[block[1]]
-        return inner if side == B else rows, inner if side == A else cols
+        rows = inner if side == B else layout.rows.groups[block[0]]
+        cols = inner if side == A else layout.cols.groups[block[1]]
+        return rows, cols
 
     def _note_needs(self, output: Output) -> None:
         if C in self._matrices:
             rows, cols = self._tiles(C, output.block, ())
             need = _Need(rows, cols, np.ones((len(rows), len(cols)), np.uint32).tobytes())
             self._needs[C, (output.worker, output.round)].append(need)
-        for side in {A, B} & self._matrices.keys() if output.chains else ():
-            uses = self._uses(output.chains[0].methods, side)
-            for chain in output.chains:
-                for update in chain.updates:
-                    rows, cols = self._tiles(side, output.block, update.inner)
-                    own = cubes.part(uses, *((None, cols) if side == A else (rows, None)))
-                    whole = np.empty((len(rows), len(cols)), np.uint32)
-                    whole[...] = own
-                    self._needs[side, (chain.worker, update.round)].append(
-                        _Need(rows, cols, whole.tobytes())
-                    )
+        for side in (A, B):
+            if side in self._matrices and output.chains:
+                self._note_needs_of_updates(output, side)
 
-    def _uses(self, methods: Codes, side: int) -> Uses:
+    def _note_needs_of_updates(self, output: Output, side: int) -> None:
+        # All chains of a block have the same cube of methods.
+        block_uses = self._find_uses(output.chains[0].methods, side)
+        for chain in output.chains:
+            for update in chain.updates:
+                rows, cols = self._tiles(side, output.block, update.inner)
+                uses = np.empty((len(rows), len(cols)), np.uint32)
+                if side == A:
+                    uses[...] = cubes.part(block_uses, None, cols)
+                else:
+                    uses[...] = cubes.part(block_uses, rows, None)
+                need = _Need(rows, cols, uses.tobytes())
+                self._needs[side, (chain.worker, update.round)].append(need)
+
+    def _find_uses(self, methods: Codes, side: int) -> Uses:
+        """Reduce a cube of methods to the `Uses` of the tiles of A or of B."""
         axis = 2 if side == A else 0
-        if not self._narrows:
-            return np.asarray(methods.any(axis), np.uint32)
-        bits = [(methods == m.code).any(axis) * np.uint32(1 << m.code) for m in methods_in(methods)]
-        return np.bitwise_or.reduce(bits)  # type: ignore[no-any-return]
+        uses: Uses = np.asarray((methods != SKIP.code).any(axis), np.uint32)
+        if not self._sender_converts:
+            return uses
+        bits = np.zeros_like(uses)
+        for method in methods_in(methods):
+            bits[(methods == method.code).any(axis)] |= np.uint32(1 << method.code)
+        return bits
 
-    def _by_owner_uncached(self, side: int, need: _Need) -> list[Panel]:
-        """A panel, as yet without round or consumers, for each position of the operand's grid."""
-        layout, table = self._matrices[side].layout, self._matrices[side].table
-        uses = np.frombuffer(need.uses, np.uint32).reshape(len(need.rows), len(need.cols))
-        found = []
+    def _split_by_owner(self, side: int, need: _Need) -> list[Panel]:
+        """Make a panel, as yet without round or consumers, for each owner of the needed tiles."""
+        layout = self._matrices[side].layout
+        uses = need.unpack_uses()
+        panels = []
         for at_rows, rows in layout.rows.by_line(need.rows):
             for at_cols, cols in layout.cols.by_line(need.cols):
-                own = uses.take(at_rows, 0).take(at_cols, 1)
-                codes = table.widest.take(rows, 0).take(cols, 1)
-                sizes = table.bytes.take(rows, 0).take(cols, 1)
-                keep, narrow = (own != 0) | (sizes == 0), np.zeros_like(codes)
-                if self._narrows and side != C:
-                    narrow = _narrowest_for(own, codes) * (table.ranks[np.ix_(rows, cols)] < 0)
-                    entries = sizes // np.maximum(ITEMSIZES[codes], 1)
-                    sizes = np.where(narrow, entries * ITEMSIZES[narrow], sizes)
-                if nbytes := int(sizes[keep].sum()):
-                    blocks = self._blocks(side, rows, cols)
-                    owner = int(layout.owners[blocks[0]]) % self._schedule.problem.machine.workers
-                    panel = Panel(side, owner, rows, cols, blocks, keep, narrow, nbytes)
-                    key = side, rows, cols, keep.tobytes(), narrow.tobytes()
-                    found.append(self._contents.setdefault(key, panel))
-        return found
+                panel = self._make_panel(side, rows, cols, uses.take(at_rows, 0).take(at_cols, 1))
+                if panel is not None:
+                    panels.append(panel)
+        return panels
 
-    def _blocks_uncached(self, side: int, rows: Tiles, cols: Tiles) -> tuple[BlockId, ...]:
+    def _make_panel(self, side: int, rows: Tiles, cols: Tiles, uses: Uses) -> Panel | None:
+        """Make the panel of these tiles, which have one owner. Return None if it would be empty."""
+        matrix = self._matrices[side]
+        codes = matrix.table.widest.take(rows, 0).take(cols, 1)
+        sizes = matrix.table.bytes.take(rows, 0).take(cols, 1)
+        keep = (uses != 0) | (sizes == 0)
+        narrow = np.full_like(codes, ZERO.code)
+        if self._sender_converts and side != C:
+            dense = matrix.table.ranks[np.ix_(rows, cols)] < 0
+            narrow = np.where(dense, _narrowest_for(uses, codes), narrow)
+            entries = sizes // np.maximum(ITEMSIZES[codes], 1)
+            sizes = np.where(narrow != ZERO.code, entries * ITEMSIZES[narrow], sizes)
+        nbytes = int(sizes[keep].sum())
+        if not nbytes:
+            return None
+        blocks = self._blocks(side, rows, cols)
+        owner = int(matrix.layout.owners[blocks[0]]) % self._workers
+        panel = Panel(side, owner, rows, cols, blocks, keep, narrow, nbytes)
+        contents = side, rows, cols, keep.tobytes(), narrow.tobytes()
+        return self._by_contents.setdefault(contents, panel)
+
+    def _find_blocks(self, side: int, rows: Tiles, cols: Tiles) -> tuple[BlockId, ...]:
         layout = self._matrices[side].layout
         return tuple((i, j) for i in layout.rows.touching(rows) for j in layout.cols.touching(cols))
 
-    def fill(self, output: Output) -> Output:
-        """`output` with what each of its tasks reads."""
+    def add_reads(self, output: Output) -> Output:
+        """Return a copy of `output` that says what each of its tasks reads."""
+        c = self._find_reads(C, output.block, (), (output.worker, output.round))
+        chains = []
+        for chain in output.chains:
+            updates = []
+            for update in chain.updates:
+                when = (chain.worker, update.round)
+                a = self._find_reads(A, output.block, update.inner, when)
+                b = self._find_reads(B, output.block, update.inner, when)
+                updates.append(update._replace(a=a, b=b))
+            chains.append(chain._replace(updates=tuple(updates)))
+        return output._replace(chains=tuple(chains), c=c)
 
-        def filled(chain: Chain) -> Chain:
-            updates = (
-                update._replace(
-                    a=self._reads(A, output.block, update.inner, (chain.worker, update.round)),
-                    b=self._reads(B, output.block, update.inner, (chain.worker, update.round)),
-                )
-                for update in chain.updates
-            )
-            return chain._replace(updates=tuple(updates))
-
-        c = self._reads(C, output.block, (), (output.worker, output.round))
-        return output._replace(chains=tuple(map(filled, output.chains)), c=c)
-
-    def _reads(self, side: int, block: BlockId, inner: Tiles, when: Round) -> Reads:
+    def _find_reads(self, side: int, block: BlockId, inner: Tiles, when: Round) -> Reads:
+        """List the local blocks and the panels in which one task finds its tiles of an operand."""
         if side not in self._matrices:
             return ()
         rows, cols = self._tiles(side, block, inner)
-        if self._schedule.problem.machine.workers == 1:
+        if self._workers == 1:
             return self._blocks(side, rows, cols)
+        worker, number = when
+        # If it is the only task of its round, it needs all of every part.
+        needs_all = len(self._needs[side, when]) == 1
         reads: list[BlockId | int] = []
-        alone = len(self._needs[side, when]) == 1
-        for panel in self._parts[side, when]:
-            if not alone and (set(rows).isdisjoint(panel.rows) or set(cols).isdisjoint(panel.cols)):
+        for part in self._parts[side, when]:
+            if not needs_all and not _overlaps(part, rows, cols):
                 continue
-            if panel.owner == when[0]:
-                wanted = set(panel.blocks if alone else self._blocks(side, rows, cols))
-                reads += (own for own in panel.blocks if own in wanted)
+            if part.owner != worker:
+                reads.append(self._ship(part, worker, number))
+            elif needs_all:
+                reads += part.blocks
             else:
-                # Only workers in the same round share a panel, so that gates cannot form a cycle.
-                entry = self._numbers.setdefault(
-                    (when[1], id(panel)), (len(self._numbers), panel, {})
-                )
-                entry[2][when[0]] = None
-                reads.append(entry[0])
+                wanted = set(self._blocks(side, rows, cols))
+                reads += (own for own in part.blocks if own in wanted)
         return tuple(dict.fromkeys(reads))
 
-    def panels(self) -> tuple[Panel, ...]:
-        """The panels that `fill` has numbered."""
-        found = []
-        for (number, contents), (_, panel, consumers) in self._numbers.items():
-            if self._schedule.strategy.rings and (
-                last := self._numbers.get((number - 1, contents))
-            ):
-                panel = panel._replace(follows=last[0], owner=next(iter(last[2])))
-            found.append(panel._replace(round=number, consumers=tuple(consumers)))
-        return tuple(found)
+    def _ship(self, panel: Panel, worker: int, number: int) -> int:
+        """Send `panel` to `worker` for round `number`, and return the panel's number."""
+        # Only workers in the same round share a panel, so that gates cannot form a cycle.
+        key = (number, id(panel))
+        if key not in self._shipments:
+            self._shipments[key] = _Shipment(len(self._shipments), panel, [])
+        shipment = self._shipments[key]
+        if worker not in shipment.consumers:
+            shipment.consumers.append(worker)
+        return shipment.number
+
+    def list_panels(self) -> tuple[Panel, ...]:
+        """List the panels that `add_reads` has numbered, in that order."""
+        panels = []
+        for (number, contents), shipment in self._shipments.items():
+            panel = shipment.panel._replace(round=number, consumers=tuple(shipment.consumers))
+            before = self._shipments.get((number - 1, contents))
+            if self._schedule.strategy.rings and before is not None:
+                # It comes from the worker that used it last, and not from its first owner.
+                panel = panel._replace(follows=before.number, owner=before.consumers[0])
+            panels.append(panel)
+        return tuple(panels)
 
 
-def _union(*needs: _Need) -> _Need:
-    if len(needs := tuple(dict.fromkeys(needs))) == 1:
-        return needs[0]
-    rows, cols = (np.unique([t for need in needs for t in need[axis]]) for axis in (0, 1))
+def _overlaps(panel: Panel, rows: Tiles, cols: Tiles) -> bool:
+    return not (set(rows).isdisjoint(panel.rows) or set(cols).isdisjoint(panel.cols))
+
+
+def _merge_needs(*needs: _Need) -> _Need:
+    """Return the one need that covers all of these."""
+    distinct = list(dict.fromkeys(needs))
+    if len(distinct) == 1:
+        return distinct[0]
+    rows = np.unique([tile for need in distinct for tile in need.rows])
+    cols = np.unique([tile for need in distinct for tile in need.cols])
     uses = np.zeros((len(rows), len(cols)), np.uint32)
-    for need in needs:
+    for need in distinct:
         at = np.ix_(np.searchsorted(rows, need.rows), np.searchsorted(cols, need.cols))
-        uses[at] |= np.frombuffer(need.uses, np.uint32).reshape(len(need.rows), len(need.cols))
+        uses[at] |= need.unpack_uses()
     return _Need(tuple(rows.tolist()), tuple(cols.tolist()), uses.tobytes())
 
 
 def _narrowest_for(uses: Uses, stored: Codes) -> Codes:
-    """The format that gives all of a tile's products the same bits, where it is smaller."""
+    """Find the narrowest format in which each tile gives all of its products the same bits.
+
+    Where that is no smaller than the `stored` format, the code is ZERO's: it is sent as it is.
+    """
 
     def readers(fmt: Format) -> np.uint32:
         return np.uint32(sum(1 << method.code for method in METHODS if method.reads is fmt))
@@ -206,7 +270,7 @@ def _narrowest_for(uses: Uses, stored: Codes) -> Codes:
     narrow = np.where(uses & readers(FLOAT64), FLOAT64.code, FLOAT32.code)
     for fmt in (FLOAT16, BFLOAT16):
         # A float32 tile that was stored as it came may need float64; only its receiver can tell.
-        only = uses & ~readers(fmt) == 0
-        narrow = np.where(only & (stored == FLOAT64.code), fmt.code, narrow)
+        no_other_readers = (uses & ~readers(fmt)) == 0
+        narrow = np.where(no_other_readers & (stored == FLOAT64.code), fmt.code, narrow)
     smaller = (uses != 0) & (ITEMSIZES[narrow] < ITEMSIZES[stored])
     return np.where(smaller, narrow, ZERO.code).astype(np.uint8)
