@@ -50,22 +50,48 @@ class Format:
         return self.name
 
 
-_E5M2, _E4M3 = np.dtype(ml_dtypes.float8_e5m2), np.dtype(ml_dtypes.float8_e4m3fn)
-_BF16, _F16 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
-_F32, _F64 = np.dtype(np.float32), np.dtype(np.float64)
-
 #: A tile that takes no memory, or a tile product that is skipped.
-ZERO = Format(0, "zero", "Z", "zero", _F32, 0, "#BBBBBB")
-E5M2 = Format(1, "float8_e5m2", "E", "e5m2", _E5M2, 3, "#CC79A7", ("fp8_e5m2",))
+ZERO = Format(0, "zero", "Z", "zero", np.dtype(np.float32), digits=0, colour="#BBBBBB")
+E5M2 = Format(
+    1, "float8_e5m2", "E", "e5m2", np.dtype(ml_dtypes.float8_e5m2), digits=3, colour="#CC79A7"
+)
 E4M3 = Format(
-    2, "float8_e4m3fn", "Q", "e4m3", _E4M3, 4, "#D55E00",
-    ("fp8", "float8", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn", "float8_e4m3"),
-)  # fmt: skip
-BFLOAT16 = Format(3, "bfloat16", "B", "bf16", _BF16, 8, "#F0E442")
-FLOAT16 = Format(4, "float16", "H", "fp16", _F16, 11, "#009E73", ("half", "f16"))
-TF32 = Format(5, "tf32", "", "tf32", _F32, 11, "#56B4E9", ("tensorfloat32",))
-FLOAT32 = Format(6, "float32", "S", "fp32", _F32, 24, "#E69F00", ("single", "f32"))
-FLOAT64 = Format(7, "float64", "D", "fp64", _F64, 53, "#0072B2", ("double", "f64"))
+    2,
+    "float8_e4m3fn",
+    "Q",
+    "e4m3",
+    np.dtype(ml_dtypes.float8_e4m3fn),
+    digits=4,
+    colour="#D55E00",
+    aliases=("fp8",),
+)
+BFLOAT16 = Format(
+    3, "bfloat16", "B", "bf16", np.dtype(ml_dtypes.bfloat16), digits=8, colour="#F0E442"
+)
+FLOAT16 = Format(
+    4, "float16", "H", "fp16", np.dtype(np.float16), digits=11, colour="#009E73", aliases=("half",)
+)
+TF32 = Format(5, "tf32", "", "tf32", np.dtype(np.float32), digits=11, colour="#56B4E9")
+FLOAT32 = Format(
+    6,
+    "float32",
+    "S",
+    "fp32",
+    np.dtype(np.float32),
+    digits=24,
+    colour="#E69F00",
+    aliases=("single",),
+)
+FLOAT64 = Format(
+    7,
+    "float64",
+    "D",
+    "fp64",
+    np.dtype(np.float64),
+    digits=53,
+    colour="#0072B2",
+    aliases=("double",),
+)
 
 FORMATS = (ZERO, E5M2, E4M3, BFLOAT16, FLOAT16, TF32, FLOAT32, FLOAT64)
 #: The formats that hold values, widest first.
@@ -84,8 +110,8 @@ def holds(wide: Format, narrow: Format) -> bool:
     """Whether every value of `narrow` is a value of `wide`."""
     if narrow is ZERO:
         return True
-    ranges = [ml_dtypes.finfo(f.dtype).maxexp for f in (wide, narrow)]
-    return bool(wide.digits >= narrow.digits and ranges[0] >= ranges[1])
+    has_range = ml_dtypes.finfo(wide.dtype).maxexp >= ml_dtypes.finfo(narrow.dtype).maxexp
+    return bool(wide.digits >= narrow.digits and has_range)
 
 
 def _wider(a: Format, b: Format) -> Format:
@@ -98,7 +124,7 @@ WIDER: Codes = np.array([[_wider(a, b).code for b in FORMATS] for a in FORMATS],
 
 
 def widest(codes: Codes, axis: int) -> Codes:
-    """The narrowest format that holds all of `codes` along `axis`."""
+    """Return the narrowest format that holds all of `codes` along `axis`."""
     result = np.zeros(codes.shape[:axis] + codes.shape[axis + 1 :], np.uint8)
     for code in np.unique(codes):
         result = np.where((codes == code).any(axis), WIDER[result, code], result)
@@ -106,7 +132,7 @@ def widest(codes: Codes, axis: int) -> Codes:
 
 
 def widest_in_runs(codes: Codes, starts: NDArray[np.int64], axis: int) -> Codes:
-    """`widest` for each of the runs along `axis` that begin at `starts`."""
+    """Return the `widest` of each of the runs along `axis` that begin at `starts`."""
     result = np.zeros_like(codes.take(starts, axis))
     for code in np.unique(codes):
         found = np.logical_or.reduceat(codes == code, starts, axis)
@@ -121,12 +147,12 @@ _BY_DTYPE = {f.dtype: f for f in STORED}
 
 
 def of_dtype(dtype: np.dtype[Any]) -> Format | None:
-    """The format whose values have `dtype`, in either byte order."""
+    """Return the format whose values have `dtype`, in either byte order."""
     return _BY_DTYPE.get(dtype if dtype.isnative else dtype.newbyteorder("="))
 
 
 def parse_format(spec: object, *, arithmetic: bool = False) -> Format:
-    """The format for a name, an alias or a dtype. With `arithmetic`, TF32 is allowed."""
+    """Return the format for a name, an alias or a dtype. With `arithmetic`, TF32 is allowed."""
     found = None
     if isinstance(spec, str):
         found = _BY_WORD.get(spec.strip().lower().replace("-", "_"))
@@ -141,7 +167,7 @@ def parse_format(spec: object, *, arithmetic: bool = False) -> Format:
 
 
 def exact_format(dtype: np.dtype[Any], *, narrow: bool = False) -> Format:
-    """The format that keeps input of `dtype` exactly, or an error that says why none does.
+    """Return the format that keeps input of `dtype` exactly, or raise an error if none does.
 
     Float32 holds small integers, but not their sums and products. So they get it only with
     `narrow`, which is for callers who were given a precision.

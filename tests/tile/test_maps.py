@@ -25,7 +25,9 @@ def test_spellings_of_a_mix(mix):
         *((s, "float32") for s in ("FP32", "s", "Single", np.float32, np.dtype(">f4"), "0D:100S")),
         *((s, "bfloat16") for s in ("BF16", ml_dtypes.bfloat16)),
         *((s, "float8_e4m3fn") for s in ("q", "e4m3", "FP8", ml_dtypes.float8_e4m3fn)),
-        (float, "float64"),
+        *((s, "float16") for s in ("H", "fp16", "half")),
+        *((s, "float8_e5m2") for s in ("E", "e5m2")),
+        *((s, "float64") for s in ("D", "fp64", "double", float)),
     ],
 )
 def test_spellings_of_a_format(spec, name):
@@ -42,6 +44,7 @@ def test_spellings_of_a_format(spec, name):
         ("-20D:120S", "not a share"),
         ("D:S", "not a share"),
         ("float128", "unknown format"),
+        ("float8_e4m3", "unknown format"),  # In ml_dtypes this is another type than float8_e4m3fn.
         (np.int32, "unknown format"),
         (32, "unknown format"),
         (["D", "S"], "2-D"),
