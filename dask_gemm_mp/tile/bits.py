@@ -14,19 +14,26 @@ from dask_gemm_mp.tile.devices import Array, device_of, is_column_major, move
 from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT32, Format
 from dask_gemm_mp.tile.memory import temporary
 
+#: The temporaries for this many entries stay in a CPU's cache.
 _STRIP_ENTRIES = 65536
+
+# A float32 is a sign bit, 8 bits of exponent with a bias of 127, and 23 bits of fraction.
+_BIAS = 127
+_FRACTION_BITS = 23
+_EXPONENT_FIELD = 0x7F80_0000
 
 
 def strips(array: Array) -> Iterator[slice]:
-    """Runs of rows whose temporaries stay in a CPU's cache. A GPU takes all rows at once."""
+    """Yield runs of rows whose temporaries stay in a CPU's cache. A GPU takes all rows at once."""
     height, width = array.shape
-    step = max(1, _STRIP_ENTRIES // max(width, 1) if device_of(array) == "cpu" else height)
+    rows = _STRIP_ENTRIES // max(width, 1) if device_of(array) == "cpu" else height
+    step = max(1, rows)
     return (slice(start, start + step) for start in range(0, height, step))
 
 
 @functools.cache
 def value_table(fmt: Format, device: str = "cpu") -> Array:
-    """The float32 value of every bit pattern of `fmt`."""
+    """Return the float32 value of every bit pattern of `fmt`."""
     patterns = np.arange(256**fmt.itemsize).astype(fmt.carrier)
     with np.errstate(invalid="ignore"):
         return move(patterns.view(fmt.dtype).astype(np.float32), device)
@@ -41,17 +48,18 @@ def decode(bits: Array, fmt: Format, out: Array, shift: int = 0, finite: bool = 
     if is_column_major(bits):
         bits, out = bits.T, out.T
     info = ml_dtypes.finfo(fmt.dtype)
-    rebias = 126 + int(info.minexp)
-    # Moved to float32's fields, a value is off by the difference of the biases.
-    by_fields = fmt is BFLOAT16 or (finite and rebias + shift <= 127)
-    factor = np.float32(2.0 ** (shift + rebias if by_fields else shift))
+    # With its bits moved to float32's fields, a value is off by the difference of the biases.
+    bias_difference = _BIAS - 1 + int(info.minexp)
+    by_fields = fmt is BFLOAT16 or (finite and bias_difference + shift <= _BIAS)
+    factor = np.float32(2.0 ** (shift + bias_difference if by_fields else shift))
     for rows in strips(bits):
         if by_fields:
             fields = temporary("strip", bits[rows], np.int32)
             fields[...] = bits[rows].view(f"i{fmt.itemsize}")
-            fields <<= 23 - int(info.nmant)
-            if fmt is not BFLOAT16:  # Of the copies of the sign bit, keep the first.
-                fields &= -(2**31) | (2 ** (23 + int(info.nexp)) - 1)
+            fields <<= _FRACTION_BITS - int(info.nmant)
+            if fmt is not BFLOAT16:
+                # Widening has copied the sign into the upper bits. Keep only the first copy.
+                fields &= -(2**31) | (2 ** (_FRACTION_BITS + int(info.nexp)) - 1)
             values = fields.view(np.float32)
         else:
             values = value_table(fmt).take(bits[rows])
@@ -61,12 +69,13 @@ def decode(bits: Array, fmt: Format, out: Array, shift: int = 0, finite: bool = 
 def encode(values: Array, fmt: Format, out: Array, finite: bool = False) -> None:
     """Round float32 `values`, whose finite entries are in range, to the bits of `fmt`.
 
-    If they are known to be `finite`, a way is taken that is several times faster than a cast.
+    If they are known to be `finite`, this rounds by adding, several times faster than a cast.
     """
     if device_of(values) == "gpu":
         gpu.write([gpu.Target(out, fmt, [gpu.Term(values, FLOAT32)])])
     elif finite and fmt is not BFLOAT16:
-        values, out = (values.T, out.T) if is_column_major(values) else (values, out)
+        if is_column_major(values):
+            values, out = values.T, out.T
         for rows in strips(values):
             out[rows] = _encode_by_adding(values[rows], fmt)
     else:
@@ -74,38 +83,51 @@ def encode(values: Array, fmt: Format, out: Array, finite: bool = False) -> None
 
 
 def rounded(values: Array, fmt: Format, scale: float = 1.0) -> Array:
-    """What is left of finite float32 `values` if `encode` gets them times `scale`, a power of two.
+    """Round finite float32 `values` as storing ``values * scale`` in `fmt` would round them.
 
-    It is several times faster than encoding and decoding them.
+    `scale` is a power of two. This is several times faster than encoding and decoding.
     """
     if fmt is FLOAT32:
         return values
     info = ml_dtypes.finfo(fmt.dtype)
-    least = 127 + int(info.minexp) - round(math.log2(scale))
-    power = np.maximum(values.view(np.uint32) & np.uint32(0x7F80_0000), np.uint32(least << 23))
+    dropped_bits = _FRACTION_BITS - int(info.nmant)
+    least_exponent = _BIAS + int(info.minexp) - round(math.log2(scale))
+    exponents = values.view(np.uint32) & np.uint32(_EXPONENT_FIELD)
+    power = np.maximum(exponents, np.uint32(least_exponent << _FRACTION_BITS))
     # One and a half times the power keeps the sum between the same powers, for either sign.
-    power += np.uint32((23 - int(info.nmant) << 23) + (1 << 22))
-    sums = values + power.view(np.float32)
+    power += np.uint32((dropped_bits << _FRACTION_BITS) + (1 << (_FRACTION_BITS - 1)))
+    sums: Array = values + power.view(np.float32)
     sums -= power.view(np.float32)
     return sums
 
 
 def _encode_by_adding(values: Array, fmt: Format) -> Array:
-    """Adding a power of two whose last bit is that of `fmt` rounds a value to it, ties to even."""
-    info, patterns = ml_dtypes.finfo(fmt.dtype), values.view(np.uint32)
-    least, dropped = 127 + int(info.minexp), 23 - int(info.nmant)
-    power = np.bitwise_and(patterns, 0x7F80_0000, out=temporary("power", values, np.uint32))
-    np.maximum(power, least << 23, out=power)
-    power += dropped << 23
+    """Return the bits of finite float32 `values` in `fmt`, as uint32.
+
+    Adding a power of two whose last bit is worth that of `fmt` rounds a value to it, ties to even.
+    """
+    info = ml_dtypes.finfo(fmt.dtype)
+    patterns = values.view(np.uint32)
+    least_exponent = _BIAS + int(info.minexp)
+    dropped_bits = _FRACTION_BITS - int(info.nmant)
+
+    # Find each value's power of two. Subnormal numbers share that of the smallest normal one.
+    power = np.bitwise_and(patterns, _EXPONENT_FIELD, out=temporary("power", values, np.uint32))
+    np.maximum(power, least_exponent << _FRACTION_BITS, out=power)
+    power += dropped_bits << _FRACTION_BITS
+
+    # Add it as a float and subtract it as an integer, which leaves the rounded significand.
     sums = np.abs(values, out=temporary("strip", values, np.float32))
     sums += power.view(np.float32)
-    # What is left is the significand. Its leading one, or a carry, adds to the exponent's field.
-    result = sums.view(np.uint32)
+    result: Array = sums.view(np.uint32)
     result -= power
-    power -= (least + dropped) << 23
-    power >>= dropped
+
+    # Add the exponent's field, which the significand's leading one, or a carry, then raises.
+    power -= (least_exponent + dropped_bits) << _FRACTION_BITS
+    power >>= dropped_bits
     result += power
-    np.right_shift(patterns, 31, out=power)
-    power <<= 8 * fmt.itemsize - 1
-    result |= power
+
+    signs = np.right_shift(patterns, 31, out=power)
+    signs <<= 8 * fmt.itemsize - 1
+    result |= signs
     return result

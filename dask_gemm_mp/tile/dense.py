@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dask_gemm_mp.tile import bits, compiling, gpu
 from dask_gemm_mp.tile.devices import Array, device_of, is_column_major, library_of, move
@@ -18,13 +19,13 @@ from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT32, FLOAT64, Format, of_dty
 from dask_gemm_mp.tile.memory import temporary, transposed
 
 #: Up to this many multiplications, OpenBLAS reads its operands in place instead of copying them.
-_UNCOPIED = 10**6
+_MOST_UNCOPIED_WORK = 10**6
 #: In strips of fewer rows, reading the vectors again costs more than that saves.
-_LEAST_ROWS = 8
+_LEAST_STRIP_ROWS = 8
 #: A strip of this many float64 entries stays in cache. Smaller ones cost more in calls.
 _STRIP_ENTRIES = 2**18
 #: With more vectors than this, BLAS's faster arithmetic outweighs widening the tile for it.
-_FEW_VECTORS = 16
+_MOST_COMPILED_VECTORS = 16
 
 
 def is_bulk(entries: int, vectors: int) -> bool:
@@ -41,7 +42,7 @@ class Extent(NamedTuple):
 
 
 def scale_into(out: Array, values: Array, exponent: int) -> None:
-    """``out[...] = values * 2**exponent``, for any exponent. ldexp is several times slower."""
+    """Write ``values * 2**exponent`` to `out`, for any exponent. ldexp is several times slower."""
     xp = library_of(out)
     if not exponent:
         if out is not values:
@@ -52,7 +53,8 @@ def scale_into(out: Array, values: Array, exponent: int) -> None:
     while abs(exponent) > limit:
         # The largest step comes last, so that only it can round to a subnormal number.
         step = int(math.copysign(abs(exponent) % limit or limit, exponent))
-        values, exponent = xp.multiply(values, wide.type(2.0**step), dtype=wide), exponent - step
+        values = xp.multiply(values, wide.type(2.0**step), dtype=wide)
+        exponent -= step
     xp.multiply(values, wide.type(2.0**exponent), out=out, dtype=wide, casting="same_kind")
 
 
@@ -72,14 +74,14 @@ class Tile:
 
     @classmethod
     def of(cls, values: Array) -> Tile:
-        """A tile that views `values`, which have the dtype of some format."""
+        """Make a tile that views `values`, which have the dtype of some format."""
         fmt = of_dtype(values.dtype)
         assert fmt is not None
         return cls(values if fmt.itemsize >= 4 else values.view(fmt.carrier), fmt)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.data.shape  # type: ignore[no-any-return]
+        return self.data.shape
 
     @property
     def nbytes(self) -> int:
@@ -95,7 +97,7 @@ class Tile:
         return (self.data,)
 
     def holding(self, data: Array) -> Tile:
-        """This tile with the same entries in another array."""
+        """Return this tile with the same entries in another array."""
         return Tile(data, self.format, self.exponent, self.known_extent)
 
     def on(self, device: str) -> Tile:
@@ -112,7 +114,7 @@ class Tile:
         return self.holding(self.data.T)
 
     def mirrored(self) -> Tile:
-        """This square tile with its upper triangle copied over its lower one."""
+        """Return this square tile with its upper triangle copied over its lower one."""
         if self.device == "gpu":
             data = library_of(self.data).empty_like(self.data)
             gpu.write([gpu.Target(data, self.format, [self.term(self.exponent, mirrored=True)])])
@@ -122,11 +124,11 @@ class Tile:
         return Tile(data, self.format, self.exponent)
 
     def term(self, exponent: int = 0, weight: float = 1.0, mirrored: bool = False) -> gpu.Term:
-        """``weight * self / 2**exponent``, as the GPU's kernels take it."""
+        """Describe ``weight * self / 2**exponent`` as the GPU's kernels take it."""
         return gpu.Term(self.data, self.format, self.exponent - exponent, weight, mirrored)
 
-    def temporary(self, use: str, dtype: Any) -> Array:
-        """A `memory.temporary` that suits `write`: of this shape, device and memory order."""
+    def temporary(self, use: str, dtype: DTypeLike) -> Array:
+        """Return a `memory.temporary` for `write`, of this shape, device and memory order."""
         return temporary(use, self.data, dtype)
 
     @property
@@ -143,17 +145,19 @@ class Tile:
         fraction, top = math.frexp(self.extent.peak)
         if not fraction:
             return 0
-        return top + self.exponent + (fraction >= 1 - 2.0**-25 and top < 1024)
+        if fraction >= 1 - 2.0**-25 and top < 1024:
+            top += 1  # Rounding carries the peak up to the next power of two.
+        return top + self.exponent
 
     def reaches_below(self, exponent: int) -> bool:
         """Whether some value other than zero is smaller than 2**exponent."""
         return math.log2(self.extent.floor) + self.exponent < exponent
 
-    def values(self, dtype: Any = np.float64, exponent: int = 0) -> Array:
-        """The values divided by 2**exponent; the data itself where that needs no work."""
+    def values(self, dtype: DTypeLike = np.float64, exponent: int = 0) -> Array:
+        """Return the values divided by 2**exponent. If that needs no work, they are not a copy."""
         if self.data.dtype == dtype and self.exponent == exponent:
             return self.data
-        out = library_of(self.data).empty_like(self.data, dtype=dtype)
+        out: Array = library_of(self.data).empty_like(self.data, dtype=dtype)
         self.write(out, exponent)
         return out
 
@@ -172,8 +176,8 @@ class Tile:
             self.write(single, self.exponent)
             scale_into(out, single, shift)
 
-    def _wide(self, exponent: int = 0) -> Array:
-        """The values divided by 2**exponent in float64, valid until this thread's next call."""
+    def _widen(self, exponent: int = 0) -> Array:
+        """Return the values over 2**exponent in float64, valid until this thread's next call."""
         if self.format is FLOAT64 and self.exponent == exponent:
             return self.data
         out = self.temporary("wide", np.float64)
@@ -181,88 +185,104 @@ class Tile:
         return out
 
     def apply(self, vectors: Array, exponent: int = 0, *, bulk: bool = False) -> Array:
-        """``self @ vectors / 2**exponent`` in float64, for a few vectors on the tile's device.
+        """Return ``self @ vectors / 2**exponent`` in float64, for a few vectors on this device.
 
         `bulk` says that the caller reads enough tiles to be worth loading the compiled loops.
         """
-        data, shift = self.data, self.exponent - exponent
-        on_cpu = type(data) is np.ndarray
         if self.device == "gpu" and vectors.shape[1] <= gpu.FEW_VECTORS:
-            total = library_of(data).zeros((len(data), vectors.shape[1]))
-            gpu.add_products([(total, [(self.term(exponent), vectors.astype(float, copy=False))])])
-            return total
-        if bulk and on_cpu and (out := self._apply_compiled(vectors, shift)) is not None:
-            return out
-        if not on_cpu or data.size <= _STRIP_ENTRIES or (self.format is FLOAT64 and not shift):
-            return thin_product(self._wide(exponent), vectors)
-        out = np.zeros((len(data), vectors.shape[1]))
-        if is_column_major(data):
-            for cols, strip in self.T._wide_strips(exponent):
+            return self._apply_on_gpu(vectors, exponent)
+        if type(self.data) is np.ndarray:
+            shift = self.exponent - exponent
+            if bulk and (product := self._apply_compiled(vectors, shift)) is not None:
+                return product
+            needs_widening = self.format is not FLOAT64 or shift != 0
+            if needs_widening and self.data.size > _STRIP_ENTRIES:
+                return self._apply_in_strips(vectors, exponent)
+        return thin_product(self._widen(exponent), vectors)
+
+    def _apply_on_gpu(self, vectors: Array, exponent: int) -> Array:
+        out: Array = library_of(self.data).zeros((len(self.data), vectors.shape[1]))
+        product = self.term(exponent), vectors.astype(float, copy=False)
+        gpu.add_products([(out, [product])])
+        return out
+
+    def _apply_in_strips(self, vectors: Array, exponent: int) -> Array:
+        out = np.zeros((len(self.data), vectors.shape[1]))
+        if is_column_major(self.data):
+            for cols, strip in self.T._widen_strips(exponent):
                 out += strip.T @ vectors[cols]
         else:
-            for rows, strip in self._wide_strips(exponent):
+            for rows, strip in self._widen_strips(exponent):
                 out[rows] = thin_product(strip, vectors)
         return out
 
     def _apply_compiled(self, vectors: Array, shift: int) -> Array | None:
-        """`apply` in one read of the data; None where that is not possible, or no faster."""
+        """Do `apply` in one read of the data. Return None where that is impossible or no faster."""
         fmt = self.format
-        if vectors.shape[1] > _FEW_VECTORS or fmt is FLOAT64:
+        if vectors.shape[1] > _MOST_COMPILED_VECTORS or fmt is FLOAT64:
+            return None
+        loops = compiled_loops()
+        if loops is None:
             return None
         # In the other formats, the bits of NaN and inf do not widen to NaN and inf.
-        if (loops := compiled_loops()) and (fmt in (FLOAT32, BFLOAT16) or self.extent.finite):
-            return loops.multiply(self.data, fmt, shift, vectors)
-        return None
+        if fmt not in (FLOAT32, BFLOAT16) and not self.extent.finite:
+            return None
+        product: Array | None = loops.multiply(self.data, fmt, shift, vectors)
+        return product
 
-    def _wide_strips(self, exponent: int) -> Iterator[tuple[slice, Array]]:
-        """`_wide` for a few rows at a time, so that they are still in cache when they are used."""
+    def _widen_strips(self, exponent: int) -> Iterator[tuple[slice, Array]]:
+        """Widen a few rows at a time, so that they are still in cache when they are used."""
         height, width = self.shape
-        step = max(_LEAST_ROWS, _STRIP_ENTRIES // max(width, 1) // _LEAST_ROWS * _LEAST_ROWS)
-        wide = temporary("wide", self.data, np.float64, (min(step, height), width))
+        step = max(_LEAST_STRIP_ROWS, _round_strip_height(_STRIP_ENTRIES // max(width, 1)))
+        wide = temporary("wide", self.data, np.float64, shape=(min(step, height), width))
         # Decoding asks only whether all is finite, which the whole tile's extent tells.
-        known = [self.extent] if self.format.itemsize < 4 else []
+        known_extent = [self.extent] if self.format.itemsize < 4 else []
         for start in range(0, height, step):
-            strip = Tile(self.data[start : start + step], self.format, self.exponent, known)
-            strip.write(out := wide[: len(strip.data)], exponent)
-            yield slice(start, start + step), out
+            rows = slice(start, start + step)
+            strip = Tile(self.data[rows], self.format, self.exponent, known_extent)
+            out = wide[: len(strip.data)]
+            strip.write(out, exponent)
+            yield rows, out
 
     def log2_norm(self) -> float:
-        """log2 of the Frobenius norm, which may lie beyond float64; NaN unless all is finite."""
+        """Return log2 of the Frobenius norm, which may pass float64's range; NaN if not finite."""
         if self.device == "gpu":
             return gpu.log2_norms([[self.term(self.exponent)]])[0] + self.exponent
-        return log2_norm(self._wide(self.exponent)) + self.exponent
+        return log2_norm(self._widen(self.exponent)) + self.exponent
 
 
 @functools.cache
 def compiled_loops() -> Any:
-    """The module of compiled loops; None without Numba, or if that has nowhere to cache them."""
+    """Import the compiled loops. Return None without Numba, or if it has nowhere to cache them."""
     try:
         with compiling.timed():
-            disabled = importlib.import_module("numba").config.DISABLE_JIT
-            return None if disabled else importlib.import_module("dask_gemm_mp.tile.compiled")
+            if importlib.import_module("numba").config.DISABLE_JIT:
+                return None
+            return importlib.import_module("dask_gemm_mp.tile.compiled")
     except (ImportError, RuntimeError):
         return None
 
 
 def log2_norm(values: Array) -> float:
-    """log2 of the Frobenius norm of a 2-D float64 array; NaN if any entry is not finite."""
+    """Return log2 of the Frobenius norm of a 2-D float64 array; NaN if any entry is not finite."""
     if device_of(values) == "gpu":
         return Tile(values, FLOAT64).log2_norm()
 
-    def squares(x: Array) -> float:
+    def sum_squares(x: Array) -> float:
         x = x.T if is_column_major(x) else x
         return float(np.vecdot(x, x).sum())
 
     with np.errstate(all="ignore"):
-        total = squares(values)
+        total = sum_squares(values)
         if 1e-250 < total < math.inf:
             return math.log2(total) / 2
+        # The squares may have overflowed or underflowed, so scale by the largest entry.
         tile = Tile(values, FLOAT64)
         if not tile.extent.finite:
             return math.nan
         if not tile.extent.peak:
             return -math.inf
-        return math.log2(squares(tile.values(exponent=tile.top))) / 2 + tile.top
+        return math.log2(sum_squares(tile.values(exponent=tile.top))) / 2 + tile.top
 
 
 def find_gpu_extents(tiles: Iterable[Any]) -> None:
@@ -275,44 +295,55 @@ def find_gpu_extents(tiles: Iterable[Any]) -> None:
 
 @functools.cache
 def _patterns_of(fmt: Format) -> tuple[np.dtype[Any], int, Any]:
-    """The dtype of the bit patterns of `fmt`, its largest finite one, and all bits but the sign."""
+    """Return the dtype of `fmt`'s bits, its largest finite pattern, and a mask without the sign."""
     unsigned = np.dtype(f"u{fmt.itemsize}")
     largest = int(np.array(ml_dtypes.finfo(fmt.dtype).max, fmt.dtype).view(unsigned))
     return unsigned, largest, unsigned.type(np.iinfo(unsigned).max >> 1)
 
 
 def _find_extent(data: Array, fmt: Format) -> Extent:
-    """Magnitudes order like their bit patterns, so no format needs decoding for this."""
+    """Find an extent on the host. Magnitudes order like their bits, so nothing is decoded."""
     data = data.T if is_column_major(data) else data
     unsigned, largest, magnitude_mask = _patterns_of(fmt)
-    peak, floor, finite = 0, largest + 1, True
+    peak = 0
+    floor = largest + 1
+    finite = True
     for rows in bits.strips(data) if data.size else ():
         patterns = temporary("strip", data[rows], unsigned)
         np.bitwise_and(data[rows].view(unsigned), magnitude_mask, out=patterns)
         high = int(patterns.max())
         if high > largest:
-            patterns *= patterns <= largest
-            high, finite = int(patterns.max()), False
+            finite = False
+            patterns *= patterns <= largest  # This zeroes NaN and inf, without a branch per entry.
+            high = int(patterns.max())
         low = int(patterns.min())
         if not low:
             patterns -= unsigned.type(1)  # Zeros wrap round to the top.
             low = int(patterns.min()) + 1
-        peak, floor = max(peak, high), min(floor, low)
+        peak = max(peak, high)
+        floor = min(floor, low)
     values = np.array([peak, min(floor, largest)], unsigned).view(fmt.dtype).astype(np.float64)
     return Extent(float(values[0]), float(values[1]) if floor <= largest else math.inf, finite)
 
 
 def thin_product(matrix: Array, vectors: Array) -> Array:
-    """``matrix @ vectors``; on the CPU in strips of rows, where that is faster."""
-    height = _UNCOPIED // max(vectors.size, 1) // _LEAST_ROWS * _LEAST_ROWS
-    by_rows = matrix.strides[0] > matrix.strides[1]
-    if type(matrix) is not np.ndarray or not by_rows or not 0 < height < len(matrix):
+    """Return ``matrix @ vectors``. On the CPU it goes in strips of rows, where that is faster."""
+    strip_height = _round_strip_height(_MOST_UNCOPIED_WORK // max(vectors.size, 1))
+    row_major = matrix.strides[0] > matrix.strides[1]
+    if type(matrix) is not np.ndarray or not row_major or not 0 < strip_height < len(matrix):
         return matrix @ vectors
-    (rows, inner), count = matrix.shape, vectors.shape[1]
-    out, whole = np.empty((rows, count), np.result_type(matrix, vectors)), rows - rows % height
-    strips = whole // height, height
-    np.matmul(
-        matrix[:whole].reshape(*strips, inner), vectors, out=out[:whole].reshape(*strips, count)
-    )
-    np.matmul(matrix[whole:], vectors, out=out[whole:])
+    height, inner = matrix.shape
+    count = vectors.shape[1]
+    out = np.empty((height, count), np.result_type(matrix, vectors))
+    # One stacked product takes all full strips, and another takes the rows that are left.
+    strips = height // strip_height
+    stop = strips * strip_height
+    stacked_matrix = matrix[:stop].reshape(strips, strip_height, inner)
+    stacked_out = out[:stop].reshape(strips, strip_height, count)
+    np.matmul(stacked_matrix, vectors, out=stacked_out)
+    np.matmul(matrix[stop:], vectors, out=out[stop:])
     return out
+
+
+def _round_strip_height(rows: int) -> int:
+    return rows - rows % _LEAST_STRIP_ROWS

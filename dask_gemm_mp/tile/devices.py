@@ -39,7 +39,7 @@ def gpu_available() -> bool:
 
 
 def assign_gpu(ordinal: int) -> None:
-    """Make a GPU that of this thread, and of all our work in this process."""
+    """Use the GPU `ordinal` for this thread, and for all of our work in this process."""
     global _own_gpu
     _own_gpu = ordinal
     use_own_gpu()
@@ -76,34 +76,52 @@ def is_column_major(array: Array) -> bool:
     return bool(array.ndim == 2 and array.strides[0] < array.strides[1])
 
 
-def device_of(array: Array) -> str:
+def device_of(array: object) -> str:
+    """Return "gpu" for a CuPy array, and else "cpu". This never imports CuPy."""
     cupy = sys.modules.get("cupy")
     return "gpu" if cupy is not None and isinstance(array, cupy.ndarray) else "cpu"
 
 
+def address_of(array: Any) -> int:
+    """Return the address of a CuPy array's first entry, in its GPU's memory."""
+    address: int = array.data.ptr
+    return address
+
+
 def library(device: str | None = None) -> Any:
-    """NumPy or CuPy, for `device` or else for the running task."""
+    """Return NumPy or CuPy, for `device` or else for the running task."""
     return importlib.import_module("cupy") if (device or current.get()) == "gpu" else np
 
 
 def library_of(array: Array) -> Any:
+    """Return NumPy or CuPy, whichever holds `array`."""
     return np if type(array) is np.ndarray else library(device_of(array))
 
 
 def move(array: Array, device: str | None = None) -> Array:
-    """`array` on `device`, or else on the running task's; not copied if it is there.
+    """Return `array` on `device`, or else on the running task's. It is not copied if it is there.
 
-    Of several GPUs, "gpu" is this thread's.
+    Where there are several GPUs, "gpu" means this thread's.
     """
     device = device or current.get()
     if device_of(array) == device:
-        return array if device == "cpu" else library("gpu").asarray(array)
+        return array if device == "cpu" else _upload(array)
     if is_column_major(array):  # CuPy would download it in row-major order.
         return move(array.T, device).T
-    if device == "gpu":
-        return library("gpu").asarray(array)
+    return _upload(array) if device == "gpu" else _download(array)
+
+
+def _upload(array: Array) -> Array:
+    """Return `array` on this thread's GPU. It may come from the host or from another GPU."""
+    on_gpu: Array = library("gpu").asarray(array)
+    return on_gpu
+
+
+def _download(array: Any) -> Array:
+    """Copy a CuPy array to the host, from whichever GPU holds it. This waits for the copy."""
     with array.device:
-        return array.get()
+        on_host: Array = array.get()
+    return on_host
 
 
 def synchronize() -> None:
@@ -112,14 +130,14 @@ def synchronize() -> None:
 
 
 def scalar(value: Any) -> Any:
-    """The Python number in a NumPy or CuPy array without dimensions; anything else as it is."""
+    """Return the Python number in a 0-d NumPy or CuPy array, and anything else as it is."""
     is_array = isinstance(value, np.ndarray | np.generic) or device_of(value) == "gpu"
     return value.item() if is_array and value.ndim == 0 else value
 
 
 @functools.cache
 def _copy_stream(ordinal: int) -> Any:
-    """A stream belongs to the GPU on which it was made."""
+    """Make one stream for each GPU, as a stream belongs to the GPU on which it was made."""
     return library("gpu").cuda.Stream(non_blocking=True)
 
 

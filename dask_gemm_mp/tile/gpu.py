@@ -20,7 +20,7 @@ import ml_dtypes
 import numpy as np
 
 from dask_gemm_mp.tile import gpu_blas
-from dask_gemm_mp.tile.devices import Array, is_column_major, library
+from dask_gemm_mp.tile.devices import Array, address_of, is_column_major, library
 from dask_gemm_mp.tile.formats import FLOAT64, Format
 from dask_gemm_mp.tile.memory import GPU_ALIGNMENT
 
@@ -29,12 +29,16 @@ T = TypeVar("T")
 #: Up to this many vectors, `add_products` is used. More are worth widening a tile for BLAS.
 #: gpu.cu has the same number.
 FEW_VECTORS = 16
-#: A float64 tile with a shorter side than this is not worth a further call, of cuBLAS.
+#: A float64 tile with a shorter side than this is not worth an extra call of cuBLAS.
 _LEAST_BLAS_SIDE = 128
 #: A term that is scaled by up to this power of two has products that stay within float64's range.
 _LARGEST_BLAS_SHIFT = 400
-#: The threads of a block, and the most rows of a table that one grid can take.
-_THREADS, _MOST_ROWS = 256, 65535
+#: A block of threads has this many.
+_THREADS = 256
+#: CUDA's limit on the second side of a grid is the most rows of a table that one launch can take.
+_MOST_ROWS = 65535
+#: In `write`, a block of threads covers a patch of entries that is this wide.
+_PATCH_WIDTH = 32
 #: The most blocks of threads that share a tile to measure it.
 _MEASURING_BLOCKS = 64
 
@@ -70,17 +74,18 @@ def write(targets: Sequence[Target]) -> None:
         table = _Table()
         for out, fmt, terms, flush, limit in batch:
             # Threads that are neighbours write entries that are neighbours.
-            flip = is_column_major(out)
-            rest = _view(out, fmt, flip) + struct.pack("2d", flush, limit)
-            table.add(out, flip, [_term(term, flip) for term in terms], rest)
-        table.launch_by_entry("write_sums", 32)
+            transpose = is_column_major(out)
+            packed_terms = [_pack_term(term, transpose) for term in terms]
+            fields = _pack_view(out, fmt, transpose) + struct.pack("2d", flush, limit)
+            table.add(out, packed_terms, transpose=transpose, fields=fields)
+        table.launch_by_entry("write_sums")
 
 
 def add_products(probes: Sequence[tuple[Array, Sequence[tuple[Term, Array]]]]) -> None:
-    """For each ``(out, products)``, add Σ term @ vectors to `out`. All but terms are float64.
+    """For each ``(out, products)``, add Σ term @ vectors to `out`. Both arrays are float64.
 
-    Each product has a part of one array to itself, so that all can run at once. Then one launch
-    adds up the parts, in their order.
+    Each product writes its own part of one new array, so that all can run at once. Then one
+    launch adds up the parts, in their order.
     """
     probes = [(out, products) for out, products in probes if out.size and products]
     if not probes:
@@ -103,7 +108,7 @@ def add_products(probes: Sequence[tuple[Array, Sequence[tuple[Term, Array]]]]) -
             part = parts[start : start + len(out)]
             if can_batch and _suits_blas(term, vectors):
                 by_blas.append(_Product(term, vectors, part))
-                terms.append(term._replace(data=part))
+                terms.append(term._replace(data=part))  # The sum applies its weight and shift.
             else:
                 by_kernel.append(_Product(term, vectors, part))
                 terms.append(Term(part, FLOAT64))
@@ -127,7 +132,7 @@ def _suits_blas(term: Term, vectors: Array) -> bool:
         and abs(term.shift) <= _LARGEST_BLAS_SHIFT
         and min(term.data.shape) >= _LEAST_BLAS_SIDE
         and all(min(x.strides) == x.itemsize for x in (term.data, vectors))
-        and all(x.data.ptr % GPU_ALIGNMENT == 0 for x in (term.data, vectors))
+        and all(address_of(x) % GPU_ALIGNMENT == 0 for x in (term.data, vectors))
     )
 
 
@@ -138,11 +143,14 @@ def _multiply_by_blas(products: Sequence[_Product]) -> None:
         matrix = product.term.data
         alike[matrix.shape, matrix.strides, product.vectors.strides].append(product)
     for batch in alike.values():
-        matrices = zip(*((term.data, vectors, out) for term, vectors, out in batch), strict=True)
-        addresses = np.array([[x.data.ptr for x in side] for side in matrices], np.int64)
+        addresses = [
+            [address_of(product.term.data) for product in batch],
+            [address_of(product.vectors) for product in batch],
+            [address_of(product.out) for product in batch],
+        ]
+        table = library("gpu").asarray(np.array(addresses, np.int64))
         term, vectors, out = batch[0]
-        table = library("gpu").asarray(addresses)
-        gpu_blas.gemm_batched(term.data, vectors, out.shape[1], table, FLOAT64)
+        gpu_blas.gemm_batched(term.data, vectors, ldc=out.shape[1], addresses=table, fmt=FLOAT64)
 
 
 def _multiply_by_kernel(products: Sequence[_Product]) -> None:
@@ -150,14 +158,16 @@ def _multiply_by_kernel(products: Sequence[_Product]) -> None:
     for batch in _batches(products):
         table = _Table()
         for term, vectors, out in batch:
-            rest = struct.pack("q", out.shape[1]) + _view(vectors, FLOAT64) + _view(out, FLOAT64)
-            table.add(term.data, False, [_term(term)], rest)
+            count = struct.pack("q", out.shape[1])
+            fields = count + _pack_view(vectors, FLOAT64) + _pack_view(out, FLOAT64)
+            table.add(term.data, [_pack_term(term)], fields=fields)
         height = max(len(product.out) for product in batch)
-        table.launch("multiply_vectors", -(-height // _THREADS), (min(height, _THREADS),))
+        blocks = math.ceil(height / _THREADS)
+        table.launch("multiply_vectors", blocks, threads=(min(height, _THREADS),))
 
 
 def extents(terms: Sequence[Term]) -> list[tuple[float, float, bool]]:
-    """For each term, the largest finite magnitude, the least above zero, and if all are finite."""
+    """Return the fields of an `Extent` for each term: its peak, its floor, and if it is finite."""
     results: list[tuple[float, float, bool]] = []
     for batch in _batches([[term] for term in terms]):
         found = library("gpu").asarray(np.tile([0, math.inf, 0], (len(batch), 1)))
@@ -167,18 +177,23 @@ def extents(terms: Sequence[Term]) -> list[tuple[float, float, bool]]:
 
 
 def log2_norms(sums: Sequence[Sequence[Term]]) -> list[float]:
-    """log2 of the Frobenius norm of each sum of terms; NaN if any of its entries is not finite."""
+    """Return log2 of the Frobenius norm of each sum of terms; NaN if an entry is not finite."""
     return log2_roots(squares(sums))
 
 
 def squares(sums: Sequence[Sequence[Term]]) -> list[Array]:
-    """The half of `log2_norms` that does not wait. The lists of several calls may be joined."""
+    """Queue the sums of squares for `log2_roots`, without waiting for them.
+
+    Each sum of terms gets three: of its small, middle and large entries. The lists that several
+    calls return may be joined.
+    """
     results = []
     for batch in _batches(sums):
         table = _Table.of(batch)
         # Each thread leaves three sums in memory, so it gets a few dozen entries at least.
         height, width = np.max(table.shapes, 0).tolist()
-        blocks, threads = min(_MEASURING_BLOCKS, height // 32 + 1), min(_THREADS, width + 1)
+        blocks = min(_MEASURING_BLOCKS, height // 32 + 1)
+        threads = min(_THREADS, width + 1)
         found = library("gpu").empty((len(batch), 3, blocks * threads))
         table.launch("add_squares", blocks, (threads,), found)
         results.append(found.sum(2))
@@ -186,87 +201,111 @@ def squares(sums: Sequence[Sequence[Term]]) -> list[Array]:
 
 
 def log2_roots(found: Sequence[Array]) -> list[float]:
-    """The norms whose `squares` were `found`."""
+    """Wait for the `squares` that were `found`, and return log2 of the norms."""
     if not found:
         return []
-    ranges = (library("gpu").concatenate(found) if found[1:] else found[0]).get()
+    joined: Any = library("gpu").concatenate(found) if len(found) > 1 else found[0]
+    # The kernel scaled small entries by 2**600, and large ones by 2**-600, before it squared them.
+    log_scales = np.array([-1200, 0, 1200])
     with np.errstate(divide="ignore", invalid="ignore"):
-        total = np.logaddexp2.reduce(np.log2(ranges) + np.array([-1200, 0, 1200]), 1) / 2
-    return np.where(total < math.inf, total, math.nan).tolist()  # type: ignore[no-any-return]
+        total = np.logaddexp2.reduce(np.log2(joined.get()) + log_scales, 1) / 2
+    norms: list[float] = np.where(total < math.inf, total, math.nan).tolist()
+    return norms
 
 
 class _Table:
-    """The rows for one launch. Each starts with a `Sum` of gpu.cu, which points into `parts`."""
+    """The rows for one launch. Each starts with a `Sum` of gpu.cu, which points into `terms`."""
 
     def __init__(self) -> None:
         self.rows: list[bytes] = []
-        self.parts: list[bytes] = []
+        self.terms: list[bytes] = []
         self.shapes: list[tuple[int, int]] = []
 
     @classmethod
     def of(cls, sums: Sequence[Sequence[Term]]) -> _Table:
-        """A table that reads each sum in the memory order of its first term."""
+        """Make a table that reads each sum in the memory order of its first term."""
         table = cls()
         for terms in sums:
-            flip = is_column_major(terms[0].data)
-            table.add(terms[0].data, flip, [_term(term, flip) for term in terms])
+            transpose = is_column_major(terms[0].data)
+            packed_terms = [_pack_term(term, transpose) for term in terms]
+            table.add(terms[0].data, packed_terms, transpose=transpose)
         return table
 
-    def add(self, like: Array, flip: bool, parts: list[bytes], rest: bytes = b"") -> None:
-        shape, first = like.shape[::-1] if flip else like.shape, len(self.parts)
-        self.parts += parts
-        self.rows.append(struct.pack("4q", *shape, first, len(self.parts)) + rest)
-        self.shapes.append(shape)
+    def add(
+        self, like: Array, terms: list[bytes], *, transpose: bool = False, fields: bytes = b""
+    ) -> None:
+        """Add a row: a `Sum` of `terms` with the shape of `like`, and then other `fields`."""
+        height, width = like.shape[::-1] if transpose else like.shape
+        first = len(self.terms)
+        self.terms += terms
+        self.rows.append(struct.pack("4q", height, width, first, len(self.terms)) + fields)
+        self.shapes.append((height, width))
 
-    def launch(self, name: str, blocks: int, threads: tuple[int, ...], *more: Array) -> None:
+    def launch(self, name: str, blocks: int, threads: tuple[int, ...], *outputs: Array) -> None:
         """Run a kernel with `blocks` blocks of `threads` for each row."""
-        table = library("gpu").asarray(np.frombuffer(b"".join(self.rows + self.parts), np.int64))
-        parts = table[len(self.rows) * len(self.rows[0]) // table.itemsize :]
-        _kernel(name)((blocks, len(self.rows)), threads, (table, parts, *more))
+        # The rows and the terms go up in one copy.
+        on_host = np.frombuffer(b"".join(self.rows + self.terms), np.int64)
+        table = library("gpu").asarray(on_host)
+        rows_nbytes = len(self.rows) * len(self.rows[0])
+        terms = table[rows_nbytes // table.itemsize :]
+        grid = blocks, len(self.rows)
+        _kernel(name)(grid, threads, (table, terms, *outputs))
 
-    def launch_by_entry(self, name: str, across: int) -> None:
-        """Run a kernel with a thread for each entry, in patches that are `across` entries wide."""
-        down = _THREADS // across
-        patches = max(-(-height // down) * -(-width // across) for height, width in self.shapes)
-        self.launch(name, patches, (across, down))
+    def launch_by_entry(self, name: str) -> None:
+        """Run a kernel with a thread for each entry, and a block of threads for each patch."""
+        patch_height = _THREADS // _PATCH_WIDTH
+        patches = max(
+            math.ceil(height / patch_height) * math.ceil(width / _PATCH_WIDTH)
+            for height, width in self.shapes
+        )
+        self.launch(name, patches, threads=(_PATCH_WIDTH, patch_height))
 
 
 def _batches(rows: Sequence[T]) -> list[Sequence[T]]:
     return [rows[start : start + _MOST_ROWS] for start in range(0, len(rows), _MOST_ROWS)]
 
 
-def _view(array: Array, fmt: Format, flip: bool = False) -> bytes:
+def _pack_view(array: Array, fmt: Format, transpose: bool = False) -> bytes:
+    """Return the bytes of a `View` of gpu.cu."""
     assert array.dtype == fmt.carrier
-    strides = array.strides[::-1] if flip else array.strides
-    return struct.pack("3q", array.data.ptr, *strides) + _format(fmt)
+    down, across = array.strides[::-1] if transpose else array.strides
+    return struct.pack("3q", address_of(array), down, across) + _pack_format(fmt)
 
 
-def _term(term: Term, flip: bool = False) -> bytes:
-    # With the weight's exponent in the shift, the product cannot overflow before it is scaled.
-    weight, power = math.frexp(term.weight) if term.shift and term.weight != 1 else (term.weight, 0)
-    view = _view(term.data, term.format, flip and not term.mirrored)
-    return view + struct.pack("d2q", weight, term.shift + power, term.mirrored)
+def _pack_term(term: Term, transpose: bool = False) -> bytes:
+    """Return the bytes of a `Term` of gpu.cu."""
+    weight = term.weight
+    shift = term.shift
+    if shift and weight != 1:
+        # With the weight's exponent in the shift, the product cannot overflow before it is scaled.
+        weight, power = math.frexp(weight)
+        shift += power
+    # A mirrored term is its own transpose.
+    view = _pack_view(term.data, term.format, transpose and not term.mirrored)
+    return view + struct.pack("d2q", weight, shift, term.mirrored)
 
 
 @functools.cache
-def _format(fmt: Format) -> bytes:
+def _pack_format(fmt: Format) -> bytes:
+    """Return the bytes of a `Format` of gpu.cu."""
     info = ml_dtypes.finfo(fmt.dtype)
     largest = np.array(info.max, fmt.dtype).view(f"u{fmt.itemsize}")
     return struct.pack("4q", fmt.itemsize, info.nmant, info.minexp, int(largest))
 
 
 def source() -> str:
-    """The text of gpu.cu."""
+    """Read the text of gpu.cu."""
     return files(__package__).joinpath("gpu.cu").read_text()
 
 
 def options(is_hip: bool) -> tuple[str, ...]:
-    """The compiler's options. A product that is fused with a sum would round unlike NumPy's."""
+    """Return the compiler's options. A product fused with a sum would round unlike NumPy's."""
     return ("-ffp-contract=off",) if is_hip else ("--fmad=false",)
 
 
 @functools.cache
 def _kernel(name: str) -> Callable[..., Any]:
-    """CuPy compiles it at its first launch, and keeps the binary on disk."""
+    """Return a kernel. CuPy compiles it at its first launch, and keeps the binary on disk."""
     cupy = library("gpu")
-    return cupy.RawKernel(source(), name, options(cupy.cuda.runtime.is_hip))  # type: ignore[no-any-return]
+    kernel: Callable[..., Any] = cupy.RawKernel(source(), name, options(cupy.cuda.runtime.is_hip))
+    return kernel

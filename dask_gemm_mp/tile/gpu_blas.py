@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.tile.devices import Array, library
+from dask_gemm_mp.tile.devices import Array, address_of, library
 from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format
 from dask_gemm_mp.tile.memory import blas_layout
 
@@ -28,11 +28,12 @@ _OVERRIDES = {
     FLOAT64: ("CUBLAS_EMULATE_DOUBLE_PRECISION",),
     FLOAT32: ("CUBLAS_EMULATE_SINGLE_PRECISION", "NVIDIA_TF32_OVERRIDE"),
 }
+#: The first compute capability with bfloat16 and TF32.
 _AMPERE = 80
 
 
 def formats() -> tuple[Format, ...]:
-    """The formats that the current GPU multiplies in."""
+    """Return the formats that the current GPU multiplies in."""
     cuda = library("gpu").cuda
     # AMD's GPUs have bfloat16, but CuPy's layer over hipBLAS does not pass that type on.
     if cuda.runtime.is_hip or int(cuda.Device().compute_capability) < _AMPERE:
@@ -48,7 +49,7 @@ def flushes_half_subnormals() -> bool:
 
 
 def runs_as(fmt: Format) -> Format:
-    """The format in which this device runs a product planned in `fmt`."""
+    """Return the format in which this device runs a product planned in `fmt`."""
     if fmt.itemsize == 1:
         return FLOAT16
     return fmt if fmt in formats() else FLOAT32
@@ -67,45 +68,102 @@ def gemm(a: Array, b: Array, out: Array, fmt: Format, alpha: float = 1.0) -> Non
     if not (a.size and b.size):
         return
     cuda = library("gpu").cuda
-    (flip_a, lda), (flip_b, ldb), (_, ldc) = blas_layout(a), blas_layout(b), blas_layout(out)
-    weight, one = np.array(alpha, total.dtype), np.array(1, total.dtype)
-    compute = DATA_TYPES[total] if cuda.runtime.is_hip else _compute_type(fmt)
+    transpose_a, lda = blas_layout(a)
+    transpose_b, ldb = blas_layout(b)
+    _, ldc = blas_layout(out)
+    weight = np.array(alpha, total.dtype)
+    one = np.array(1, total.dtype)
+    compute_type = DATA_TYPES[total] if cuda.runtime.is_hip else _compute_type(fmt)
     with plain_handle(cuda) as handle:
+        # cuBLAS is column-major, so it computes outᵀ += α bᵀaᵀ.
         cuda.cublas.gemmEx(
-            handle, int(flip_b), int(flip_a), b.shape[1], a.shape[0], a.shape[1],
-            weight.ctypes.data, b.data.ptr, DATA_TYPES[fmt], ldb, a.data.ptr, DATA_TYPES[fmt], lda,
-            one.ctypes.data, out.data.ptr, DATA_TYPES[total], ldc,
-            compute, cuda.cublas.CUBLAS_GEMM_DEFAULT,
-        )  # fmt: skip
+            handle,
+            int(transpose_b),
+            int(transpose_a),
+            b.shape[1],  # m
+            a.shape[0],  # n
+            a.shape[1],  # k
+            weight.ctypes.data,  # α
+            address_of(b),
+            DATA_TYPES[fmt],
+            ldb,
+            address_of(a),
+            DATA_TYPES[fmt],
+            lda,
+            one.ctypes.data,  # β
+            address_of(out),
+            DATA_TYPES[total],
+            ldc,
+            compute_type,
+            cuda.cublas.CUBLAS_GEMM_DEFAULT,
+        )
 
 
 def can_batch(fmt: Format) -> bool:
     """Whether `gemm_batched` runs in `fmt`. The older calls cannot name their arithmetic."""
-    return _has_batched_ex() or (fmt in (FLOAT64, FLOAT32) and not _is_overridden(fmt))
+    if _has_batched_ex():
+        return True
+    return fmt in (FLOAT64, FLOAT32) and not _is_overridden(fmt)
 
 
 def gemm_batched(
     a: Array, b: Array, ldc: int, addresses: Array, fmt: Format, alpha: float = 1.0
 ) -> None:
-    """`gemm` for each column of `addresses`, which says where its two operands and its sum lie.
+    """Run `gemm` for each column of `addresses`, which says where its two operands and its sum lie.
 
     Operands have the shapes and strides of `a` and `b`. The rows of sums are `ldc` entries apart.
     """
-    cuda, total = library("gpu").cuda, FLOAT64 if fmt is FLOAT64 else FLOAT32
-    (flip_a, lda), (flip_b, ldb) = blas_layout(a), blas_layout(b)
-    weight, one = np.array(alpha, total.dtype), np.array(1, total.dtype)
-    (x, y, z), count = (row.data.ptr for row in addresses), addresses.shape[1]
-    head = int(flip_b), int(flip_a), b.shape[1], a.shape[0], a.shape[1], weight.ctypes.data
+    cuda = library("gpu").cuda
+    total = FLOAT64 if fmt is FLOAT64 else FLOAT32
+    transpose_a, lda = blas_layout(a)
+    transpose_b, ldb = blas_layout(b)
+    weight = np.array(alpha, total.dtype)
+    one = np.array(1, total.dtype)
+    a_pointers, b_pointers, sum_pointers = (address_of(row) for row in addresses)
+    count = addresses.shape[1]
     with plain_handle(cuda) as handle:
         if _has_batched_ex():
             cuda.cublas.gemmBatchedEx(
-                handle, *head, y, DATA_TYPES[fmt], ldb, x, DATA_TYPES[fmt], lda,
-                one.ctypes.data, z, DATA_TYPES[total], ldc,
-                count, _compute_type(fmt), cuda.cublas.CUBLAS_GEMM_DEFAULT,
-            )  # fmt: skip
+                handle,
+                int(transpose_b),
+                int(transpose_a),
+                b.shape[1],  # m
+                a.shape[0],  # n
+                a.shape[1],  # k
+                weight.ctypes.data,  # α
+                b_pointers,
+                DATA_TYPES[fmt],
+                ldb,
+                a_pointers,
+                DATA_TYPES[fmt],
+                lda,
+                one.ctypes.data,  # β
+                sum_pointers,
+                DATA_TYPES[total],
+                ldc,
+                count,
+                _compute_type(fmt),
+                cuda.cublas.CUBLAS_GEMM_DEFAULT,
+            )
         else:
-            call = cuda.cublas.dgemmBatched if fmt is FLOAT64 else cuda.cublas.sgemmBatched
-            call(handle, *head, y, ldb, x, lda, one.ctypes.data, z, ldc, count)
+            routine = cuda.cublas.dgemmBatched if fmt is FLOAT64 else cuda.cublas.sgemmBatched
+            routine(
+                handle,
+                int(transpose_b),
+                int(transpose_a),
+                b.shape[1],  # m
+                a.shape[0],  # n
+                a.shape[1],  # k
+                weight.ctypes.data,  # α
+                b_pointers,
+                ldb,
+                a_pointers,
+                lda,
+                one.ctypes.data,  # β
+                sum_pointers,
+                ldc,
+                count,
+            )
 
 
 def _has_batched_ex() -> bool:
@@ -124,8 +182,9 @@ def _compute_type(fmt: Format) -> int:
 
 @contextmanager
 def plain_handle(cuda: Any) -> Iterator[int]:
-    """This thread's handle, with scalars on the host and no TF32 or emulation in its math mode."""
-    cublas, handle = cuda.cublas, cuda.get_cublas_handle()
+    """Lend this thread's handle, set to scalars on the host and to no TF32 or emulation."""
+    cublas = cuda.cublas
+    handle = cuda.get_cublas_handle()
     with ExitStack() as restore:
 
         def require(mode: int, read: Callable[[int], int], write: Callable[..., None]) -> None:

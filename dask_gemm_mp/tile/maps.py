@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 Chunks = tuple[tuple[int, ...], tuple[int, ...]]
 
+#: A string that starts with a number, or has a colon, is meant as a mix and not as a format.
+_LOOKS_LIKE_MIX = re.compile(r"\s*[-+.\d]|.*:")
+#: One part of a mix is a share and a format, such as "80D" or "20% fp32".
 _MIX_PART = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%?\s*([A-Za-z]\w*)\s*")
 
 
@@ -39,7 +42,8 @@ class PrecisionMap:
 
     __slots__ = ("_codes", "_shades")
     _codes: Codes
-    _shades: Codes  #: What pictures show. In the map of a matrix, that includes its ranks.
+    #: The colour of each tile in a picture. In the map of a matrix, it also shows the tile's rank.
+    _shades: Codes
 
     def __init__(self, names: Any) -> None:
         grid = np.asarray(names, dtype=object)
@@ -75,14 +79,12 @@ class PrecisionMap:
         >>> PrecisionMap.random((10, 10), "80D:20S", seed=1).shares
         {'float64': 0.8, 'float32': 0.2}
         """
-        shape, shares = _grid_shape(shape), parse_mix(mix)
-        quotas = [share * math.prod(shape) for share in shares.values()]
-        counts = [math.floor(quota) for quota in quotas]
-        by_remainder = sorted(range(len(counts)), key=lambda n: -(quotas[n] % 1))
-        for n in by_remainder[: math.prod(shape) - sum(counts)]:
-            counts[n] += 1
+        shape = _grid_shape(shape)
+        shares = parse_mix(mix)
+        counts = _apportion(list(shares.values()), math.prod(shape))
         codes = np.repeat(np.array([f.code for f in shares], np.uint8), counts)
-        return from_codes(np.random.default_rng(check_seed(seed)).permutation(codes).reshape(shape))
+        rng = np.random.default_rng(check_seed(seed))
+        return from_codes(rng.permutation(codes).reshape(shape))
 
     @classmethod
     def banded(
@@ -106,7 +108,8 @@ class PrecisionMap:
             )
         rows, cols = np.indices(_grid_shape(shape))
         codes = np.array([parse_format(f).code for f in formats], np.uint8)
-        return from_codes(codes[np.searchsorted(np.cumsum(widths), abs(rows - cols), "right")])
+        bands = np.searchsorted(np.cumsum(widths), abs(rows - cols), side="right")
+        return from_codes(codes[bands])
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -163,7 +166,7 @@ class PrecisionMap:
         return "PrecisionMap", self.shape, self._codes.tobytes()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Names, not codes: a pickle outlives the numbering of the table.
+        # A pickle holds names, because the codes may be numbered anew in a later version.
         return PrecisionMap, (self.names,)
 
     def __repr__(self) -> str:
@@ -174,7 +177,10 @@ class PrecisionMap:
 
 
 def from_codes(codes: Codes, ranks: NDArray[np.int64] | None = None) -> PrecisionMap:
-    shades = None if ranks is None or ranks.max(initial=-1) < 0 else legend.shades(codes, ranks)
+    """Make a map from format codes. Its pictures show `ranks`, which are -1 for dense tiles."""
+    shades = None
+    if ranks is not None and ranks.max(initial=-1) >= 0:
+        shades = legend.shades(codes, ranks)
     return object.__new__(PrecisionMap)._set(codes, shades)
 
 
@@ -183,7 +189,7 @@ def codes_of(precision: PrecisionMap) -> Codes:
 
 
 def describe(precision: PrecisionMap) -> str:
-    """The name of a map's only format, or its mix."""
+    """Return the name of a map's only format, or its mix."""
     shares = precision.shares
     if len(shares) == 1:
         return next(iter(shares))
@@ -196,7 +202,7 @@ def tile_bytes(codes: Codes, chunks: Chunks) -> NDArray[np.int64]:
 
 
 def parse_mix(mix: str) -> dict[Format, Fraction]:
-    """The fraction of each format in a mix such as "80D:20S", widest first."""
+    """Return the fraction of each format in a mix such as "80D:20S", widest first."""
     shares: dict[Format, Fraction] = {}
     for part in mix.split(":"):
         if not (match := _MIX_PART.fullmatch(part)):
@@ -212,14 +218,14 @@ def parse_mix(mix: str) -> dict[Format, Fraction]:
             raise ValueError(f"the mix {mix!r} names {fmt.name}, {cause}")
         shares[fmt] = Fraction(match[1])
     total = sum(shares.values())
-    if abs(float(total) - 100) > 0.11:
+    if abs(float(total) - 100) > 0.11:  # Three shares of 33.3 must pass.
         raise ValueError(f"the shares of the mix {mix!r} sum to {float(total):g}, not 100")
     return {f: shares[f] / total for f in STORED if f in shares}
 
 
 def resolve(precision: object, shape: tuple[int, int], seed: int = 0) -> Codes:
-    """The codes that a ``precision=`` argument means for a grid of `shape` tiles."""
-    if isinstance(precision, str) and re.match(r"\s*[-+.\d]|.*:", precision):
+    """Return the codes that a ``precision=`` argument means for a grid of `shape` tiles."""
+    if isinstance(precision, str) and _LOOKS_LIKE_MIX.match(precision):
         precision = PrecisionMap.random(shape, precision, seed)
     elif isinstance(precision, list | tuple | np.ndarray):
         precision = PrecisionMap(precision)
@@ -236,6 +242,16 @@ def check_seed(seed: Any) -> int:
     if not isinstance(seed, int | np.integer) or int(seed) < 0:
         raise ValueError(f"seed must be an integer of at least 0, not {seed!r}")
     return int(seed)
+
+
+def _apportion(shares: Sequence[Fraction], total: int) -> list[int]:
+    """Split `total` into whole numbers by `shares`. The largest remainders are rounded up."""
+    quotas = [share * total for share in shares]
+    counts = [math.floor(quota) for quota in quotas]
+    by_remainder = sorted(range(len(counts)), key=lambda n: -(quotas[n] % 1))
+    for n in by_remainder[: total - sum(counts)]:
+        counts[n] += 1
+    return counts
 
 
 def _grid_shape(shape: Sequence[int]) -> tuple[int, int]:

@@ -14,8 +14,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from dask_gemm_mp.tile.devices import Array, is_column_major, library, library_of
+from dask_gemm_mp.tile.devices import Array, address_of, is_column_major, library, library_of
 
 Shape = tuple[int, ...]
 
@@ -23,6 +24,8 @@ Shape = tuple[int, ...]
 _LARGEST_TEMPORARY = 8 * 2**20
 #: Dask does not count the pool, so a thread frees its buffers this long after its last update.
 _IDLE_SECONDS = 1.0
+#: A thread whose buffers are all this small keeps them.
+_LARGEST_KEPT = 2**20
 #: cuBLAS runs its fastest kernels only on rows that start at multiples of this many bytes.
 GPU_ALIGNMENT = 16
 #: A transposition reads this many rows at a time. More would collide in the cache.
@@ -36,7 +39,7 @@ class _Pool(threading.local):
         self.buffers: dict[str, Array] = {}
         self.release: threading.Timer | None = None
 
-    def take(self, use: str, shape: Shape, dtype: Any) -> Array:
+    def take(self, use: str, shape: Shape, dtype: DTypeLike) -> Array:
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         buffer = self.buffers.pop(use, None)
         if buffer is None or buffer.size < nbytes:
@@ -57,23 +60,34 @@ def keeping_buffers() -> Iterator[None]:
     try:
         yield
     finally:
-        if any(buffer.size > 2**20 for buffer in list(_pool.buffers.values())):
+        if any(buffer.size > _LARGEST_KEPT for buffer in list(_pool.buffers.values())):
             _pool.release = threading.Timer(_IDLE_SECONDS, _pool.buffers.clear)
             _pool.release.daemon = True
             _pool.release.start()
 
 
 def pitch(width: int, itemsize: int) -> int:
-    """Entries from one row to the next. Rows a multiple of 4 kB apart collide in the cache."""
-    return width + 64 // itemsize if width * itemsize % 4096 == 0 and width else width
+    """Return the number of entries from the start of one row to the start of the next.
+
+    Rows that lie a multiple of 4 kB apart collide in the cache, so those get a cache line more.
+    """
+    if width and width * itemsize % 4096 == 0:
+        return width + 64 // itemsize
+    return width
 
 
-def allocate(shape: tuple[int, int], dtype: Any, zero: bool = False) -> Array:
-    """An array on the running task's device, at a fast pitch; uninitialised unless `zero`."""
-    (height, width), itemsize, xp = shape, np.dtype(dtype).itemsize, library()
-    step = GPU_ALIGNMENT // itemsize
-    padded = pitch(width, itemsize) if xp is np else -(-width // step) * step
-    whole = (xp.zeros if zero else xp.empty)((height, padded), dtype)
+def _round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def allocate(shape: tuple[int, int], dtype: DTypeLike, zero: bool = False) -> Array:
+    """Allocate on the running task's device, at a fast pitch. It is uninitialised unless `zero`."""
+    height, width = shape
+    itemsize = np.dtype(dtype).itemsize
+    xp = library()
+    padded = pitch(width, itemsize) if xp is np else _round_up(width, GPU_ALIGNMENT // itemsize)
+    new = xp.zeros if zero else xp.empty
+    whole: Array = new((height, padded), dtype)
     if xp is np and not zero:
         whole[:, width:] = 0  # The padding is sent with the rows, and must not leak old memory.
     return whole if whole.shape == shape else whole[:, :width]
@@ -81,25 +95,26 @@ def allocate(shape: tuple[int, int], dtype: Any, zero: bool = False) -> Array:
 
 def is_aligned(array: Array) -> bool:
     """Whether cuBLAS takes the matrix `array` at full speed."""
-    return not (array.data.ptr % GPU_ALIGNMENT or max(array.strides) % GPU_ALIGNMENT)
+    return address_of(array) % GPU_ALIGNMENT == 0 and max(array.strides) % GPU_ALIGNMENT == 0
 
 
 def blas_layout(array: Array) -> tuple[bool, int]:
-    """Whether BLAS must transpose `array`'s memory to see arrayᵀ, and the leading dimension.
+    """Return whether BLAS must transpose `array`'s memory to see arrayᵀ, and its leading dimension.
 
     BLAS is column-major. A row-major C = AB is the column-major Cᵀ = BᵀAᵀ, so callers pass B first.
     """
     height, width = array.shape
     down, across = (stride // array.itemsize for stride in array.strides)
     if (across == 1 or width == 1) and (down >= width or height == 1):
-        return False, max(down, width) if height > 1 else width
+        leading = max(down, width) if height > 1 else width
+        return False, leading
     if (down == 1 or height == 1) and across >= height:
         return True, across
     raise ValueError(f"BLAS cannot take shape {array.shape} with strides {array.strides}")
 
 
 def transposed(array: Array) -> Array:
-    """``array.T``; on the host in the memory order of `array`, so that the two combine fast."""
+    """Return ``array.T``. On the host it is a copy in `array`'s order, so the two combine fast."""
     if type(array) is not np.ndarray:
         return array.T
     if is_column_major(array):
@@ -111,17 +126,18 @@ def transposed(array: Array) -> Array:
     return out
 
 
-def scratch(use: str, shape: tuple[int, int], dtype: Any) -> Array:
-    """Like `allocate` on the host, but valid only until this thread next asks for `use`.
+def scratch(use: str, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+    """Return a matrix on the host, at a fast pitch, valid until this thread next asks for `use`.
 
     It may be as large as a block, so call this inside `keeping_buffers`.
     """
     height, width = shape
-    return _pool.take(use, (height, pitch(width, np.dtype(dtype).itemsize)), dtype)[:, :width]
+    padded = pitch(width, np.dtype(dtype).itemsize)
+    return _pool.take(use, (height, padded), dtype)[:, :width]
 
 
-def temporary(use: str, like: Array, dtype: Any, shape: Shape | None = None) -> Array:
-    """An uninitialised array, valid until this thread asks for the next one for `use`.
+def temporary(use: str, like: Array, dtype: DTypeLike, shape: Shape | None = None) -> Array:
+    """Return an uninitialised array, valid until this thread asks for the next one for `use`.
 
     It has the device of `like` and, unless `shape` is given, its shape and memory order.
     """
@@ -130,30 +146,41 @@ def temporary(use: str, like: Array, dtype: Any, shape: Shape | None = None) -> 
     shape = like.shape if shape is None else shape
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     if type(like) is not np.ndarray or nbytes > _LARGEST_TEMPORARY:
-        return library_of(like).empty(shape, dtype)
+        new: Array = library_of(like).empty(shape, dtype)
+        return new
     return _pool.take(use, shape, dtype)
 
 
 def slab(
-    parts: Sequence[tuple[Shape, Any]], xp: Any = None, flat: Array = None, *, zero: bool = False
+    parts: Sequence[tuple[Shape, DTypeLike]],
+    xp: Any = None,
+    flat: Array | None = None,
+    *,
+    zero: bool = False,
 ) -> tuple[Array, list[Array]]:
-    """One array of bytes, new unless `flat` is given, and a view of it for each shape and dtype.
+    """Return one array of bytes, and a view of it for each shape and dtype in `parts`.
 
-    The rows of matrices have a `pitch`. New padding is zero, as it is sent; with `zero`, all is.
+    The array is `flat`, or else a new one from the library `xp`. Each view starts at a multiple of
+    8 bytes, and the rows of matrices have a `pitch`. A new array's padding is zero, because it is
+    sent with the values. With `zero`, the whole of a new array is.
     """
-    itemsizes = [np.dtype(dtype).itemsize for _, dtype in parts]
-    padded = [
-        (shape[0], pitch(shape[1], itemsize)) if len(shape) == 2 else shape
-        for (shape, _), itemsize in zip(parts, itemsizes, strict=True)
-    ]
-    sizes = [math.prod(shape) * itemsize for shape, itemsize in zip(padded, itemsizes, strict=True)]
-    starts = np.cumsum([0, *(-(-size // 8) * 8 for size in sizes)]).tolist()
+    placed = []
+    nbytes = 0
+    has_padding = False
+    for shape, dtype in parts:
+        itemsize = np.dtype(dtype).itemsize
+        padded = (shape[0], pitch(shape[1], itemsize)) if len(shape) == 2 else shape
+        size = int(math.prod(padded)) * itemsize
+        placed.append((slice(nbytes, nbytes + size), padded))
+        nbytes += _round_up(size, 8)
+        if padded != shape or size % 8:
+            has_padding = True
     if flat is None:
-        xp, tight = xp or library(), [shape for shape, _ in parts] == padded
-        flat = (xp.zeros if zero or not tight or starts[-1] > sum(sizes) else xp.empty)(
-            starts[-1], np.uint8
-        )
-    return flat, [
-        flat[at : at + size].view(dtype).reshape(whole)[..., : shape[-1]]
-        for at, size, whole, (shape, dtype) in zip(starts, sizes, padded, parts, strict=False)
+        xp = xp or library()
+        new = xp.zeros if zero or has_padding else xp.empty
+        flat = new(nbytes, np.uint8)
+    views = [
+        flat[place].view(dtype).reshape(padded)[..., : shape[-1]]
+        for (place, padded), (shape, dtype) in zip(placed, parts, strict=True)
     ]
+    return flat, views

@@ -40,7 +40,8 @@ current: contextvars.ContextVar[Threads] = contextvars.ContextVar(
 host: contextvars.ContextVar[Threads | None] = contextvars.ContextVar(
     "dask_gemm_mp_host_threads", default=None
 )
-#: What a thread enters to work for the running task: on a GPU, the device, which it leaves idle.
+#: A thread enters this to work for the running task. On a GPU, it selects the task's device, and
+#: waits for the thread's queued work on leaving.
 on_device: contextvars.ContextVar[Callable[[], AbstractContextManager[None]]] = (
     contextvars.ContextVar("dask_gemm_mp_on_device", default=nullcontext)
 )
@@ -59,14 +60,19 @@ def on_host_cores(entries: float) -> Iterator[None]:
 
 @functools.cache
 def threaded_libraries() -> dict[Any, bool]:
-    """threadpoolctl's BLAS and OpenMP libraries, and whether each has a limit for each thread."""
+    """Return the BLAS and OpenMP libraries, and whether each has a limit for each thread."""
     # OpenMP's limit also reaches a BLAS that threadpoolctl does not know. Microsoft's is shared.
     return {
-        library: library.internal_api in ("mkl", "openmp")
-        or (library.internal_api == "openblas" and library.threading_layer == "openmp")
+        library: _has_limit_per_thread(library)
         for library in ThreadpoolController().lib_controllers
         if library.prefix != "vcomp"
     }
+
+
+def _has_limit_per_thread(library: Any) -> bool:
+    if library.internal_api == "openblas":
+        return bool(library.threading_layer == "openmp")
+    return library.internal_api in ("mkl", "openmp")
 
 
 def limit_this_thread() -> None:
@@ -78,7 +84,11 @@ def limit_this_thread() -> None:
 
 @functools.cache
 def _pool(threads: Threads) -> tuple[ThreadPoolExecutor, threading.Lock]:
-    return ThreadPoolExecutor(threads.number, "dask-gemm-mp", limit_this_thread), threading.Lock()
+    """Return a worker's pool of threads, and the lock that `turn` hands out."""
+    executor = ThreadPoolExecutor(
+        threads.number, thread_name_prefix="dask-gemm-mp", initializer=limit_this_thread
+    )
+    return executor, threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -86,19 +96,23 @@ if hasattr(os, "register_at_fork"):
 
 
 def turn() -> threading.Lock:
-    """The lock that a task holds if it needs the whole worker, and much of its memory."""
-    return _pool(current.get())[1]
+    """Return the lock that a task holds if it needs the whole worker, and much of its memory."""
+    _, lock = _pool(current.get())
+    return lock
 
 
 def batches(items: list[T]) -> list[list[T]]:
-    """`items` in a few runs for each thread, so that small ones share the cost of a job."""
-    count = min(len(items), 1 if current.get().number == 1 else 4 * current.get().number)
+    """Cut `items` into a few runs for each thread, so that small ones share the cost of a job."""
+    threads = current.get().number
+    wanted = 1 if threads == 1 else 4 * threads
+    count = min(len(items), wanted)
     return [items[len(items) * n // count : len(items) * (n + 1) // count] for n in range(count)]
 
 
 def each(func: Callable[[T], R], items: Iterable[T], entries: float = _LEAST_ENTRIES) -> list[R]:
-    """``func(item)`` for each item, on the task's threads if `entries` make that worth while."""
-    items, threads = list(items), current.get()
+    """Call `func` on each item, on the task's threads if the `entries` touched are worth that."""
+    items = list(items)
+    threads = current.get()
     if threads.number == 1 or len(items) < 2 or entries < _LEAST_ENTRIES:
         return [func(item) for item in items]
 
@@ -106,15 +120,15 @@ def each(func: Callable[[T], R], items: Iterable[T], entries: float = _LEAST_ENT
     with enter_device():
         pass  # This waits for what the task has queued, as the pool's threads have other streams.
 
-    def alone(item: T) -> R:
+    def run_job(item: T) -> R:
         # A job that waited for others in the same pool could deadlock.
         current.set(Threads())
         host.set(None)
         with enter_device():
             return func(item)
 
-    submit = _pool(threads)[0].submit
-    futures = [submit(contextvars.copy_context().run, alone, item) for item in items]
+    executor, _ = _pool(threads)
+    futures = [executor.submit(contextvars.copy_context().run, run_job, item) for item in items]
     try:
         return [future.result() for future in futures]
     finally:

@@ -1,8 +1,8 @@
 """The process grid: which worker owns each tile, and which tiles share a block.
 
 Tile (i, j) belongs to position (i mod P, j mod Q) of a P×Q grid, whose positions are folded onto
-the workers that there are. A block is a group of tile rows crossed with a
-group of tile columns, where each group stays within one row or column of the grid.
+the workers that there are. A line is one row or one column of that grid. A block is a group of tile
+rows crossed with a group of tile columns, where each group stays within one line.
 """
 
 from __future__ import annotations
@@ -31,11 +31,15 @@ def check_grid(grid: Any) -> Grid:
 
 
 def fit_grid(owners: int, numblocks: tuple[int, int]) -> Grid:
-    """The squarest grid of `owners` among those that give the most owners a tile."""
+    """Return the squarest grid of `owners` among those that give the most owners a tile."""
+
+    def preference(grid: Grid) -> tuple[int, int, int]:
+        p, q = grid
+        with_a_tile = min(p, numblocks[0]) * min(q, numblocks[1])
+        return -with_a_tile, p + q, p
+
     grids = [(p, owners // p) for p in range(1, owners + 1) if owners % p == 0]
-    return min(
-        grids, key=lambda g: (-min(g[0], numblocks[0]) * min(g[1], numblocks[1]), sum(g), g[0])
-    )
+    return min(grids, key=preference)
 
 
 @dataclass(frozen=True)
@@ -48,13 +52,16 @@ class BlockSize:
     largest: int | None = None
 
     def count(self, length: int) -> int:
-        """The number of groups to make of one worker's `length` entries on an axis.
+        """Return the number of groups to make of one worker's `length` entries on an axis.
 
         A few groups of about `side` let a product work through them in little memory. Past four,
         groups grow as far as the limit allows, to keep the graph small.
         """
         wanted = math.ceil(length / self.side)
-        return max(1, wanted if wanted <= 4 else 2, math.ceil(length / self.limit))
+        if wanted > 4:
+            wanted = 2
+        needed = math.ceil(length / self.limit)
+        return max(1, wanted, needed)
 
 
 @dataclass(frozen=True)
@@ -69,40 +76,58 @@ class Axis:
     def deal(
         cls, chunks: Sequence[int], classes: Ints, lines: int, block_size: BlockSize, least: int = 1
     ) -> Axis:
-        """Group the tiles of each class; class c is at line c mod `lines`."""
-        sizes, groups = np.asarray(chunks), []
-        for c in np.unique(classes):
-            tiles = np.flatnonzero(classes == c)
+        """Group the tiles of each class. Class c lies on line c mod `lines`.
+
+        A class gets `least` groups or more, if these can be about half of the block size's side.
+        """
+        sizes = np.asarray(chunks)
+        placed = []
+        for tile_class in np.unique(classes):
+            tiles = np.flatnonzero(classes == tile_class)
             length = int(sizes[tiles].sum())
-            count = max(block_size.count(length), min(least, round(2 * length / block_size.side)))
+            half_sides = round(2 * length / block_size.side)
+            count = max(block_size.count(length), min(least, half_sides))
+            line = int(tile_class) % lines
             for group in _cut(tiles, sizes[tiles], count, block_size.limit):
-                groups.append((group, int(c) % lines))
-        groups.sort()
-        return cls(tuple(chunks), *map(tuple, zip(*groups, strict=True)))
+                placed.append((group, line))
+        return cls._from_groups(chunks, placed)
+
+    @classmethod
+    def _from_groups(cls, chunks: Sequence[int], placed: list[tuple[tuple[int, ...], int]]) -> Axis:
+        """Make an axis from pairs of a group and its line, in the order of their first tiles."""
+        groups, lines = zip(*sorted(placed), strict=True)
+        return cls(tuple(chunks), groups, lines)
 
     @classmethod
     def singles(cls, chunks: tuple[int, ...]) -> Axis:
-        """Each tile in a group of its own."""
+        """Put each tile in a group of its own."""
         return cls(chunks, tuple((t,) for t in range(len(chunks))), (0,) * len(chunks))
 
     def joined(self, count: int, limit: int | None) -> Axis:
-        """This axis with the tiles of each line in `count` groups, or more to keep to `limit`."""
-        sizes, joined = np.asarray(self.chunks), []
+        """Join the groups of each line into `count`, or into more if `limit` needs that."""
+        sizes = np.asarray(self.chunks)
+        placed = []
         for line in sorted(set(self.lines)):
-            own = [group for group, at in zip(self.groups, self.lines, strict=True) if at == line]
-            tiles = np.concatenate(own)
+            groups = [g for g, at in zip(self.groups, self.lines, strict=True) if at == line]
+            tiles = np.concatenate(groups)
             length = int(sizes[tiles].sum())
-            parts = max(count, math.ceil(length / (limit or max(length, 1))))
-            fewer = _cut(tiles, sizes[tiles], parts, limit or length) if parts < len(own) else own
-            joined += [(group, line) for group in fewer]
-        return Axis(self.chunks, *map(tuple, zip(*sorted(joined), strict=True)))
+            longest = limit or max(length, 1)
+            wanted = max(count, math.ceil(length / longest))
+            if wanted < len(groups):
+                groups = list(_cut(tiles, sizes[tiles], wanted, longest))
+            placed += [(group, line) for group in groups]
+        return Axis._from_groups(self.chunks, placed)
 
     def by_line(self, tiles: Sequence[int]) -> list[tuple[list[int], tuple[int, ...]]]:
-        """For each line that has any of `tiles`, their positions there and they, in block order."""
-        found: dict[int, list[int]] = {}
-        for at in sorted(range(len(tiles)), key=lambda n: self.places[tiles[n]]):
-            found.setdefault(self.lines[self.places[tiles[at]][0]], []).append(at)
-        return [(own, tuple(tiles[at] for at in own)) for own in found.values()]
+        """Split `tiles` by line. Return each line's positions in `tiles`, and the tiles at those.
+
+        Within a line, they come in the order in which blocks hold them.
+        """
+        by_line: dict[int, list[int]] = {}
+        for position in sorted(range(len(tiles)), key=lambda n: self.places[tiles[n]]):
+            group, _ = self.places[tiles[position]]
+            by_line.setdefault(self.lines[group], []).append(position)
+        return [(positions, tuple(tiles[n] for n in positions)) for positions in by_line.values()]
 
     @cached_property
     def places(self) -> dict[int, tuple[int, int]]:
@@ -112,10 +137,12 @@ class Axis:
     @cached_property
     def line_lengths(self) -> list[int]:
         """The entries in each row or column of the process grid."""
-        return np.bincount(self.lines, self.lengths).astype(int).tolist()  # type: ignore[no-any-return]
+        lengths: list[int] = np.bincount(self.lines, weights=self.lengths).astype(int).tolist()
+        return lengths
 
     @cached_property
     def lengths(self) -> list[int]:
+        """The entries in each group."""
         return [sum(self.chunks[t] for t in group) for group in self.groups]
 
     @cached_property
@@ -127,23 +154,27 @@ class Axis:
         return result
 
     def touching(self, tiles: Sequence[int]) -> list[int]:
-        """The groups that hold any of `tiles`."""
+        """Return the groups that hold any of `tiles`."""
         return sorted({self.places[tile][0] for tile in tiles})
 
     def total(self, values: NDArray[Any], axis: int = 0) -> NDArray[Any]:
         """Sum an array with an entry per tile along `axis` to an entry per group."""
         starts = np.cumsum([0, *map(len, self.groups[:-1])])
-        return np.add.reduceat(values.take(np.concatenate(self.groups), axis), starts, axis)
+        by_group = values.take(np.concatenate(self.groups), axis)
+        return np.add.reduceat(by_group, starts, axis)
 
 
 def _cut(tiles: Ints, sizes: Ints, count: int, limit: int) -> Iterator[tuple[int, ...]]:
-    """About `count` even runs of `tiles`; only a run of one tile is longer than `limit`."""
-    parts = (np.cumsum(sizes) - sizes / 2) * count // max(sizes.sum(), 1)
+    """Cut `tiles` into about `count` even runs. Only a run of one tile is longer than `limit`."""
+    # Each tile goes to the run in which its middle falls.
+    middles = np.cumsum(sizes) - sizes / 2
+    parts = middles * count // max(sizes.sum(), 1)
     starts = np.flatnonzero(np.diff(np.minimum(parts, count - 1))) + 1
     for run, lengths in zip(np.split(tiles, starts), np.split(sizes, starts), strict=True):
         if len(run) > 1 and lengths.sum() > limit:
-            for side in (slice(len(run) // 2), slice(len(run) // 2, None)):
-                yield from _cut(run[side], lengths[side], 1, limit)
+            half = len(run) // 2
+            yield from _cut(run[:half], lengths[:half], 1, limit)
+            yield from _cut(run[half:], lengths[half:], 1, limit)
         else:
             yield tuple(run.tolist())
 
@@ -160,14 +191,15 @@ class Layout:
 
     @classmethod
     def cyclic(cls, chunks: Sequence[Sequence[int]], grid: Grid, block_size: BlockSize) -> Layout:
+        """Deal the tiles to `grid` in turn along both axes, and group them into blocks."""
         # Grouping both axes alike makes the columns of one operand match the rows of the next.
         alike = max(grid) % min(grid) == 0
-        rows, cols = (
-            Axis.deal(
-                sizes, np.arange(len(sizes)) % (max(grid) if alike else lines), lines, block_size
-            )
-            for sizes, lines in zip(chunks, grid, strict=True)
-        )
+        axes = []
+        for sizes, lines in zip(chunks, grid, strict=True):
+            period = max(grid) if alike else lines
+            classes = np.arange(len(sizes)) % period
+            axes.append(Axis.deal(sizes, classes, lines, block_size))
+        rows, cols = axes
         return cls(rows, cols, grid)
 
     @property
@@ -196,12 +228,14 @@ class Layout:
         return itertools.product(range(len(self.rows.groups)), range(len(self.cols.groups)))
 
     def tiles_of(self, block: tuple[int, int]) -> tuple[Ints, ...]:
-        """An index for a block's part of an array with an entry per tile."""
+        """Return an index for a block's part of an array with an entry per tile."""
         return np.ix_(self.rows.groups[block[0]], self.cols.groups[block[1]])
 
     def per_block(self, per_tile: NDArray[Any]) -> NDArray[Any]:
+        """Sum an array with an entry per tile to an entry per block."""
         return self.cols.total(self.rows.total(per_tile, 0), 1)
 
     def per_owner(self, per_tile: NDArray[Any]) -> NDArray[np.float64]:
+        """Sum an array with an entry per tile to an entry per owner."""
         weights = self.per_block(per_tile).ravel()
         return np.bincount(self.owners.ravel(), weights, self.size).astype(np.float64)
