@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 
 from dask_gemm_mp.backend.methods import METHODS
 from dask_gemm_mp.backend.methods.dense import stand_in
-from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Codes, parse_format
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, ZERO, Codes, parse_format
 
 #: The bytes of a worker process that holds no data.
-_INTERPRETER = 200 * 10**6
+_INTERPRETER_BYTES = 200 * 10**6
 #: The protocols that take tiles from GPU to GPU without Dask's sockets.
 DIRECT_PROTOCOLS = ("mpi", "ucx", "ucxx")
-#: The bytes that a GPU worker is assumed to receive in a second. The first is a network card of
-#: Frontier, and the second is what Dask's TCP reaches between two processes.
-_DIRECT_BANDWIDTH, _SOCKET_BANDWIDTH = 25e9, 1.5e9
+#: The bytes a second that a GPU worker is assumed to get over those, as from Frontier's cards.
+_DIRECT_BANDWIDTH = 25e9
+#: The bytes a second that Dask's TCP reaches between two processes.
+_SOCKET_BANDWIDTH = 1.5e9
 #: The Tflop/s in float32 that are assumed of an unknown card, as of an A100.
 _SINGLE_PEAK = 19.5
 
@@ -35,6 +36,7 @@ class Device:
 
     @classmethod
     def of(cls, name: str, rates: Mapping[str, float]) -> Device:
+        """Make a device from its rate in each format, in any one unit."""
         known = {parse_format(f, arithmetic=True): float(rate) for f, rate in rates.items()}
         usable = all(rate > 0 and fmt.itemsize > 1 for fmt, rate in known.items())
         if not usable or not {FLOAT32, FLOAT64} <= set(known):
@@ -55,7 +57,8 @@ class Device:
     def runs_as(self) -> Codes:
         """For each format code, the code of the format that this device uses for it."""
         rates = dict(self.rates)
-        return np.array([f.code and stand_in(f, rates).code for f in FORMATS], np.uint8)
+        used = [ZERO if fmt is ZERO else stand_in(fmt, rates) for fmt in FORMATS]
+        return np.array([fmt.code for fmt in used], np.uint8)
 
     @cached_property
     def costs(self) -> NDArray[np.float64]:
@@ -86,7 +89,7 @@ _NAMES = {
 
 
 def gpu_named(name: str, single_rate: float) -> Device:
-    """The rates of a card. Those of an unknown one follow from its float32 rate over float64's."""
+    """Look up a card. For an unknown one, go by `single_rate`: its float32 rate over float64's."""
     for model, words in _NAMES.items():
         if re.search(rf"\b({words})\b", name.lower()):
             return GPUS[model]
@@ -119,4 +122,4 @@ class Machine:
         """What tasks can take, next to Python and its libraries, before Dask pauses a worker."""
         if self.memory is None:
             return None
-        return int(max(0.8 * self.memory - _INTERPRETER, 0.05 * self.memory))
+        return int(max(0.8 * self.memory - _INTERPRETER_BYTES, 0.05 * self.memory))

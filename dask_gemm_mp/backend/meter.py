@@ -17,7 +17,8 @@ class Reading:
     """What one task has done so far."""
 
     def __init__(self) -> None:
-        #: By (quantity, label). "kernel", "convert", "check" and "compile" are seconds.
+        #: The amount of each (quantity, label). The quantities "kernel", "convert", "check" and
+        #: "compile" are in seconds.
         self.totals: defaultdict[tuple[str, str], float] = defaultdict(float)
         #: The measured relative error of a product, from the task that audits it.
         self.error: float | None = None
@@ -25,14 +26,16 @@ class Reading:
         self.warning: str | None = None
         #: On a GPU: each timed quantity and label, with the events before and after its work.
         self.events: list[tuple[str, str, Any, Any]] = []
-        self.start, self.stop = time.perf_counter(), 0.0
+        self.start = time.perf_counter()
+        self.stop = 0.0
         #: What each thread is timing, and since when.
         self._timers: dict[int, tuple[tuple[str, str], float]] = {}
 
     def switch(self, timer: tuple[str, str] | None) -> tuple[str, str] | None:
         """Count this thread's time under `timer` from now on, and return its previous timer."""
         with _counting:
-            now, thread = time.perf_counter(), threading.get_ident()
+            now = time.perf_counter()
+            thread = threading.get_ident()
             previous, since = self._timers.pop(thread, (None, now))
             if previous:
                 self.totals[previous] += now - since
@@ -41,7 +44,7 @@ class Reading:
             return previous
 
     def so_far(self) -> dict[tuple[str, str], float]:
-        """The totals, with the time of the calls that are still running."""
+        """Return the totals, with the time of the calls that are still running."""
         with _counting:
             totals = self.totals.copy()
             for timer, since in self._timers.values():
@@ -54,6 +57,7 @@ _counting = threading.Lock()
 
 
 def reading() -> Reading:
+    """Return the running task's reading. Outside a task, return one that nobody keeps."""
     return current.get() or Reading()
 
 
@@ -65,23 +69,26 @@ def count(quantity: str, label: str, amount: float) -> None:
 @contextmanager
 def timed(quantity: str, label: str) -> Iterator[None]:
     """Count the time of a block. On a GPU that is the device's time, and nothing waits for it."""
-    own = reading()
+    task = reading()
     if devices.current.get() == "gpu":
-        before, after = (devices.library().cuda.Event() for _ in range(2))
+        cuda = devices.library().cuda
+        before = cuda.Event()
+        after = cuda.Event()
         before.record()
         yield
         after.record()
-        own.events.append((quantity, label, before, after))
+        task.events.append((quantity, label, before, after))
     else:
-        yield from _time_on_host(own, quantity, label)
+        yield from _time_on_host(task, quantity, label)
 
 
-def _time_on_host(own: Reading, quantity: str, label: str) -> Iterator[None]:
-    outer = own.switch((quantity, label))
+def _time_on_host(task: Reading, quantity: str, label: str) -> Iterator[None]:
+    """Pause the enclosing timer meanwhile, so that each moment counts once."""
+    outer = task.switch((quantity, label))
     try:
         yield
     finally:
-        own.switch(outer)
+        task.switch(outer)
 
 
 @contextmanager
@@ -94,5 +101,6 @@ compiling.timers.append(_timed_compiling)
 
 def count_gpu_times() -> None:
     """Turn the task's events into seconds, once the GPU has finished its work."""
-    for quantity, label, *events in reading().events:
-        count(quantity, label, devices.library().cuda.get_elapsed_time(*events) / 1000)
+    for quantity, label, before, after in reading().events:
+        milliseconds = devices.library().cuda.get_elapsed_time(before, after)
+        count(quantity, label, milliseconds / 1000)

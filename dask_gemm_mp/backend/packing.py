@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.tile import Block, scaling
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.devices import Mask
+from dask_gemm_mp.tile.devices import Mask, is_column_major
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, TF32, Format
 
 
@@ -18,17 +20,19 @@ class Operand:
     """
 
     def __init__(self, block: Block, used: Mask, fmt: Format) -> None:
-        self.block, self.format = block, fmt
+        self.block = block
+        self.format = fmt
         #: The format of the entries that BLAS reads.
         self.stored = FLOAT32 if fmt is TF32 else fmt
         self.tiles = {(r, c): block.dense_tile((r, c)) for r, c in np.argwhere(used).tolist()}
         #: The scale under which each tile enters its products.
         self.exponents = np.zeros(used.shape, np.int64)
-        #: The two `scaling.range_risks` of each tile.
-        self.scaled_down, self.has_tiny = np.zeros((2, *used.shape), bool)
+        #: These are the two `scaling.range_risks` of each tile.
+        self.scaled_down = np.zeros(used.shape, bool)
+        self.has_tiny = np.zeros(used.shape, bool)
         #: The tiles of which this device's BLAS would drop entries, whatever their scale.
         self.flushed = np.zeros(used.shape, bool)
-        #: For the left side, the cutoff of `Method.run`.
+        #: log2 of the cutoff that `Method.run` was given. Only the left operand's is read.
         self.log_cutoff = -np.inf
         self.prepare()
         if fmt is not FLOAT64:
@@ -38,7 +42,15 @@ class Operand:
                     self.scaled_down[at], self.has_tiny[at] = scaling.range_risks(tile)
 
     def prepare(self) -> None:
-        """Whatever a backend must do to `tiles` before their scales are read."""
+        """Do whatever a backend must do to `tiles` before their scales are read."""
+
+    @cached_property
+    def has_column_major_tiles(self) -> bool:
+        """Whether to copy the tiles by columns, since a copy is fastest in their own memory order.
+
+        A tile of one row or one column has no order.
+        """
+        return any(min(t.shape) > 1 and is_column_major(t.data) for t in self.tiles.values())
 
     def is_ready(self, at: Index) -> bool:
         """Whether BLAS can read a tile's entries as they are."""

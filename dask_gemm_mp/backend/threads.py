@@ -12,13 +12,13 @@ from dask_gemm_mp.tile.parallel import threaded_libraries
 
 
 def cores() -> tuple[int, ...]:
-    """The cores that this process may run on."""
+    """Return the cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return tuple(sorted(os.sched_getaffinity(0)))
     return tuple(range(os.cpu_count() or 1))
 
 
-def _set(library: Any, threads: int) -> None:
+def _set_threads(library: Any, threads: int) -> None:
     # From 3.8, threadpoolctl ignores all threads but the first that set a limit, until it is told
     # to forget that one. A limit is set and lifted by whichever task comes first and last.
     forget = getattr(library, "clear_controlling_thread", lambda force: None)
@@ -27,32 +27,43 @@ def _set(library: Any, threads: int) -> None:
     forget(force=True)
 
 
+def _restore(limited: list[tuple[Any, int]]) -> None:
+    """Give the libraries their earlier thread counts, latest first, and empty the list."""
+    while limited:
+        library, threads = limited.pop()
+        _set_threads(library, threads)
+
+
 class _Limit:
     """Where BLAS has one thread count per process, the last task to end restores it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._tasks = 0
+        #: The libraries with one count per process that were limited, and their earlier counts.
         self._shared: list[tuple[Any, int]] = []
 
     @contextmanager
     def __call__(self, sharers: int) -> Iterator[None]:
         """Leave each of `sharers` concurrent tasks its share of the cores."""
         limit = max(1, len(cores()) // sharers)
-        own: list[tuple[Any, int]] = []
+        per_thread: list[tuple[Any, int]] = []
         with self._lock:
             self._tasks += 1
             for library, is_per_thread in threaded_libraries().items():
-                if (threads := library.num_threads) > limit:
-                    (own if is_per_thread else self._shared).append((library, threads))
-                    _set(library, limit)
+                threads = library.num_threads
+                if threads > limit:
+                    to_restore = per_thread if is_per_thread else self._shared
+                    to_restore.append((library, threads))
+                    _set_threads(library, limit)
         try:
             yield
         finally:
             with self._lock:
                 self._tasks -= 1
-                while own or (self._shared and not self._tasks):
-                    _set(*(own or self._shared).pop())
+                _restore(per_thread)
+                if not self._tasks:
+                    _restore(self._shared)
 
 
 share_cores = _Limit()

@@ -1,4 +1,10 @@
-"""Leaving out the parts of a BLAS call that are zero, as in banded and triangular tiles."""
+"""Leaving out the parts of a BLAS call that are zero, as in banded and triangular tiles.
+
+A precision map can skip only whole tiles, but the tiles on the diagonal of such matrices are mostly
+or half zeros. With 2048 rows in tiles of 1024, this takes the CPU time of a product of two bands of
+33 diagonals to about 1/15, and that of two triangles to about 0.6. For full operands, it costs a
+read of their eight corner entries.
+"""
 
 from __future__ import annotations
 
@@ -13,61 +19,79 @@ from dask_gemm_mp.tile.memory import temporary
 Part = tuple[slice, slice, slice]
 
 #: With a shorter side, reading the operands once more costs too much of what can be saved.
-_LEAST_SIDE = 192
-#: Rows and columns are cut into at most this many strips, of at least this width.
-_MOST_STRIPS, _LEAST_WIDTH = 16, 64
+_LEAST_TRIMMED_SIDE = 192
+#: Rows and columns are cut into at most this many strips.
+_MOST_STRIPS = 16
+#: A strip is at least this wide.
+_LEAST_STRIP_WIDTH = 64
 #: BLAS copies the other operand for each strip, which takes as long as this many more rows would.
 _COPY_ROWS = 32
-#: A corner looks empty if a square of this side is below this share of the largest corner entry.
-_CORNER, _FAINT = 32, 2.0**-50
+#: A corner is a square of this side.
+_CORNER_SIDE = 32
+#: A corner counts as zero if it is all below this share of the largest of the four corner entries.
+_ZERO_SHARE = 2.0**-50
 
 
 def has_zero_corner(x: Array, y: Array) -> bool:
-    """Whether `parts` is worth its pass over `x` and `y`. Of full ones this reads 8 entries."""
-    return min(*x.shape, y.shape[1]) >= _LEAST_SIDE and any(map(_has_empty_corner, (x, y)))
+    """Whether `find_parts` is worth its pass over `x` and `y`."""
+    if min(*x.shape, y.shape[1]) < _LEAST_TRIMMED_SIDE:
+        return False
+    return _is_any_corner_zero(x) or _is_any_corner_zero(y)
 
 
-def _has_empty_corner(x: Array) -> bool:
-    ends = {0: slice(_CORNER), -1: slice(-_CORNER, None)}
+def _is_any_corner_zero(x: Array) -> bool:
+    """Look at a corner's square only if its outermost entry is small enough."""
+    ends = {0: slice(_CORNER_SIDE), -1: slice(-_CORNER_SIDE, None)}
     corners = {(i, j): abs(x.item(i, j)) for i in ends for j in ends}
-    faint = _FAINT * max(corners.values())
+    threshold = _ZERO_SHARE * max(corners.values())
     return any(
-        size <= faint and abs(x[ends[i], ends[j]]).max() <= faint
-        for (i, j), size in corners.items()
+        magnitude <= threshold and abs(x[ends[i], ends[j]]).max() <= threshold
+        for (i, j), magnitude in corners.items()
     )
 
 
-def parts(x: Array, y: Array, negligible: float) -> list[Part]:
-    """Disjoint parts of ``x @ y`` that hold every term above `negligible`, or not finite."""
+def find_parts(x: Array, y: Array, negligible: float) -> list[Part]:
+    """Return disjoint parts of ``x @ y`` that hold every term above `negligible`, or not finite."""
     with np.errstate(all="ignore"):
-        (rows, a), (cols, b) = _column_sums(x), _column_sums(y.T)
+        row_cuts, x_sums = _sum_strips(x)
+        col_cuts, y_sums = _sum_strips(y.T)
         # Zero times NaN or inf is NaN, so such terms are kept.
-        needed = ~(a[:, :, None] * b.T <= negligible)
+        needed = ~(x_sums[:, :, None] * y_sums.T <= negligible)
     whole = [(slice(0, len(x)), slice(0, len(y)), slice(0, y.shape[1]))]
-    by_cols = [part[::-1] for part in _strips(needed.T, cols, rows)]
-    return min(whole, _strips(needed, rows, cols), by_cols, key=lambda own: sum(map(_cost, own)))
+    by_rows = _enclose_strips(needed, row_cuts, col_cuts)
+    by_cols = [part[::-1] for part in _enclose_strips(needed.T, col_cuts, row_cuts)]
+    return min(whole, by_rows, by_cols, key=lambda parts: sum(map(_cost, parts)))
 
 
-def _column_sums(x: Array) -> tuple[list[int], Floats]:
-    """Where strips of rows begin and end, and the sum of the magnitudes in each column of each."""
-    count = min(len(x) // _LEAST_WIDTH, _MOST_STRIPS)
+def _sum_strips(x: Array) -> tuple[list[int], Floats]:
+    """Cut `x` into strips of rows. Return the cuts, and Σ|x| down each column of each strip."""
+    count = min(len(x) // _LEAST_STRIP_WIDTH, _MOST_STRIPS)
     cuts = [len(x) * n // count for n in range(count + 1)]
-    strips = (x[start:stop] for start, stop in itertools.pairwise(cuts))
-    sizes = (np.abs(strip, out=temporary("strip", strip, x.dtype)) for strip in strips)
-    return cuts, np.array([np.ones(len(s), x.dtype) @ s for s in sizes], np.float64)
+    sums = []
+    for start, stop in itertools.pairwise(cuts):
+        strip = x[start:stop]
+        magnitudes = np.abs(strip, out=temporary("strip", strip, x.dtype))
+        sums.append(np.ones(len(strip), x.dtype) @ magnitudes)
+    return cuts, np.array(sums, np.float64)
 
 
-def _strips(needed: Mask, rows: list[int], cols: list[int]) -> list[Part]:
-    """For each strip of rows, the least part that holds its `needed` terms (i, l, j)."""
-    found = []
-    for i, own in enumerate(needed):
-        (inner,), (j,) = own.any(1).nonzero(), own.any(0).nonzero()
-        if len(j):
-            down, across = slice(rows[i], rows[i + 1]), slice(cols[j[0]], cols[j[-1] + 1])
-            found.append((down, slice(inner[0], inner[-1] + 1), across))
-    return found
+def _enclose_strips(needed: Mask, row_cuts: list[int], col_cuts: list[int]) -> list[Part]:
+    """Return, for each strip of rows, the smallest part that holds its needed terms.
+
+    `needed` is indexed by the strip of rows, the inner index and the strip of columns.
+    """
+    parts = []
+    for i, terms in enumerate(needed):
+        (inner,) = terms.any(1).nonzero()
+        (col_strips,) = terms.any(0).nonzero()
+        if len(col_strips):
+            rows = slice(row_cuts[i], row_cuts[i + 1])
+            cols = slice(col_cuts[col_strips[0]], col_cuts[col_strips[-1] + 1])
+            parts.append((rows, slice(inner[0], inner[-1] + 1), cols))
+    return parts
 
 
 def _cost(part: Part) -> int:
+    """Estimate the time of a part's call, in multiplications."""
     m, k, n = (int(side.stop - side.start) for side in part)
     return k * (m * n + _COPY_ROWS * (m + n))

@@ -12,31 +12,34 @@ from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.packing import Operand
 from dask_gemm_mp.tile import Block, parallel, scaling
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.devices import Array, Mask, is_column_major
+from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import Format
 from dask_gemm_mp.tile.memory import scratch
 
 
 class Packed(Operand):
-    """BLAS needs neighbouring tiles as one array.
+    """An operand whose neighbouring tiles can be read as one array, as BLAS needs them.
 
     A block that is already packed in the format is used in place. Otherwise `views` converts tiles
-    into the buffer `side` as they are first asked for.
+    into the scratch buffer named `side`, when they are first asked for.
     """
 
     def __init__(self, block: Block, used: Mask, fmt: Format, side: str) -> None:
         super().__init__(block, used, fmt)
-        self._side, self._pending = side, used.copy()
+        self._side = side
+        #: The used tiles that are not yet in the scratch buffer.
+        self._pending = used.copy()
         self._whole = block.packed if all(map(self.is_ready, self.tiles)) else None
 
     def whole(self) -> Array:
-        """All tile positions as one array. Those that are not used hold anything."""
+        """Return all tile positions as one array. Those that are not used may hold anything."""
         rows, cols = self._pending.shape
         return self.views([(0, rows, 0, cols)])[0]
 
     def views(self, boxes: Sequence[Sequence[int]]) -> list[Array]:
-        """For each range (r0, r1, c0, c1) of tile positions, those tiles as one array."""
-        region, needed = self.block.region, np.zeros_like(self._pending)
+        """Return, for each range (r0, r1, c0, c1) of tile positions, those tiles as one array."""
+        region = self.block.region
+        needed = np.zeros_like(self._pending)
         found = []
         for r0, r1, c0, c1 in boxes:
             entries = region.rows.packed(r0, r1), region.cols.packed(c0, c1)
@@ -54,11 +57,10 @@ class Packed(Operand):
 
     @cached_property
     def _buffer(self) -> Array:
-        # Copies are fastest in the tiles' own memory order. A single row or column has none.
-        flip = any(min(t.shape) > 1 and is_column_major(t.data) for t in self.tiles.values())
         region = self.block.region
-        buffer = scratch(self._side, (region.T if flip else region).shape, self.stored.carrier)
-        return buffer.T if flip else buffer
+        if self.has_column_major_tiles:
+            return scratch(self._side, region.T.shape, self.stored.carrier).T
+        return scratch(self._side, region.shape, self.stored.carrier)
 
     def _convert(self, positions: Sequence[Index]) -> None:
         with meter.timed("convert", self.format.name):

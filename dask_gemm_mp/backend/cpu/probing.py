@@ -24,21 +24,25 @@ from dask_gemm_mp.tile.memory import temporary
 def probe_products(step: Step, omega: Array, scales: tuple[int, int]) -> Array:
     """See `Backend.probe_products`. It reads each tile once."""
     a, b, mask = step
-    rows, cols, entries = a.region.rows, b.region.cols, a.nbytes + b.nbytes
-    out = np.zeros((rows.length, count := omega.shape[1]))
-    bulk = is_bulk(max(math.prod(x.region.shape) for x in (a, b)), count)
-    #: For each inner tile, B(l,j) Ω(j) summed over the columns j that each tile row needs.
+    a_scale, b_scale = scales
+    rows, cols = a.region.rows, b.region.cols
+    count = omega.shape[1]
+    out = np.zeros((rows.length, count))
+    bulk = is_bulk(max(math.prod(a.region.shape), math.prod(b.region.shape)), count)
+    # summed[k][r] is Σ B(k,c)·Ω(c), over the tile columns c that tile row r needs.
     summed: dict[int, list[Array]] = {}
-    # Factors read and write vectors fastest by columns.
-    parts = [np.asfortranarray(omega[cols.packed(c)]) for c in range(mask.shape[2])]
+    # Low-rank tiles read and write vectors fastest by columns.
+    omega_parts = [np.asfortranarray(omega[cols.packed(c)]) for c in range(mask.shape[2])]
 
     def probe_b(k: int) -> None:
         with meter.timed("check", "updates"):
-            used, shape = np.flatnonzero(mask[:, k].any(0)), (count, b.region.rows.sizes[k])
+            used = np.flatnonzero(mask[:, k].any(0))
+            shape = count, b.region.rows.sizes[k]
             probed = temporary("probed", out, float, (len(used), *shape))
             probed[...] = 0
             for place, c in zip(probed, used.tolist(), strict=True):
-                add_products(place.T, [(b.tile((k, c)), parts[c])], scales[1], bulk)
+                add_products(place.T, [(b.tile((k, c)), omega_parts[c])], b_scale, bulk)
+            # Tile rows that need the same tile columns share one sum.
             needs = mask[:, k][:, used]
             patterns = {row.tobytes(): row for row in needs}
             sums = np.array([*patterns.values()], float) @ probed.reshape(len(used), -1)
@@ -49,10 +53,12 @@ def probe_products(step: Step, omega: Array, scales: tuple[int, int]) -> Array:
         with meter.timed("check", "updates"):
             used = np.flatnonzero(mask[r].any(1)).tolist()
             products = [(a.tile((r, k)), summed[k][r]) for k in used]
-            add_products(out[rows.packed(r)], products, scales[0], bulk)
+            add_products(out[rows.packed(r)], products, a_scale, bulk)
 
-    parallel.each(probe_b, np.flatnonzero(mask.any((0, 2))).tolist(), entries)
-    parallel.each(probe_a, range(len(mask)), entries)
+    nbytes = a.nbytes + b.nbytes
+    used_inner = np.flatnonzero(mask.any((0, 2))).tolist()
+    parallel.each(probe_b, used_inner, entries=nbytes)
+    parallel.each(probe_a, range(len(mask)), entries=nbytes)
     return out
 
 
@@ -76,14 +82,16 @@ def probe_sums(sums: Sums, omega: Array, scale: int) -> Array:
 
 
 def log2_norms(tiles: Sequence[AnyTile]) -> list[float]:
+    """See `Backend.log2_norms`."""
     return [tile.log2_norm() for tile in tiles]
 
 
 def try_formats(trials: list[Trial], dtype: np.dtype[Any]) -> Iterator[tuple[Trial, list[float]]]:
     """See `Backend.try_formats`."""
-    for tile, own in itertools.groupby(trials, operator.itemgetter(1)):
+    for tile, trials_of_tile in itertools.groupby(trials, operator.itemgetter(1)):
         exact = tile.values(np.float64, tile.top)
-        for trial in own:
-            stored = Tile.of(scaling.convert(tile, trial[2]).values(dtype))
+        for trial in trials_of_tile:
+            _, _, fmt = trial
+            stored = Tile.of(scaling.convert(tile, fmt).values(dtype))
             values = stored.values(np.float64, tile.top)
             yield trial, [log2_norm(values - exact), log2_norm(values)]

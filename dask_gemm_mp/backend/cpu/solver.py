@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import scipy.linalg
 
-from dask_gemm_mp.backend.cpu.blas import c_int, function, prefix_and_one
+from dask_gemm_mp.backend.cpu.blas import INT_LIMIT, c_int, function, prefix_and_one
 from dask_gemm_mp.tile.devices import Array
 from dask_gemm_mp.tile.formats import Format
 from dask_gemm_mp.tile.memory import blas_layout
@@ -17,18 +17,29 @@ def trsm(a: Array, x: Array, fmt: Format, upper: bool = False) -> None:
         return
     prefix, one = prefix_and_one(x)
     routine = function(prefix + "trsm")
-    (flip, lda), (_, ldb) = blas_layout(a), blas_layout(x)
-    if routine is None or max(ldb, *x.shape) >= 2**31:
+    transpose, lda = blas_layout(a)
+    _, ldb = blas_layout(x)
+    if routine is None or max(ldb, *x.shape) >= INT_LIMIT:
         x[...] = scipy.linalg.solve_triangular(a, x.T, lower=not upper, check_finite=False).T
         return
+    # BLAS is column-major, so it solves a @ y = xᵀ, and sees a row-major `a` as aᵀ.
     routine(
-        b"L", b"U" if upper == flip else b"L", b"N" if flip else b"T", b"N",
-        c_int(x.shape[1]), c_int(x.shape[0]),
-        one, a.ctypes.data, c_int(lda), x.ctypes.data, c_int(ldb),
-    )  # fmt: skip
+        b"L",  # The triangle is on the left.
+        b"U" if upper == transpose else b"L",
+        b"N" if transpose else b"T",
+        b"N",  # The diagonal is not a unit one.
+        c_int(x.shape[1]),  # m
+        c_int(x.shape[0]),  # n
+        one,  # α
+        a.ctypes.data,
+        c_int(lda),
+        x.ctypes.data,
+        c_int(ldb),
+    )
 
 
 def potrf(a: Array) -> int:
     """See `Backend.potrf`."""
     (factor,) = scipy.linalg.get_lapack_funcs(["potrf"], [a])
-    return int(factor(a.T, lower=True, overwrite_a=True)[1])
+    _, info = factor(a.T, lower=True, overwrite_a=True)
+    return int(info)

@@ -6,10 +6,11 @@ converted once, and each sum is written in its place. What cannot be batched is 
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.backend.cuda import gathering
@@ -19,8 +20,11 @@ from dask_gemm_mp.backend.packing import Operand
 from dask_gemm_mp.backend.sums import Sums, product_scale
 from dask_gemm_mp.tile import Span, gpu, gpu_blas
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.devices import Array, Mask, move
+from dask_gemm_mp.tile.devices import Array, Mask, address_of, move
 from dask_gemm_mp.tile.memory import GPU_ALIGNMENT
+
+#: Each shape of the sums takes calls of its own, so with more shapes the tiles are gathered.
+_MOST_SHAPES = 4
 
 
 def multiply(
@@ -46,48 +50,73 @@ def multiply(
 
 def _suits_batches(a: Operand, b: Operand, mask: Mask) -> bool:
     """Whether one plain call will not do, and the tiles are aligned and of few shapes."""
-    spans = a.block.region.rows, a.block.region.cols, b.block.region.cols
-    starts = np.concatenate([span.offsets[:-1] for span in spans]) * a.stored.itemsize
-    return bool(
-        gpu_blas.can_batch(a.format)
-        and mask.sum() < mask.any((1, 2)).sum() * mask.any((0, 2)).sum() * mask.any((0, 1)).sum()
-        and not (starts % GPU_ALIGNMENT).any()
-        and len(set(spans[0].sizes)) * len(set(spans[2].sizes)) <= 4
-    )
+    if not gpu_blas.can_batch(a.format):
+        return False
+    used_rows = mask.any((1, 2)).sum()
+    used_inner = mask.any((0, 2)).sum()
+    used_cols = mask.any((0, 1)).sum()
+    if mask.sum() == used_rows * used_inner * used_cols:
+        return False  # The products are those of one matrix product.
+    rows, inner, cols = a.block.region.rows, a.block.region.cols, b.block.region.cols
+    starts = np.concatenate([span.offsets[:-1] for span in (rows, inner, cols)]) * a.stored.itemsize
+    if (starts % GPU_ALIGNMENT).any():
+        return False
+    return len(set(rows.sizes)) * len(set(cols.sizes)) <= _MOST_SHAPES
 
 
 def _run_batches(
     a: DeviceOperand, b: DeviceOperand, mask: Mask, places: dict[Index, Array], alpha: float
 ) -> None:
-    """A call for each run of inner tiles that add to the same sums, and each shape of those."""
+    """Make a call for each run of inner tiles that add to the same sums, and each shape of sum."""
     rows, inner, cols = a.block.region.rows, a.block.region.cols, b.block.region.cols
     copies: list[gpu.Target] = []
-    x, y = a.whole(copies), b.whole(copies)
+    x = a.whole(copies)
+    y = b.whole(copies)
     with meter.timed("convert", a.format.name):
         gpu.write(copies)
-    lefts, rights = _addresses(x, rows, inner), _addresses(y, inner, cols)
-    outs = np.zeros((len(rows.tiles), len(cols.tiles)), np.int64)
-    #: The sums of each height, width and leading dimension.
-    shapes: dict[tuple[int, ...], Mask] = defaultdict(lambda: np.zeros(outs.shape, bool))
-    for at, out in places.items():
-        outs[at], shapes[*out.shape, out.strides[0] // out.itemsize][at] = out.data.ptr, True
+    left_addresses = _tile_addresses(x, rows, inner)
+    right_addresses = _tile_addresses(y, inner, cols)
+    sum_addresses, by_shape = _locate_sums(places, (len(rows.tiles), len(cols.tiles)))
+    # A run ends where the next inner tile adds to other sums.
     changes = np.flatnonzero((mask[:, 1:] != mask[:, :-1]).any((0, 2))) + 1
-    firsts, batches, addresses = [0, *changes.tolist()], [], []
-    for first, stop in zip(firsts, [*firsts[1:], len(inner.tiles)], strict=True):
+    batches = []
+    addresses = []
+    for first, stop in itertools.pairwise([0, *changes.tolist(), len(inner.tiles)]):
         depth = inner.offsets[stop] - inner.offsets[first]
-        for (height, width, pitch), alike in shapes.items():
-            i, j = np.nonzero(mask[:, first] & alike)
-            if len(i) and height * depth * width:
-                batches.append((x[:height, :depth], y[:depth, :width], pitch, len(i)))
-                addresses.append([lefts[i, first], rights[first, j], outs[i, j]])
-    table: Array = move(np.concatenate(addresses, axis=1)) if batches else None
+        for (height, width, ldc), has_shape in by_shape.items():
+            i, j = np.nonzero(mask[:, first] & has_shape)
+            if len(i) and height and depth and width:
+                batches.append((x[:height, :depth], y[:depth, :width], ldc, len(i)))
+                addresses.append(
+                    [left_addresses[i, first], right_addresses[first, j], sum_addresses[i, j]]
+                )
+    if not batches:
+        return
+    # One upload serves all batches, each of which takes the next `count` columns.
+    table = move(np.concatenate(addresses, axis=1))
     with meter.timed("kernel", a.format.name):
-        for left, right, pitch, count in batches:
-            gpu_blas.gemm_batched(left, right, pitch, table[:, :count], a.format, alpha)
+        for left, right, ldc, count in batches:
+            gpu_blas.gemm_batched(left, right, ldc, table[:, :count], a.format, alpha)
             table = table[:, count:]
 
 
-def _addresses(matrix: Array, rows: Span, cols: Span) -> Any:
-    """Where each tile of `matrix` starts."""
-    down, across = (np.array(span.offsets[:-1], np.int64) for span in (rows, cols))
-    return matrix.data.ptr + np.add.outer(down * matrix.strides[0], across * matrix.strides[1])
+def _locate_sums(
+    places: dict[Index, Array], numblocks: tuple[int, int]
+) -> tuple[NDArray[np.int64], dict[tuple[int, int, int], Mask]]:
+    """Return each sum's address, and the sums of each height, width and leading dimension."""
+    addresses = np.zeros(numblocks, np.int64)
+    by_shape: dict[tuple[int, int, int], Mask] = defaultdict(lambda: np.zeros(numblocks, bool))
+    for at, out in places.items():
+        addresses[at] = address_of(out)
+        height, width = out.shape
+        ldc = out.strides[0] // out.itemsize
+        by_shape[height, width, ldc][at] = True
+    return addresses, by_shape
+
+
+def _tile_addresses(matrix: Array, rows: Span, cols: Span) -> NDArray[np.int64]:
+    """Return the address at which each tile of `matrix` starts."""
+    down = np.array(rows.offsets[:-1], np.int64) * matrix.strides[0]
+    across = np.array(cols.offsets[:-1], np.int64) * matrix.strides[1]
+    addresses: NDArray[np.int64] = address_of(matrix) + np.add.outer(down, across)
+    return addresses

@@ -13,47 +13,58 @@ from dask_gemm_mp.backend.method import Step
 from dask_gemm_mp.backend.sums import Sums
 from dask_gemm_mp.tile import AnyTile, Tile, gpu, scaling
 from dask_gemm_mp.tile.devices import Array, library, move
-from dask_gemm_mp.tile.formats import STORED
+from dask_gemm_mp.tile.formats import STORED, Format
 
 
 def probe_products(step: Step, omega: Array, scales: tuple[int, int]) -> Array:
     """See `Backend.probe_products`. It reads each tile once."""
-    (a, b, mask), xp, count = step, library(), omega.shape[1]
-    rows, inner, cols = a.region.rows, a.region.cols.sizes, b.region.cols
+    a, b, mask = step
+    a_scale, b_scale = scales
+    xp = library()
+    count = omega.shape[1]
+    rows, cols = a.region.rows, b.region.cols
+    depths = a.region.cols.sizes
     with meter.timed("check", "updates"):
-        probed = xp.zeros((len(inner), len(cols.tiles), max(inner), count))
-        _add(
-            scales[1],
-            [
-                (probed[k, c, : inner[k]], [(b.tile((k, c)), omega[cols.packed(c)])])
-                for k, c in np.argwhere(mask.any(0)).tolist()
-            ],
-        )
-        # For each inner tile, this sums B(l,j)·Ω(j) over the columns j that each tile row needs.
+        # probed[k, c] is B(k,c)·Ω(c), padded with zeros to the deepest inner tile.
+        probed = xp.zeros((len(depths), len(cols.tiles), max(depths), count))
+        b_probes = [
+            (probed[k, c, : depths[k]], [(b.tile((k, c)), omega[cols.packed(c)])])
+            for k, c in np.argwhere(mask.any(0)).tolist()
+        ]
+        _add_products(b_probes, b_scale)
+
+        # summed[k, r] is Σ B(k,c)·Ω(c), over the tile columns c that tile row r needs.
         needs = move(np.ascontiguousarray(mask.swapaxes(0, 1), np.float64))
         summed = needs @ probed.reshape(*probed.shape[:2], -1)
-        summed = summed.reshape(len(inner), len(mask), -1, count)
-        out = xp.zeros((rows.length, count))
-        used = [np.flatnonzero(row.any(1)).tolist() for row in mask]
-        _add(
-            scales[0],
-            [
-                (out[rows.packed(r)], [(a.tile((r, k)), summed[k, r, : inner[k]]) for k in ks])
-                for r, ks in enumerate(used)
-            ],
-        )
+        summed = summed.reshape(len(depths), len(mask), -1, count)
+
+        out: Array = xp.zeros((rows.length, count))
+        a_probes = []
+        for r, row_mask in enumerate(mask):
+            used = np.flatnonzero(row_mask.any(1)).tolist()
+            products = [(a.tile((r, k)), summed[k, r, : depths[k]]) for k in used]
+            a_probes.append((out[rows.packed(r)], products))
+        _add_products(a_probes, a_scale)
     return out
 
 
-def _add(scale: int, probes: Sequence[tuple[Array, Sequence[tuple[AnyTile, Array]]]]) -> None:
-    """For each ``(out, products)``, add Σ tile @ vectors / 2**scale to `out`."""
-    dense = []
+def _add_products(
+    probes: Sequence[tuple[Array, Sequence[tuple[AnyTile, Array]]]], scale: int
+) -> None:
+    """For each ``(out, products)``, add Σ tile @ vectors / 2**scale to `out`.
+
+    All dense tiles share their launches. Each low-rank tile is applied by itself.
+    """
+    dense_probes = []
     for out, products in probes:
-        dense.append((out, [(t.term(scale), x) for t, x in products if isinstance(t, Tile)]))
-        for tile, x in products:
-            if not isinstance(tile, Tile):
-                out += tile.apply(x, scale)
-    gpu.add_products(dense)
+        dense = []
+        for tile, vectors in products:
+            if isinstance(tile, Tile):
+                dense.append((tile.term(scale), vectors))
+            else:
+                out += tile.apply(vectors, scale)
+        dense_probes.append((out, dense))
+    gpu.add_products(dense_probes)
 
 
 def probe_sums(sums: Sums, omega: Array, scale: int) -> Array:
@@ -61,31 +72,44 @@ def probe_sums(sums: Sums, omega: Array, scale: int) -> Array:
     region = sums.region
     products: list[list[tuple[gpu.Term, Array]]] = [[] for _ in region.rows.tiles]
     for (r, c), _ in region:
-        vectors, mirrored = omega[region.cols.packed(c)], sums.symmetric and r == c
+        vectors = omega[region.cols.packed(c)]
+        mirrored = sums.symmetric and r == c
         products[r] += [(t.term(scale, mirrored=mirrored), vectors) for t in sums.terms((r, c))]
     with meter.timed("check", "updates"):
-        out = library().zeros((region.shape[0], omega.shape[1]))
+        out: Array = library().zeros((region.shape[0], omega.shape[1]))
         gpu.add_products([(out[region.rows.packed(r)], row) for r, row in enumerate(products)])
     return out
 
 
 def log2_norms(tiles: Sequence[AnyTile]) -> list[float]:
     """See `Backend.log2_norms`. One launch measures all dense tiles."""
-    found = iter(gpu.log2_norms([[t.term(t.exponent)] for t in tiles if isinstance(t, Tile)]))
-    return [next(found) + t.exponent if isinstance(t, Tile) else t.log2_norm() for t in tiles]
+    dense = [[tile.term(tile.exponent)] for tile in tiles if isinstance(tile, Tile)]
+    dense_norms = iter(gpu.log2_norms(dense))
+    return [next(dense_norms) + t.exponent if isinstance(t, Tile) else t.log2_norm() for t in tiles]
 
 
 def try_formats(trials: list[Trial], dtype: np.dtype[Any]) -> Iterator[tuple[Trial, list[float]]]:
     """See `Backend.try_formats`. It takes one format at a time, which bounds the memory."""
-    xp, order, found = library("gpu"), [], []
+    ordered = []
+    squares = []
     for fmt in STORED:
-        own = [trial for trial in trials if trial[2] is fmt]
-        tiles = [tile for _, tile, _ in own]
-        stored = scaling.convert_all([(t, fmt, xp.empty_like(t.data, fmt.carrier)) for t in tiles])
-        values = [Tile.of(xp.empty_like(tile.data, dtype)) for tile in tiles]
-        pairs = zip(values, stored, strict=True)
-        gpu.write([gpu.Target(v.data, v.format, [tile.term()]) for v, tile in pairs])
-        sums = [[v.term(t.top), t.term(t.top, -1.0)] for v, t in zip(values, tiles, strict=True)]
-        found += gpu.squares([part for terms in sums for part in (terms, terms[:1])])
-        order += own
-    return zip(order, np.reshape(gpu.log2_roots(found), (-1, 2)).tolist(), strict=True)
+        trials_of_format = [trial for trial in trials if trial[2] is fmt]
+        ordered += trials_of_format
+        squares += _sum_trial_squares([tile for _, tile, _ in trials_of_format], fmt, dtype)
+    norms = np.reshape(gpu.log2_roots(squares), (-1, 2)).tolist()
+    return zip(ordered, norms, strict=True)
+
+
+def _sum_trial_squares(tiles: list[Tile], fmt: Format, dtype: np.dtype[Any]) -> list[Array]:
+    """Round `tiles` to `fmt`, and queue the sums of squares of each one's error and values."""
+    xp = library("gpu")
+    stored = scaling.convert_all([(t, fmt, xp.empty_like(t.data, fmt.carrier)) for t in tiles])
+    read_back = [Tile.of(xp.empty_like(tile.data, dtype)) for tile in tiles]
+    pairs = zip(read_back, stored, strict=True)
+    gpu.write([gpu.Target(out.data, out.format, [tile.term()]) for out, tile in pairs])
+    sums = []
+    for rounded, exact in zip(read_back, tiles, strict=True):
+        values = rounded.term(exact.top)
+        sums.append([values, exact.term(exact.top, weight=-1.0)])
+        sums.append([values])
+    return gpu.squares(sums)

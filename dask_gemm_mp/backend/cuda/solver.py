@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dask_gemm_mp.tile.devices import Array, library
+from dask_gemm_mp.tile.devices import Array, address_of, library
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
 from dask_gemm_mp.tile.gpu_blas import plain_handle
 from dask_gemm_mp.tile.memory import blas_layout
@@ -19,14 +19,28 @@ def trsm(a: Array, x: Array, fmt: Format, upper: bool = False) -> None:
     assert a.dtype == x.dtype == fmt.dtype
     if not x.size:
         return
-    cuda, one = library("gpu").cuda, np.array(1, fmt.dtype)
-    cublas, (flip, lda), (_, ldb) = cuda.cublas, blas_layout(a), blas_layout(x)
-    triangle = cublas.CUBLAS_FILL_MODE_UPPER if upper == flip else cublas.CUBLAS_FILL_MODE_LOWER
+    cuda = library("gpu").cuda
+    cublas = cuda.cublas
+    routine = cublas.dtrsm if fmt is FLOAT64 else cublas.strsm
+    one = np.array(1, fmt.dtype)
+    # cuBLAS is column-major, so it solves a @ y = xᵀ, and sees a row-major `a` as aᵀ.
+    transpose, lda = blas_layout(a)
+    _, ldb = blas_layout(x)
     with plain_handle(cuda) as handle:
-        (cublas.dtrsm if fmt is FLOAT64 else cublas.strsm)(
-            handle, cublas.CUBLAS_SIDE_LEFT, triangle, int(not flip), cublas.CUBLAS_DIAG_NON_UNIT,
-            x.shape[1], x.shape[0], one.ctypes.data, a.data.ptr, lda, x.data.ptr, ldb,
-        )  # fmt: skip
+        routine(
+            handle,
+            cublas.CUBLAS_SIDE_LEFT,
+            cublas.CUBLAS_FILL_MODE_UPPER if upper == transpose else cublas.CUBLAS_FILL_MODE_LOWER,
+            int(not transpose),
+            cublas.CUBLAS_DIAG_NON_UNIT,
+            x.shape[1],  # m
+            x.shape[0],  # n
+            one.ctypes.data,  # α
+            address_of(a),
+            lda,
+            address_of(x),
+            ldb,
+        )
 
 
 def potrf(a: Array) -> int:
@@ -35,10 +49,15 @@ def potrf(a: Array) -> int:
     cuSOLVER does not say what `a` holds after a failure. So the minor before the one that failed
     is then factored by itself, and the pivot is worked out from that.
     """
-    original, failed, order = a.copy(), 0, len(a)
+    original = a.copy()
+    order = len(a)
+    failed = 0
     while info := _factor_minor(a, order):
-        a[...], failed, order = original, info, info - 1
+        a[...] = original
+        failed = info
+        order = info - 1
     if failed:
+        # The pivot is a[n, n] - ‖U⁻ᵀ a[:n, n]‖², where U is the factor of the minor of order n.
         row = original[:order, order].copy()[None]
         trsm(a[:order, :order].T, row, FLOAT64 if a.dtype == np.float64 else FLOAT32)
         a[order:failed, order] -= (row * row).sum()
@@ -46,13 +65,19 @@ def potrf(a: Array) -> int:
 
 
 def _factor_minor(a: Array, order: int) -> int:
-    """`potrf` of the leading rows and columns. This waits for the device."""
+    """Run `potrf` on the leading `order` rows and columns. This waits for the device."""
     if not order:
         return 0
-    cupy, name = library("gpu"), "dpotrf" if a.dtype == np.float64 else "spotrf"
-    cuda, info = cupy.cuda, cupy.empty(1, np.int32)
-    handle, lower = cuda.device.get_cusolver_handle(), cuda.cublas.CUBLAS_FILL_MODE_LOWER
-    matrix = handle, lower, order, a.data.ptr, len(a)
-    work = cupy.empty(getattr(cuda.cusolver, f"{name}_bufferSize")(*matrix), a.dtype)
-    getattr(cuda.cusolver, name)(*matrix, work.data.ptr, work.size, info.data.ptr)
+    cupy = library("gpu")
+    cuda = cupy.cuda
+    name = "dpotrf" if a.dtype == np.float64 else "spotrf"
+    find_work_size = getattr(cuda.cusolver, f"{name}_bufferSize")
+    factor = getattr(cuda.cusolver, name)
+    info = cupy.empty(1, np.int32)
+    handle = cuda.device.get_cusolver_handle()
+    lower = cuda.cublas.CUBLAS_FILL_MODE_LOWER
+    address = address_of(a)
+    lda = len(a)
+    work = cupy.empty(find_work_size(handle, lower, order, address, lda), a.dtype)
+    factor(handle, lower, order, address, lda, address_of(work), work.size, address_of(info))
     return int(info.item())
