@@ -14,7 +14,8 @@ N = 1000
 @pytest.fixture
 def work(monkeypatch):
     """The multiplications of each call of BLAS."""
-    found, gemm = [], cpu.gemm
+    found = []
+    gemm = cpu.gemm
 
     def counted(a, b, *rest):
         found.append(a.size * b.shape[1])
@@ -43,7 +44,8 @@ def band(seed, width=9):
 )
 def test_zeros_are_left_out_and_each_entry_keeps_its_digits(work, make, share, chunks, dtype):
     a, b = make()
-    a, b = (a * np.logspace(0, -8, N)[:, None]).astype(dtype), b.astype(dtype)
+    a = (a * np.logspace(0, -8, N)[:, None]).astype(dtype)
+    b = b.astype(dtype)
     got = mp.gemm(mp.asarray(a, chunks), mp.asarray(b, chunks)).compute()
     assert sum(work) <= share * N**3
     assert (abs(got - a @ b) <= 100 * np.finfo(dtype).eps * (abs(a) @ abs(b))).all()
@@ -51,7 +53,8 @@ def test_zeros_are_left_out_and_each_entry_keeps_its_digits(work, make, share, c
 
 @pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
 def test_nan_and_inf_spread_over_zeros_as_in_numpy(work, special):
-    a, b = band(0), band(1)
+    a = band(0)
+    b = band(1)
     a[100, 101] = b[700, 703] = special
     got = mp.gemm(mp.asarray(a, N), mp.asarray(b, N)).compute()
     with np.errstate(invalid="ignore"):

@@ -15,11 +15,18 @@ from dask_gemm_mp.runtime.workers import find_workers
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, parse_format
 from support import ALL_SIX, error, fake_cupy, normal
 
-X, Y, Z = normal(50, 70), normal(70, 41, seed=1), normal(50, 41, seed=2)
+X = normal(50, 70)
+Y = normal(70, 41, seed=1)
+Z = normal(50, 41, seed=2)
 ROUNDOFFS = {
-    "float64": 2**-53, "float32": 2**-24, "tf32": 2**-11, "float16": 2**-11, "bfloat16": 2**-8,
-    "float8_e4m3fn": 2**-4, "float8_e5m2": 2**-3,
-}  # fmt: skip
+    "float64": 2**-53,
+    "float32": 2**-24,
+    "tf32": 2**-11,
+    "float16": 2**-11,
+    "bfloat16": 2**-8,
+    "float8_e4m3fn": 2**-4,
+    "float8_e5m2": 2**-3,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +53,9 @@ def devices_of(matrix):
 
 @pytest.mark.parametrize("compute", ROUNDOFFS)
 def test_products_in_every_compute_format(cupy, compute):
-    A, B, C = on_gpu(X, ALL_SIX), on_gpu(Y, ALL_SIX, seed=1), on_gpu(Z)
+    A = on_gpu(X, ALL_SIX)
+    B = on_gpu(Y, ALL_SIX, seed=1)
+    C = on_gpu(Z)
     exact = 0.7 * A.compute() @ B.compute() - 1.3 * Z
     options = {"alpha": 0.7, "beta": -1.3, "compute": compute}
     with mp.profile() as profile:
@@ -90,7 +99,8 @@ def test_the_plan_names_what_cublas_runs(gpu, ran):
 def test_no_setting_changes_what_a_format_means(gpu, monkeypatch, variable, math):
     monkeypatch.setenv(variable, "1")
     modes = gpu.modes[gpu.handle()]
-    modes.math, modes.pointer = math, 1
+    modes.math = math
+    modes.pointer = 1
     for compute in ("float64", "float32"):
         gpu.products.clear()
         mp.gemm(X, Y, compute=compute, device="gpu").compute()
@@ -105,7 +115,8 @@ def test_tf32_that_is_switched_off_is_planned_as_float32(gpu, monkeypatch):
 
 def test_a_failed_call_restores_the_handle(gpu):
     modes = gpu.modes[gpu.handle()]
-    modes.math, modes.pointer = 3, 1
+    modes.math = 3
+    modes.pointer = 1
     cupy = importlib.import_module("cupy")
     misaligned = cupy.zeros(17, np.uint8)[1:].view(np.float32).reshape(2, 2)
     with pytest.raises(RuntimeError, match="EXECUTION_FAILED"):
@@ -115,7 +126,8 @@ def test_a_failed_call_restores_the_handle(gpu):
 
 @pytest.mark.parametrize("compute", ["output", "float32", "tf32", "float16", "bfloat16"])
 def test_the_sender_gives_the_same_bits(cupy, compute):
-    A, B = on_gpu(X * 1e60, "60D:20S:20B"), on_gpu(Y, ALL_SIX)
+    A = on_gpu(X * 1e60, "60D:20S:20B")
+    B = on_gpu(Y, ALL_SIX)
     options = {"precision": "float32", "compute": compute, "grid": (2, 2)}
     results = [mp.gemm(A, B, conversion=c, **options).compute() for c in ("receiver", "sender")]
     np.testing.assert_array_equal(*results)
@@ -137,7 +149,8 @@ def test_a_loose_tol_multiplies_in_float16(gpu):
 def test_float16_products_that_miss_tol_are_redone(gpu):
     # Every entry rounds the same way, so the errors add up where the model has them cancel.
     x = np.full((32, 512), 1 + 2**-11 - 2**-20)
-    A, B = on_gpu(x, chunks=32), on_gpu(x.T.copy(), chunks=32)
+    A = on_gpu(x, chunks=32)
+    B = on_gpu(x.T.copy(), chunks=32)
     redone = []
     for tol in (4e-3, 3e-3, 2e-3, 9e-4, 5e-4, 2e-4):
         planned = mp.plan(A, B, tol=tol).flops
@@ -158,7 +171,8 @@ def test_symmetric_products(cupy, compute):
 
 
 def test_nan_and_inf_end_up_where_numpy_has_them(cupy):
-    x, y = X.copy(), Y.copy()
+    x = X.copy()
+    y = Y.copy()
     x[3, 5], x[20, 40], y[:16] = np.nan, np.inf, 0
     with np.errstate(invalid="ignore"):
         expected = np.isfinite(x @ y)
@@ -168,7 +182,8 @@ def test_nan_and_inf_end_up_where_numpy_has_them(cupy):
 
 
 def test_subnormal_float32_operands_are_not_flushed(cupy):
-    tiny, huge = (X * 1e-40).astype(np.float32), (Y * 1e30).astype(np.float32)
+    tiny = (X * 1e-40).astype(np.float32)
+    huge = (Y * 1e30).astype(np.float32)
     exact = tiny.astype(np.float64) @ huge
     assert error((on_gpu(tiny) @ on_gpu(huge)).compute(), exact) < 1e-6
     same = mp.gemm(on_gpu(0 * tiny), on_gpu(np.eye(70, dtype=np.float32)), on_gpu(tiny), beta=2)
@@ -176,15 +191,19 @@ def test_subnormal_float32_operands_are_not_flushed(cupy):
 
 
 def test_float32_arithmetic_keeps_subnormals(cupy):
-    x, y = (X * 1e-39).astype(np.float32), X[::-1].astype(np.float32)
-    A, B = on_gpu(x), on_gpu(y)
+    x = (X * 1e-39).astype(np.float32)
+    y = X[::-1].astype(np.float32)
+    A = on_gpu(x)
+    B = on_gpu(y)
     for found, expected in [(A + A, x + x), (A * B, x * y), (A - A * B, x - x * y), (A * 3, x * 3)]:
         np.testing.assert_array_equal(found.compute(), expected)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, np.int64])
 def test_cupy_backed_dask_arrays_never_visit_the_host(gpu, dtype):
-    cupy, x, y = importlib.import_module("cupy"), (9 * X).astype(dtype), (9 * Y).astype(dtype)
+    cupy = importlib.import_module("cupy")
+    x = (9 * X).astype(dtype)
+    y = (9 * Y).astype(dtype)
     a, b = (da.from_array(cupy.asarray(v), 16, name=False, asarray=False) for v in (x, y))
     gpu.uploads.clear()
     result = a.mp_matmul(b).persist()
@@ -244,9 +263,11 @@ def test_no_task_waits_for_each_tile(gpu, program):
 @pytest.mark.parametrize(("peak", "ran"), [(0, {"float16"}), (6e4, {"float16", "float32"})])
 @pytest.mark.parametrize("stored", ["float16", "float8_e5m2"])
 def test_float16_subnormals_survive_an_mi250x(gpu, peak, ran, stored):
-    x, y = (X * 1e-5).astype(np.float16), Y.astype(np.float16)
+    x = (X * 1e-5).astype(np.float16)
+    y = Y.astype(np.float16)
     x[0, 0] = peak
-    A, B = on_gpu(x, stored), on_gpu(y)
+    A = on_gpu(x, stored)
+    B = on_gpu(y)
     found = mp.gemm(A, B, compute="float16", precision="float32").compute()
     assert set(gpu.products) == ran or stored != "float16"
     assert error(found[1:], A.compute()[1:].astype(np.float64) @ y) < 1e-6
@@ -255,7 +276,8 @@ def test_float16_subnormals_survive_an_mi250x(gpu, peak, ran, stored):
 @pytest.mark.parametrize("gpu", ["mi250"], indirect=True)
 def test_the_double_flushes_as_an_mi250x_does(gpu):
     cupy = importlib.import_module("cupy")
-    x, out = cupy.asarray(np.float16([[1e-5], [1]]).view(np.uint16)), cupy.zeros((2, 2), np.float32)
+    x = cupy.asarray(np.float16([[1e-5], [1]]).view(np.uint16))
+    out = cupy.zeros((2, 2), np.float32)
     cuda.gemm(x, x.T, out, parse_format("float16"))
     assert out.get().tolist() == [[0, 0], [0, 1]]
 
@@ -271,7 +293,8 @@ def test_odd_sizes_keep_cublas_aligned(gpu, precision):
 
 
 def test_cupy_scalars_are_numbers(cupy):
-    weight, A = cupy.asarray(X).max(), on_gpu(X)
+    weight = cupy.asarray(X).max()
+    A = on_gpu(X)
     assert (
         error(mp.gemm(A, Y, Z, alpha=weight, beta=weight).compute(), X.max() * (X @ Y + Z)) < 1e-14
     )
@@ -290,12 +313,22 @@ def test_an_unknown_card_is_asked_for_its_rates(gpu, single):
 def test_storage_and_algebra_have_the_bits_of_the_cpu(cupy, precision):
     def results(A, B):
         derived = [
-            A, A.T, A + B, A - B, A * B, -2.5 * A, A / 3, A.rechunk((21, 9)), A[3:40:2, ::-1],
-            A.with_precision("50H:50E"), A.with_precision(tol=1e-3),
-        ]  # fmt: skip
+            A,
+            A.T,
+            A + B,
+            A - B,
+            A * B,
+            -2.5 * A,
+            A / 3,
+            A.rechunk((21, 9)),
+            A[3:40:2, ::-1],
+            A.with_precision("50H:50E"),
+            A.with_precision(tol=1e-3),
+        ]
         return [x.compute() for x in (*derived, A.to_dask(), A.diagonal())]
 
-    x, y = X * np.logspace(0, -60, 70), X[::-1]
+    x = X * np.logspace(0, -60, 70)
+    y = X[::-1]
     A = on_gpu(x, precision)
     assert devices_of(A + A) == {"gpu"}
     found = results(A, on_gpu(y, "50S:50B"))
@@ -307,7 +340,9 @@ def test_storage_and_algebra_have_the_bits_of_the_cpu(cupy, precision):
 
 def test_vectors_and_reductions(cupy):
     A = on_gpu(X, ALL_SIX).persist()
-    x, v, w = A.compute(), Y[:, 0], Z[:, :3]
+    x = A.compute()
+    v = Y[:, 0]
+    w = Z[:, :3]
     for found, expected in [
         (A.matvec(v), x @ v),
         (A.rmatvec(w), x.T @ w),

@@ -49,8 +49,8 @@ def hard_tiles(fmt):
     return tiles + [scaling.convert(Tile.of(plain * peak), fmt) for peak in peaks]
 
 
-def uploaded(tile):
-    """`tile` on the GPU with the same strides, and with nothing known of its extent."""
+def upload(tile):
+    """Put `tile` on the GPU with the same strides, and with nothing known of its extent."""
     data = tile.data
     if min(data.strides) < 0:
         return Tile(devices.move(data[:, ::-1].copy(), "gpu")[:, ::-1], tile.format, tile.exponent)
@@ -60,7 +60,8 @@ def uploaded(tile):
 def assert_same_bits(found, wanted, fmt):
     """Only the payloads and signs of NaNs may differ."""
     found, wanted = (x.view(fmt.dtype) for x in (host(found), wanted))
-    nan, unsigned = np.isnan(wanted), f"u{fmt.itemsize}"
+    nan = np.isnan(wanted)
+    unsigned = f"u{fmt.itemsize}"
     np.testing.assert_array_equal(np.isnan(found), nan)
     np.testing.assert_array_equal(found.view(unsigned)[~nan], wanted.view(unsigned)[~nan])
 
@@ -68,7 +69,7 @@ def assert_same_bits(found, wanted, fmt):
 @pytest.mark.parametrize("source", STORED, ids=repr)
 def test_conversions_have_the_bits_of_numpy(cupy, source):
     cases = list(itertools.product(hard_tiles(source), STORED))
-    jobs = [(uploaded(tile), fmt, cupy.empty(tile.shape, fmt.carrier)) for tile, fmt in cases]
+    jobs = [(upload(tile), fmt, cupy.empty(tile.shape, fmt.carrier)) for tile, fmt in cases]
     for (tile, fmt), found in zip(cases, scaling.convert_all(jobs), strict=True):
         wanted = scaling.convert(tile, fmt)
         assert found.exponent == wanted.exponent
@@ -78,7 +79,7 @@ def test_conversions_have_the_bits_of_numpy(cupy, source):
 @pytest.mark.parametrize("source", STORED, ids=repr)
 def test_operands_have_the_bits_of_numpy(cupy, source):
     cases = list(itertools.product(hard_tiles(source), (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)))
-    jobs = [(uploaded(t), fmt, cupy.empty(t.shape[::-1], fmt.carrier).T) for t, fmt in cases]
+    jobs = [(upload(t), fmt, cupy.empty(t.shape[::-1], fmt.carrier).T) for t, fmt in cases]
     gpu.write([scaling.operand_target(*job) for job in jobs])
     for (tile, fmt), (_, _, found) in zip(cases, jobs, strict=True):
         scaling.write_operand(tile, fmt, wanted := np.empty(tile.shape, fmt.carrier))
@@ -89,7 +90,7 @@ def test_operands_have_the_bits_of_numpy(cupy, source):
 def test_values_have_the_bits_of_numpy_at_any_scale(cupy, source):
     exponents = 0, 1, -121, 128, 250, 1010, -2100
     for tile, fmt, exponent in itertools.product(hard_tiles(source), STORED[:2], exponents):
-        found = uploaded(tile).values(fmt.dtype, exponent)
+        found = upload(tile).values(fmt.dtype, exponent)
         assert_same_bits(found, tile.values(fmt.dtype, exponent), fmt)
 
 
@@ -100,7 +101,7 @@ def test_measures_are_those_of_numpy(cupy, fmt):
         Tile(np.where(np.isfinite(t.values(exponent=t.exponent)), t.data, 0), fmt) for t in tiles
     ]
     tiles.append(scaling.convert(Tile.of(normal(2100, 300)), fmt))  # Threads take several entries.
-    copies = [uploaded(tile) for tile in tiles]
+    copies = [upload(tile) for tile in tiles]
     find_gpu_extents(copies)
     assert [copy.known_extent for copy in copies] == [[tile.extent] for tile in tiles]
     found = gpu.log2_norms([[copy.term(copy.exponent)] for copy in copies])
@@ -111,11 +112,12 @@ def test_measures_are_those_of_numpy(cupy, fmt):
 @pytest.mark.parametrize("fmt", [FLOAT64, FLOAT32], ids=repr)
 def test_weighted_sums_have_the_bits_of_numpy(cupy, fmt):
     tiles = [scaling.convert(Tile.of(normal(35, 35, seed=f.code) * 1e-30), f) for f in STORED]
-    weights, wanted = [0.7, 1.0, -1.3, 1e-7, 3.0, 1.0], np.zeros((35, 35))
+    weights = [0.7, 1.0, -1.3, 1e-7, 3.0, 1.0]
+    wanted = np.zeros((35, 35))
     for weight, tile in zip(weights, tiles, strict=True):
         wanted += weight * tile.values()
     outs = [cupy.empty((35, 35), fmt.dtype), cupy.empty((35, 35), fmt.dtype).T]
-    copies = [uploaded(tile) for tile in tiles]
+    copies = [upload(tile) for tile in tiles]
     for mirrored in (False, True):
         terms = [t.term(0, weight, mirrored) for weight, t in zip(weights, copies, strict=True)]
         gpu.write([gpu.Target(out, fmt, terms) for out in outs])
@@ -125,7 +127,8 @@ def test_weighted_sums_have_the_bits_of_numpy(cupy, fmt):
 
 
 def test_a_weight_and_a_scale_meet_before_either_overflows(cupy):
-    big, out = uploaded(Tile(np.float32([[3e38]]), FLOAT32, -900)), cupy.empty((1, 1))
+    big = upload(Tile(np.float32([[3e38]]), FLOAT32, -900))
+    out = cupy.empty((1, 1))
     gpu.write([gpu.Target(out, FLOAT64, [big.term(0, 2.0**1000)])])
     assert host(out).item() == float(np.float32(3e38)) * 2.0**100
 
@@ -133,11 +136,10 @@ def test_a_weight_and_a_scale_meet_before_either_overflows(cupy):
 def test_a_target_leaves_its_surroundings_and_may_be_its_own_term(cupy):
     x = normal(40, 70)
     whole = cupy.asarray(x)
-    inner, emptied = whole[1:34, 2:37], whole[35:38, 5:69]
-    gpu.write([
-        gpu.Target(inner, FLOAT64, [gpu.Term(inner, FLOAT64, 1), gpu.Term(inner, FLOAT64)]),
-        gpu.Target(emptied, FLOAT64, []),
-    ])  # fmt: skip
+    inner = whole[1:34, 2:37]
+    emptied = whole[35:38, 5:69]
+    tripled = [gpu.Term(inner, FLOAT64, shift=1), gpu.Term(inner, FLOAT64)]
+    gpu.write([gpu.Target(inner, FLOAT64, tripled), gpu.Target(emptied, FLOAT64, terms=[])])
     x[1:34, 2:37] *= 3
     x[35:38, 5:69] = 0
     np.testing.assert_array_equal(host(whole), x)
@@ -146,9 +148,11 @@ def test_a_target_leaves_its_surroundings_and_may_be_its_own_term(cupy):
 @pytest.mark.parametrize("count", [1, 3, 16])
 def test_probes_have_the_bits_of_numpy(cupy, count):
     tiles = [scaling.convert(Tile.of(normal(7, 300, seed=f.code)), f).T for f in STORED]
-    vectors, wanted = normal(7, count), normal(300, count, seed=1)
-    out, right = cupy.asarray(wanted), cupy.asarray(vectors)
-    copies = [uploaded(tile) for tile in tiles]
+    vectors = normal(7, count)
+    wanted = normal(300, count, seed=1)
+    out = cupy.asarray(wanted)
+    right = cupy.asarray(vectors)
+    copies = [upload(tile) for tile in tiles]
     gpu.add_products([(out, [(copy.term(5), right) for copy in copies])])
     for tile in tiles:
         wanted += sum(map(np.outer, tile.values(exponent=5).T, vectors))
@@ -158,21 +162,26 @@ def test_probes_have_the_bits_of_numpy(cupy, count):
 @pytest.mark.parametrize("count", [1, 3, 16])
 @pytest.mark.parametrize("scale", [0, 300, -1040, 1020])
 def test_large_float64_tiles_are_probed_at_any_scale(cupy, count, scale):
-    x, vectors = np.ldexp(normal(258, 258), scale), normal(258, count, seed=1)
-    whole, right = cupy.asarray(x), cupy.asarray(vectors)
+    x = np.ldexp(normal(258, 258), scale)
+    vectors = normal(258, count, seed=1)
+    whole = cupy.asarray(x)
+    right = cupy.asarray(vectors)
     for matrix, values in ((whole, x), (whole.T, x.T)):
-        out, cuts = cupy.zeros((258, count)), (slice(0, 128), slice(128, 257), slice(257, 258))
-        gpu.add_products([
-            (out[rows], [(gpu.Term(matrix[rows, k], FLOAT64, -scale, 3.0), right[k]) for k in cuts])
-            for rows in cuts
-        ])  # fmt: skip
+        out = cupy.zeros((258, count))
+        cuts = (slice(0, 128), slice(128, 257), slice(257, 258))
+        probes = []
+        for rows in cuts:
+            terms = [gpu.Term(matrix[rows, k], FLOAT64, shift=-scale, weight=3.0) for k in cuts]
+            probes.append((out[rows], [(t, right[k]) for t, k in zip(terms, cuts, strict=True)]))
+        gpu.add_products(probes)
         wanted = 3 * np.ldexp(values, -scale) @ vectors
         assert error(host(out), wanted) < (1e-14 if scale > -1000 else 1e-9)
 
 
 @pytest.mark.parametrize(("fmt", "calls", "threads"), [(FLOAT64, 1, []), (FLOAT16, 0, [4 * 128])])
 def test_wide_tiles_go_to_cublas_and_each_narrow_row_to_one_thread(counts, fmt, calls, threads):
-    x, tiles = normal(256, 256), span(128, 128)
+    x = normal(256, 256)
+    tiles = span(128, 128)
     block = block_of(x, tiles, tiles, [fmt])
     found = block.apply(x[:, :16])
     assert counts.products == ["float64"] * calls
@@ -182,7 +191,8 @@ def test_wide_tiles_go_to_cublas_and_each_narrow_row_to_one_thread(counts, fmt, 
 
 def test_a_table_may_be_longer_than_a_grid(counts, monkeypatch):
     monkeypatch.setattr(gpu, "_MOST_ROWS", 5)
-    x, tiles = normal(8, 8), span(2, 2, 2, 2)
+    x = normal(8, 8)
+    tiles = span(2, 2, 2, 2)
     block = block_of(x, tiles, tiles, [FLOAT32]).with_extents()
     np.testing.assert_array_equal(dense(block), x.astype(np.float32))
     peaks = np.abs(x.astype(np.float32)).reshape(4, 2, 4, 2).max((1, 3))
@@ -191,7 +201,8 @@ def test_a_table_may_be_longer_than_a_grid(counts, monkeypatch):
 
 @pytest.mark.parametrize("side", [3, 12])
 def test_the_launches_for_a_block_do_not_grow_with_its_tiles(counts, side):
-    tiles, x = span(*[3] * side), normal(3 * side, 3 * side)
+    tiles = span(*[3] * side)
+    x = normal(3 * side, 3 * side)
     block = block_of(x, tiles, tiles, [*STORED, ZERO])
     assert (counts.kernels, counts.waits) == (3, 1)  # Padding, extents and conversion.
     block.with_extents()
@@ -210,8 +221,16 @@ def test_zero_tiles_spread_nan_to_a_product_with_vectors(counts):
 def test_the_double_counts_every_routine_that_would_launch(counts):
     cupy = importlib.import_module("cupy")
     x = cupy.asarray(normal(4, 4))
-    x.reshape(-1), x.get(), cupy.empty_like(x), cupy.ascontiguousarray(x)
+    x.reshape(-1)
+    x.get()
+    cupy.empty_like(x)
+    cupy.ascontiguousarray(x)
     assert counts.kernels == 0
-    cupy.stack([x, x]), np.concatenate([x, x]), cupy.tri(3), cupy.clip(x, 0, 1), cupy.zeros(3)
-    x.T.reshape(-1), x[:, :2].get()
+    cupy.stack([x, x])
+    np.concatenate([x, x])
+    cupy.tri(3)
+    cupy.clip(x, 0, 1)
+    cupy.zeros(3)
+    x.T.reshape(-1)
+    x[:, :2].get()
     assert counts.kernels == 7

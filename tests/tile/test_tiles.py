@@ -15,7 +15,8 @@ from support import error, normal
 from support.blocks import block_of, host, span, tile_of
 
 NARROW = (FLOAT16, BFLOAT16, E4M3, E5M2)
-LARGEST_64, LARGEST_32 = np.finfo(np.float64).max, np.finfo(np.float32).max
+LARGEST_64 = np.finfo(np.float64).max
+LARGEST_32 = np.finfo(np.float32).max
 
 
 @pytest.mark.parametrize("fmt", STORED, ids=repr)
@@ -27,7 +28,8 @@ def test_narrowing_stays_finite_and_within_its_bound(backend, fmt, peak, decades
     stored = host(convert(tile_of(x), fmt).values())
     assert np.isfinite(stored).all()
     # Below float64's normal range, reading the values back rounds once more.
-    assert error(stored, x) <= storage_error(fmt, x.size) + (fmt is not FLOAT64) * 1e-323 / peak
+    reading_error = 0 if fmt is FLOAT64 else 1e-323 / peak
+    assert error(stored, x) <= storage_error(fmt, x.size) + reading_error
 
 
 @pytest.mark.parametrize("fmt", NARROW, ids=repr)
@@ -43,7 +45,8 @@ def test_narrowed_float32_reads_back_as_finite_float32(backend, fmt, peak):
 def test_nan_and_inf_stay_and_do_not_spoil_the_scale(backend, fmt, scale):
     x = normal(4, 5) * scale
     x[0, :3] = np.nan, np.inf, -np.inf
-    tile, finite = convert(tile_of(x), fmt), np.isfinite(x)
+    finite = np.isfinite(x)
+    tile = convert(tile_of(x), fmt)
     stored = host(tile.values())
     assert not tile.extent.finite
     np.testing.assert_array_equal(np.isfinite(stored), finite)
@@ -76,7 +79,8 @@ def test_encoders_agree_with_ml_dtypes_on_every_value_and_tie(backend, fmt):
     x = np.concatenate([values, ties, *beside, np.float32([np.inf, -np.inf])])[None]
     out = move(np.empty(x.shape, fmt.carrier))
     bits.encode(move(x), fmt, out)
-    found, wanted = host(out), x.astype(fmt.dtype)
+    found = host(out)
+    wanted = x.astype(fmt.dtype)
     nan = np.isnan(wanted)
     np.testing.assert_array_equal(np.isnan(found.view(fmt.dtype)), nan)
     np.testing.assert_array_equal(found[~nan], wanted.view(fmt.carrier)[~nan])
@@ -99,7 +103,8 @@ def test_the_extent_of_a_tile(backend, fmt):
 @pytest.mark.parametrize("count", [1, 16])
 def test_a_thin_product_is_the_product_in_any_layout(shape, count):
     rows, inner = shape
-    padded, vectors = normal(2 * rows, inner + 3), normal(inner, count, seed=1)
+    padded = normal(2 * rows, inner + 3)
+    vectors = normal(inner, count, seed=1)
     view = padded[:rows, 3:]
     for matrix in (view, view.copy(), np.asfortranarray(view), padded[::-2, :inner]):
         expected = np.einsum("il,lj", matrix, vectors)

@@ -39,14 +39,17 @@ def counted_product(gpu, tile=8, side=16, with_c=False, **options):
 
     With 16 tiles a side, it has the blocks and steps of n=16,384 in tiles of 1024.
     """
-    cupy, size = importlib.import_module("cupy"), side * tile
+    cupy = importlib.import_module("cupy")
+    size = side * tile
     with dask.config.set({"scheduler": "sync", "gemm-mp.block-side": 4 * tile}):
         matrices = [
             mp.asarray(cupy.asarray(normal(size, size, seed=n)), tile, "50D:50S", seed=n).persist()
-            for n in range(2 + with_c)
+            for n in range(3 if with_c else 2)
         ]
         a, b, *c = (matrix.compute() for matrix in matrices)
-        gpu.kernels, gpu.uploads, gpu.downloads = 0, [], []
+        gpu.kernels = 0
+        gpu.uploads = []
+        gpu.downloads = []
         result = mp.gemm(*matrices, **options).persist()
         counts = len(gpu.products), gpu.kernels, gpu.uploads.copy(), gpu.downloads.copy()
         return error(result.compute(), a @ b + sum(c)), *counts
@@ -85,7 +88,9 @@ def test_no_tile_crosses_to_or_from_the_host(gpu, options):
         assert sum(uploads + downloads) < 256**2 / 8
 
 
-ROWS, INNER, COLS = span(8, 8, 8, 1), span(16, 8, 8, 8, 3), span(8, 8, 8, 8, 5)
+ROWS = span(8, 8, 8, 1)
+INNER = span(16, 8, 8, 8, 3)
+COLS = span(8, 8, 8, 8, 5)
 
 
 @pytest.mark.usefixtures("_on_gpu")
@@ -95,12 +100,15 @@ ROWS, INNER, COLS = span(8, 8, 8, 1), span(16, 8, 8, 8, 3), span(8, 8, 8, 8, 5)
 @pytest.mark.parametrize("way", ["own", "transposed", "hook"])
 def test_scattered_products_of_ragged_tiles(fmt, formats, varies, way):
     # Small integers, so that the answer is exact in every format.
-    x, y = np.rint(2 * normal(25, 43)), np.rint(2 * normal(43, 37, seed=1))
-    a, b = block_of(x, ROWS, INNER, STORED[:4]), block_of(y, INNER, COLS, [FLOAT32])
+    x = np.rint(2 * normal(25, 43))
+    y = np.rint(2 * normal(43, 37, seed=1))
+    a = block_of(x, ROWS, INNER, STORED[:4])
+    b = block_of(y, INNER, COLS, [FLOAT32])
     if way == "transposed":
         a, b = (Block.collect(block.T.region, block.T.tiles).T for block in (a, b))
     mask = np.broadcast_to(np.random.default_rng(2).random(varies) < 0.6, (4, 5, 5))
-    codes, hooked = np.resize(np.uint8([f.code for f in formats]), (4, 5)), []
+    codes = np.resize(np.uint8([f.code for f in formats]), (4, 5))
+    hooked = []
 
     def hook(left, right, *rest):
         hooked.append(left.shape[0] * right.size)
@@ -137,7 +145,8 @@ def test_finishing_has_the_bits_of_the_cpu(dtype, symmetric, scale):
 
 @pytest.mark.usefixtures("_on_gpu")
 def test_the_probes_of_a_step_are_those_of_the_cpu():
-    mask, omega = np.random.default_rng(0).random((4, 5, 5)) < 0.5, normal(37, 16)
+    mask = np.random.default_rng(0).random((4, 5, 5)) < 0.5
+    omega = normal(37, 16)
     mask[1], mask[:, 2] = False, False
     a = block_of(normal(25, 43) * 1e200, ROWS, INNER, STORED)
     b = block_of(normal(43, 37, seed=1) * 1e150, INNER, COLS, STORED[::-1])

@@ -93,10 +93,13 @@ def test_no_tile_crosses_during_a_compression(gpu, values):
 
 
 def test_no_tile_crosses_in_using_factors(gpu):
-    rng, counts = np.random.default_rng(0), (20, 10, 10, 10)
-    rows, weights = rng.uniform(-0.1, 0.1, (50, 2 * TILE)), 0.8 ** np.arange(50)
+    rng = np.random.default_rng(0)
+    counts = (20, 10, 10, 10)
+    rows = rng.uniform(-0.1, 0.1, (50, 2 * TILE))
+    weights = 0.8 ** np.arange(50)
     # These two directions cancel, so the norm takes a QR.
-    pair, scales = np.stack([rows[0], rows[0] + 1e-4 * rows[1]]), rng.random(TILE)
+    pair = np.stack([rows[0], rows[0] + 1e-4 * rows[1]])
+    scales = rng.random(TILE)
 
     def use(rows, pair):
         tile = LowRankTile.of(rows, weights, TILE, counts).T
@@ -104,14 +107,16 @@ def test_no_tile_crosses_in_using_factors(gpu):
         return tile, tile.scaled(scales, 3 * scales), tile.log2_norm(), cancelled.log2_norm()
 
     given = on_gpu(rows), on_gpu(pair)
-    ours, theirs = assert_no_tile_crosses(gpu, lambda: use(*given)), use(rows, pair)
+    ours = assert_no_tile_crosses(gpu, lambda: use(*given))
+    theirs = use(rows, pair)
     assert ours[0].data.get().tobytes() == theirs[0].data.tobytes()
     assert error(ours[1].values().get(), theirs[1].values()) < 1e-14
     assert ours[2:] == pytest.approx(theirs[2:])
 
 
 def test_a_thin_product_is_compressed_where_it_lies(cupy):
-    x, y = normal(10, TILE).repeat(3, 0), normal(30, 100, seed=1)
+    x = normal(10, TILE).repeat(3, 0)
+    y = normal(30, 100, seed=1)
     token = devices.current.set("gpu")
     try:
         rows, weights = ThinSum((TILE, 100), [(on_gpu(x), on_gpu(y))]).directions(1e-9)
@@ -151,7 +156,8 @@ ORDERED = POINTS[mp.spatial_order(POINTS)]
 @pytest.mark.parametrize("kernel", [exponential, on_host])
 def test_cupy_points_go_to_a_kernel_where_it_takes_them(cupy, kernel, tol):
     x = cupy.asarray(POINTS)
-    x, exact = x[cupy.asarray(mp.spatial_order(x))], on_host(ORDERED, ORDERED)
+    x = x[cupy.asarray(mp.spatial_order(x))]
+    exact = on_host(ORDERED, ORDERED)
     k = mp.from_kernel(kernel, x, chunks=TILE, nugget=0.1, tol=tol).persist()
     devices = {block.device for block in dict(k.expr.hlg).values()} - {None}
     assert devices == {"gpu" if kernel is exponential else "cpu"}

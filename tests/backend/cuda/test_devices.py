@@ -19,7 +19,8 @@ from dask_gemm_mp.tile import Region, Span, devices, parallel
 from dask_gemm_mp.tile.formats import FLOAT64
 from support import ALL_SIX, error, fake_cupy, normal
 
-X, Y = normal(50, 70), normal(70, 41, seed=1)
+X = normal(50, 70)
+Y = normal(70, 41, seed=1)
 
 
 @pytest.fixture
@@ -88,7 +89,9 @@ def test_tasks_wait_for_the_copy_of_an_operand_on_the_callers_stream(cupy):
 
 
 def test_tasks_take_turns_on_a_gpu_but_not_across_gpus(node):
-    both, inside, crowds = threading.Barrier(2, timeout=30), [], []
+    both = threading.Barrier(2, timeout=30)
+    inside = []
+    crowds = []
 
     def work():
         inside.append(devices.current_gpu())

@@ -73,7 +73,8 @@ def test_the_bits_follow_the_tolerance(card, tol, bits):
 @pytest.mark.parametrize("tol", np.logspace(-12, -3, 19))
 def test_a_product_is_never_cut_into_calls_too_small_to_gain(card, monkeypatch, tol):
     monkeypatch.setattr(fixed_point, "_TIMED_SIDE", N)
-    gpu, (a, b) = card(), normal()
+    gpu = card()
+    a, b = normal()
     c, ran = product(gpu, a, b, tol=tol)
     assert error_of(c, a @ b) < tol
     if 2e-11 < tol < 5e-4:
@@ -89,7 +90,8 @@ def test_a_small_product_is_planned_in_float64(card, monkeypatch):
 
 
 def test_tighter_and_looser_tolerances_keep_their_formats(card):
-    gpu, (a, b) = card(), normal()
+    gpu = card()
+    a, b = normal()
     assert product(gpu, a, b, tol=1e-13)[1] == {"float64"}
     assert product(gpu, a, b, tol=1e-2)[1] == {"float16"}
     assert product(gpu, a, b)[1] == {"float64"}
@@ -153,7 +155,8 @@ def test_products_that_fail_their_check_are_redone_natively(card):
 
 @pytest.mark.parametrize("special", [np.nan, np.inf])
 def test_nan_and_inf_spread_as_in_numpy(card, special):
-    gpu, (a, b) = card(), normal()
+    gpu = card()
+    a, b = normal()
     a[3, 5] = special
     with np.errstate(invalid="ignore"):
         exact = a @ b
@@ -163,7 +166,8 @@ def test_nan_and_inf_spread_as_in_numpy(card, special):
 
 
 def test_cupys_own_handle_is_left_as_it_was(card):
-    gpu, (a, b) = card(), normal()
+    gpu = card()
+    a, b = normal()
     gpu.modes[gpu.handle()] = Modes(math=3, pointer=1)
     assert product(gpu, a, b, tol=1e-8)[1] == {"fixed39"}
     assert gpu.modes == {gpu.handle(): Modes(math=3, pointer=1)}
@@ -178,7 +182,8 @@ def test_the_card_is_timed_once(card):
 
 
 def test_only_the_bits_that_beat_float64_are_chosen(card):
-    gpu, (a, b) = card(speedups={23: 2.0, 31: 1.5, 39: 1.05, 47: 0.7}), normal()
+    gpu = card(speedups={23: 2.0, 31: 1.5, 39: 1.05, 47: 0.7})
+    a, b = normal()
     assert product(gpu, a, b, tol=1e-6)[1] == {"fixed31"}
     assert product(gpu, a, b, tol=1e-8)[1] == {"float64"}
 
@@ -194,7 +199,8 @@ def refuse(error):
     "lack", ["v100", "mi250", "cuBLAS 13.0", "nvmath", "library", "support", "memory"]
 )
 def test_a_worker_without_it_runs_natively(card, monkeypatch, lack):
-    gpu, (a, b) = card(lack if lack in ("v100", "mi250") else "h100"), normal()
+    gpu = card(lack if lack in ("v100", "mi250") else "h100")
+    a, b = normal()
     cublas = sys.modules[emulation.NAME]
     if lack == "cuBLAS 13.0":
         gpu.cublas_version = (13, 0)
@@ -212,7 +218,8 @@ def test_a_worker_without_it_runs_natively(card, monkeypatch, lack):
 
 
 def test_a_call_without_room_for_its_workspace_runs_natively(card, monkeypatch):
-    gpu, (a, b) = card(), normal()
+    gpu = card()
+    a, b = normal()
     assert FIXED[39].timed_rate()
     monkeypatch.setattr(fixed_point, "_workspace_bytes", lambda *sizes: 2**60)
     c, ran = product(gpu, a, b, tol=1e-8)
@@ -238,7 +245,8 @@ def test_calls_smaller_than_the_timed_one_run_natively(card, m, k, n, arithmetic
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
 def test_long_sides_are_cut_and_added_in_place(card, monkeypatch, orders):
     monkeypatch.setattr(fixed_point, "_LONGEST_SIDE", 48)
-    gpu, (a, b, c) = card(), (normal(*shape) for shape in ((70, 54), (54, 46), (70, 46)))
+    gpu = card()
+    a, b, c = (normal(*shape) for shape in ((70, 54), (54, 46), (70, 46)))
     found = call(FIXED[47], a.copy(orders[0]), b.copy(orders[1]), c, -0.5)
     assert 1e-15 < error_of(found, c - 0.5 * a @ b) < 1e-12
     assert gpu.products[-5:] == ["fixed47"] * 5  # The first of these ends the timing.
@@ -249,12 +257,14 @@ def test_long_sides_are_cut_and_added_in_place(card, monkeypatch, orders):
 @pytest.mark.parametrize("bits", FIXED)
 @pytest.mark.parametrize("graded", [1, 1e-2])
 def test_the_expected_error_is_near_the_doubles(bits, graded):
-    rng, sizes = np.random.default_rng(0), np.full(8, 1024)
+    rng = np.random.default_rng(0)
+    sizes = np.full(8, 1024)
     a = rng.standard_normal((24, 8, 1024)) * np.array([1, *[graded] * 7])[:, None]
     b = rng.standard_normal((8, 1024, 24))
     bounds = (np.linalg.norm(a, axis=(0, 2)) * np.linalg.norm(b, axis=(1, 2)))[None, :, None]
     facts = Facts((np.array([24]), sizes, np.array([24])), None, None, bounds, bounds / 32)
-    a, b = a.reshape(24, -1), b.reshape(-1, 24)
+    a = a.reshape(24, -1)
+    b = b.reshape(-1, 24)
     error = np.linalg.norm(emulation.sliced_product(a, b, FIXED[bits].slices) - a @ b)
     assert 1 < np.sqrt(FIXED[bits].squared_error(facts).sum()) / error < 2.5
 

@@ -29,7 +29,9 @@ def device(request):
         return
     with fake_cupy.installed(request.param) as gpu:
         modes = gpu.modes[gpu.handle()]
-        modes.math, modes.pointer = 0 if gpu.is_hip else 3, 1  # As other code may leave them.
+        # Other code may leave the handle with TF32 on, and with its scalars on the device.
+        modes.math = 0 if gpu.is_hip else 3
+        modes.pointer = 1
         yield cuda, "gpu"
 
 
@@ -38,7 +40,9 @@ def device(request):
 @pytest.mark.parametrize("upper", [False, True])
 @pytest.mark.parametrize("rows", [1, 7])
 def test_trsm_solves_in_a_view(device, fmt, order, upper, rows):
-    (backend, name), a, b = device, LOWER.T if upper else LOWER, normal(rows, 35).astype(fmt.dtype)
+    backend, name = device
+    a = LOWER.T if upper else LOWER
+    b = normal(rows, 35).astype(fmt.dtype)
     x = move(b.copy(), name)
     backend.trsm(move(np.array(a, fmt.dtype, order=order), name), x[:, 5:], fmt, upper)
     x = move(x, "cpu")
@@ -56,7 +60,8 @@ def test_potrf_reads_and_writes_the_upper_triangle(device, fmt):
 
 @pytest.mark.parametrize("row", [0, 1, 17, 29])
 def test_potrf_leaves_the_pivot_that_failed(device, row):
-    (backend, name), a = device, SPD.copy()
+    backend, name = device
+    a = SPD.copy()
     a[row, row] -= LOWER[row, row] ** 2 + 3
     a = move(a, name)
     assert backend.potrf(a) == row + 1
@@ -67,7 +72,7 @@ def test_potrf_leaves_the_pivot_that_failed(device, row):
 def test_against_the_real_cupy():
     if find_spec("cupy") is None:
         pytest.skip("needs cupy, but no GPU; install the extra cuda12")
-    command = [sys.executable, "-m", "kernels.cuda.test_solver"]
+    command = [sys.executable, "-m", "backend.cuda.test_solver"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stderr
 
@@ -81,9 +86,10 @@ def cupy_takes_our_arguments():
         assert f"'{library}'" in inspect.getsource(cupy.cuda.__getattr__)
         for name, ours in double.items():
             theirs = getattr(real, name)
-            assert parameters(ours) == parameters(theirs) if callable(ours) else ours == theirs, (
-                name
-            )
+            if callable(ours):
+                assert parameters(ours) == parameters(theirs), name
+            else:
+                assert ours == theirs, name
     assert parameters(cupy.cuda.device.get_cusolver_handle) == []
     check_signature(solver.tril, cupy.tril)
 

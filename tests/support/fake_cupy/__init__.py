@@ -36,7 +36,8 @@ def _modules(gpu):
 
     class Event:
         def record(self):
-            self.time, self.waits = time.perf_counter(), gpu.waits
+            self.time = time.perf_counter()
+            self.waits = gpu.waits
 
     def get_elapsed_time(start_event, end_event):
         if gpu.waits == end_event.waits:

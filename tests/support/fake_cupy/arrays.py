@@ -40,7 +40,8 @@ class Device:
 def _switched_to(device):
     """CuPy reads an array on its own device, when it copies it to the host or to another."""
     thread = Gpu.current.thread
-    before, thread.device = thread.device, device.id
+    before = thread.device
+    thread.device = device.id
     try:
         yield
     finally:
@@ -48,6 +49,7 @@ def _switched_to(device):
 
 
 def checked(dtype):
+    """Return `dtype` as a NumPy dtype, or raise as CuPy does if it has no such type."""
     dtype = np.dtype(dtype)
     if dtype.char not in "?bhilqBHILQefd" or dtype.isbuiltin == 2 or not dtype.isnative:
         raise ValueError(f"Unsupported dtype {dtype}")
@@ -66,6 +68,7 @@ def unwrap(x):
 
 
 def flushed(x):
+    """Return `x` with its float32 subnormals as zeros, which is how CuPy's kernels see it."""
     if getattr(x, "dtype", None) != np.float32:
         return x
     with np.errstate(all="ignore"):
@@ -121,7 +124,8 @@ def _on_host(convert):
 
 class ndarray(NDArrayOperatorsMixin):
     def __init__(self, memory, base=None):
-        self._bytes, self._base = np.asarray(memory), base
+        self._bytes = np.asarray(memory)
+        self._base = base
         checked(self._bytes.dtype)
         root = _root(self._bytes)
         with Gpu.current.lock:

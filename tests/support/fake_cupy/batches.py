@@ -27,7 +27,8 @@ def _run(handle, transa, transb, m, n, k, alpha, a, b, beta, c, count, compute, 
     """`a`, `b` and `c` are each an array of pointers, a type and a leading dimension."""
     products = Gpu.current.products
     with Gpu.current.lock:
-        calls, pointers = len(products), [_pointers(x[0], count) for x in (a, b, c)]
+        calls = len(products)
+        pointers = [_pointers(x[0], count) for x in (a, b, c)]
         # A GPU runs the products at the same time, so no two may add to the same matrix.
         blas._require(len(set(pointers[2])) == count > 0, "INVALID_VALUE")
         for x, y, z in zip(*pointers, strict=True):
@@ -37,19 +38,54 @@ def _run(handle, transa, transb, m, n, k, alpha, a, b, beta, c, count, compute, 
 
 
 def gemmBatchedEx(
-    handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc,
-    batchCount, computeType, algo,
-):  # fmt: skip
-    a, b, c = (A, Atype, lda), (B, Btype, ldb), (C, Ctype, ldc)
+    handle,
+    transa,
+    transb,
+    m,
+    n,
+    k,
+    alpha,
+    A,
+    Atype,
+    lda,
+    B,
+    Btype,
+    ldb,
+    beta,
+    C,
+    Ctype,
+    ldc,
+    batchCount,
+    computeType,
+    algo,
+):
+    a = (A, Atype, lda)
+    b = (B, Btype, ldb)
+    c = (C, Ctype, ldc)
     _run(handle, transa, transb, m, n, k, alpha, a, b, beta, c, batchCount, computeType, algo)
 
 
 def _typed(data_type, compute_type):
     def gemmBatched(
-        handle, transa, transb, m, n, k, alpha, Aarray, lda, Barray, ldb, beta, Carray, ldc,
+        handle,
+        transa,
+        transb,
+        m,
+        n,
+        k,
+        alpha,
+        Aarray,
+        lda,
+        Barray,
+        ldb,
+        beta,
+        Carray,
+        ldc,
         batchCount,
-    ):  # fmt: skip
-        a, b, c = (Aarray, data_type, lda), (Barray, data_type, ldb), (Carray, data_type, ldc)
+    ):
+        a = (Aarray, data_type, lda)
+        b = (Barray, data_type, ldb)
+        c = (Carray, data_type, ldc)
         compute = data_type if Gpu.current.is_hip else compute_type
         _run(handle, transa, transb, m, n, k, alpha, a, b, beta, c, batchCount, compute, -1)
 

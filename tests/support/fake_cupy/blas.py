@@ -52,9 +52,26 @@ def setMathMode(handle, mode):
 
 
 def gemmEx(
-    handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc,
-    computeType, algo,
-):  # fmt: skip
+    handle,
+    transa,
+    transb,
+    m,
+    n,
+    k,
+    alpha,
+    A,
+    Atype,
+    lda,
+    B,
+    Btype,
+    ldb,
+    beta,
+    C,
+    Ctype,
+    ldc,
+    computeType,
+    algo,
+):
     gpu = _Gpu.current
     allowed = (_ROCM if gpu.is_hip else _CUDA).get((Atype, Ctype), ())
     _require(Atype == Btype and computeType in allowed, "NOT_SUPPORTED")
@@ -81,7 +98,8 @@ def gemmEx(
 
 
 def _matrix(pointer, data_type, shape, leading):
-    dtype, (height, width) = np.dtype(_DTYPES[data_type]), shape
+    dtype = np.dtype(_DTYPES[data_type])
+    height, width = shape
     _require(min(shape) > 0 and leading >= height, "INVALID_VALUE")
     nbytes = ((width - 1) * leading + height) * dtype.itemsize
     allocation = _allocations.get(pointer)

@@ -47,7 +47,8 @@ class Handle:
 
 
 def extend(cupy, gpu):
-    gpu.cublas_version, gpu.own_handles = (12, 9), []
+    gpu.cublas_version = (12, 9)
+    gpu.own_handles = []
 
     def state(handle):
         """CuPy's handles are refused, as their settings are shared with the user's own calls."""
@@ -82,9 +83,26 @@ def extend(cupy, gpu):
         state(handle).bits = max_mantissa_bit_count
 
     def gemm_ex(
-        handle, transa, transb, m, n, k, alpha, a, atype, lda, b, btype, ldb, beta, c, ctype, ldc,
-        compute_type, algo,
-    ):  # fmt: skip
+        handle,
+        transa,
+        transb,
+        m,
+        n,
+        k,
+        alpha,
+        a,
+        atype,
+        lda,
+        b,
+        btype,
+        ldb,
+        beta,
+        c,
+        ctype,
+        ldc,
+        compute_type,
+        algo,
+    ):
         settings = state(handle)
         if int(gpu.capability) < 80:
             raise cuBLASError("NOT_SUPPORTED (15)")
@@ -106,8 +124,13 @@ def extend(cupy, gpu):
 
     module = ModuleType(NAME)
     functions = (
-        *(get_property, create, set_stream, set_workspace, gemm_ex),
-        *(set_emulation_strategy, set_emulation_special_values_support),
+        get_property,
+        create,
+        set_stream,
+        set_workspace,
+        gemm_ex,
+        set_emulation_strategy,
+        set_emulation_special_values_support,
         set_fixed_point_emulation_mantissa_control,
         set_fixed_point_emulation_max_mantissa_bit_count,
     )
@@ -129,7 +152,8 @@ def sliced_product(a, b, slices):
     NVIDIA does not publish how it rounds. This way comes within a fifth of the errors that have
     been reported for cuBLAS 13.3 on an H800.
     """
-    (left, rows), (right, cols) = _slices(a, slices), _slices(b.T, slices)
+    left, rows = _slices(a, slices)
+    right, cols = _slices(b.T, slices)
     pairs = ((p, q) for p in range(slices) for q in range(slices - p))
     return np.ldexp(sum(left[p] @ right[q].T for p, q in pairs), rows + cols.T)
 
@@ -138,7 +162,8 @@ def _slices(x, count):
     """Signed digits of 8 bits, the largest first, and the exponent that each row shares."""
     x = np.where(np.isfinite(x), x, 0)
     exponents = np.frexp(abs(x).max(1, keepdims=True))[1] + 1
-    rest, digits = np.floor(np.ldexp(x, 8 * count - 1 - exponents)), []
+    rest = np.floor(np.ldexp(x, 8 * count - 1 - exponents))
+    digits = []
     for place in range(count):
         digit = (rest + 128) % 256 - 128
         rest = (rest - digit) / 256

@@ -125,7 +125,8 @@ class Gpu:
 
     def check_access(self, allocation):
         """Raise unless work that this thread queues now can read `allocation`."""
-        theirs, ours = allocation.queue, self.queue
+        theirs = allocation.queue
+        ours = self.queue
         if theirs.device != ours.device:
             raise RuntimeError(
                 f"cudaErrorIllegalAddress: device {ours.device} reads device {theirs.device}"

@@ -10,13 +10,14 @@ from support.fake_cupy.routines import PUBLIC
 _FREE = {"asarray", "ascontiguousarray", "empty", "empty_like"}
 
 
-def _counted(func, launches):
-    """`func`, counted once if ``launches(result, *args)`` and it did not count itself."""
+def _count_launches(func, launches):
+    """Wrap `func` to count one launch if ``launches(result, *args)`` and it counted none itself."""
 
     @functools.wraps(func)
     def call(*args, **options):
         thread = Gpu.current.thread
-        before, result = thread.kernels, func(*args, **options)
+        before = thread.kernels
+        result = func(*args, **options)
         if thread.kernels == before and launches(result, *args):
             Gpu.current.launched()
         return result
@@ -32,6 +33,6 @@ def _is_strided(_, array):
     return not array.flags.c_contiguous
 
 
-PUBLIC.update({name: _counted(PUBLIC[name], _is_no_view) for name in PUBLIC.keys() - _FREE})
-ndarray.reshape = _counted(ndarray.reshape, _is_no_view)
-ndarray.get = _counted(ndarray.get, _is_strided)  # CuPy first makes the array contiguous.
+PUBLIC.update({name: _count_launches(PUBLIC[name], _is_no_view) for name in PUBLIC.keys() - _FREE})
+ndarray.reshape = _count_launches(ndarray.reshape, _is_no_view)
+ndarray.get = _count_launches(ndarray.get, _is_strided)  # CuPy first makes the array contiguous.

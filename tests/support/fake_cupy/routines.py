@@ -23,9 +23,20 @@ def _ufunc(ufunc):
 
 
 for _name in (
-    *("abs", "add", "bitwise_and", "isfinite", "isinf", "isnan"),
-    *("less", "matmul", "multiply", "rint", "signbit"),
-    *("exp", "right_shift", "sqrt"),
+    "abs",
+    "add",
+    "bitwise_and",
+    "exp",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less",
+    "matmul",
+    "multiply",
+    "right_shift",
+    "rint",
+    "signbit",
+    "sqrt",
 ):
     PUBLIC[_name] = _ufunc(getattr(np, _name))
 

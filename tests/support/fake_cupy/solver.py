@@ -11,7 +11,8 @@ from support.fake_cupy.blas import _matrix, _require
 from support.fake_cupy.hardware import Gpu
 
 _TYPES = {"s": 0, "d": 1}
-_HANDLE, _WORK = -1, 7
+_HANDLE = -1
+_WORK = 7
 
 
 def _trsm(data_type):
@@ -20,7 +21,8 @@ def _trsm(data_type):
         _require(side == diag == 0 and {uplo, trans} <= {0, 1}, "INVALID_VALUE")
         _require(modes.pointer == blas.CUBLAS_POINTER_MODE_HOST, "EXECUTION_FAILED")
         assert modes.math == blas.CUBLAS_DEFAULT_MATH, "this would not run in its own precision"
-        a, b = _matrix(Aarray, data_type, (m, m), lda), _matrix(Barray, data_type, (m, n), ldb)
+        a = _matrix(Aarray, data_type, (m, m), lda)
+        b = _matrix(Barray, data_type, (m, n), ldb)
         weight = np.ctypeslib.as_ctypes_type(a.dtype).from_address(alpha).value
         Gpu.current.launched()
         b[...] = scipy.linalg.get_blas_funcs("trsm", [a])(weight, a, b, 0, not uplo, trans)
