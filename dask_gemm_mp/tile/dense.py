@@ -81,7 +81,8 @@ class Tile:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.data.shape
+        shape: tuple[int, int] = self.data.shape
+        return shape
 
     @property
     def nbytes(self) -> int:

@@ -16,7 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-#: A NumPy or CuPy array.
+#: A NumPy or CuPy array. CuPy has no types, so NumPy's stand for both.
+TypedArray = NDArray[Any]
+#: A NumPy or CuPy array that mypy does not check.
 Array = Any
 #: NumPy arrays of float64 and of bool, which are always on the host.
 Floats = NDArray[np.float64]

@@ -15,7 +15,7 @@ from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.backend.cuda.packing import DeviceOperand, allocate_gathered, view_of
 from dask_gemm_mp.tile import Region, Span, gpu
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.devices import Array, Mask
+from dask_gemm_mp.tile.devices import Mask, TypedArray
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
 
 #: Three masks: of the tile rows, of the inner tiles and of the tile columns.
@@ -51,7 +51,12 @@ def _find_rectangles(plane: Mask) -> list[tuple[Mask, Mask]]:
 
 
 def run(
-    a: DeviceOperand, b: DeviceOperand, mask: Mask, out: Array, alpha: float, gemm: interface.Gemm
+    a: DeviceOperand,
+    b: DeviceOperand,
+    mask: Mask,
+    out: TypedArray,
+    alpha: float,
+    gemm: interface.Gemm,
 ) -> None:
     """Add the products in `mask` to `out`, with a call of `gemm` for each selection."""
     spans = a.block.region.rows, a.block.region.cols, b.block.region.cols
@@ -63,7 +68,7 @@ def _run_group(
     a: DeviceOperand,
     b: DeviceOperand,
     group: Sequence[Selection],
-    out: Array,
+    out: TypedArray,
     alpha: float,
     gemm: interface.Gemm,
 ) -> None:
