@@ -13,6 +13,7 @@ from __future__ import annotations
 import numpy as np
 
 from dask_gemm_mp.tile.compiled import (
+    NO_FIELDS,
     Fields,
     add_rows,
     compile_loop,
@@ -25,10 +26,27 @@ from dask_gemm_mp.tile.devices import Array, Floats
 from dask_gemm_mp.tile.factored import LIFTS
 from dask_gemm_mp.tile.formats import E4M3, FLOAT16
 
-_HALF, _QUARTER = fields_of(FLOAT16), fields_of(E4M3)
-#: What `read_entry` must be multiplied by to give an entry of a direction.
-_HALF_SCALE = 2.0 ** _HALF[1] / LIFTS[FLOAT16]
-_QUARTER_SCALE = 2.0 ** _QUARTER[1] / LIFTS[E4M3]
+_HALF_FIELDS, _HALF_BIAS = fields_of(FLOAT16)
+_QUARTER_FIELDS, _QUARTER_BIAS = fields_of(E4M3)
+#: `read_entry` must be multiplied by these to give an entry of a direction in float16 or float8.
+_HALF_SCALE = 2.0**_HALF_BIAS / LIFTS[FLOAT16]
+_QUARTER_SCALE = 2.0**_QUARTER_BIAS / LIFTS[E4M3]
+
+
+@compile_loop
+def _split_by_format(
+    data: Array, width: int, doubles: int, singles: int, halves: int
+) -> tuple[Array, Array, Array, Array]:
+    """View `data` as the entries in each format, for directions of `width` entries."""
+    start32 = 8 * width * doubles
+    start16 = start32 + 4 * width * singles
+    start8 = start16 + 2 * width * halves
+    return (
+        data[:start32].view(np.float64),
+        data[start32:start16].view(np.float32),
+        data[start16:start8].view(np.uint16),
+        data[start8:],
+    )
 
 
 @compile_loop
@@ -42,13 +60,15 @@ def _decode(entries: Array, fields: Fields, scale: float, out: Array) -> None:
 @compile_loop
 def decode_directions(data: Array, doubles: int, singles: int, halves: int, out: Array) -> None:
     """Write the leading directions of a `LowRankTile` to the rows of a contiguous `out`."""
-    width, flat = out.shape[1], out.reshape(-1)
-    p, q, r = width * doubles, width * singles, width * halves
-    a, b, c = 8 * p, 8 * p + 4 * q, 8 * p + 4 * q + 2 * r
-    _decode(data[:a].view(np.float64), (0, 0), 1.0, flat)
-    _decode(data[a:b].view(np.float32), (0, 0), 1.0, flat[p:])
-    _decode(data[b:c].view(np.uint16), _HALF[0], _HALF_SCALE, flat[p + q :])
-    _decode(data[c:], _QUARTER[0], _QUARTER_SCALE, flat[p + q + r :])
+    in64, in32, in16, in8 = _split_by_format(data, out.shape[1], doubles, singles, halves)
+    flat = out.reshape(-1)
+    start32 = len(in64)
+    start16 = start32 + len(in32)
+    start8 = start16 + len(in16)
+    _decode(in64, NO_FIELDS, 1.0, flat)
+    _decode(in32, NO_FIELDS, 1.0, flat[start32:])
+    _decode(in16, _HALF_FIELDS, _HALF_SCALE, flat[start16:])
+    _decode(in8, _QUARTER_FIELDS, _QUARTER_SCALE, flat[start8:])
 
 
 @compile_loop
@@ -78,25 +98,27 @@ def multiply_vector(
     x: Floats,
     out: Floats,
 ) -> bool:
-    """Add a `LowRankTile` times `x` to `out`; False if they do not suit.
+    """Add 2**exponent times the factors times `x` to `out`, and say whether their scales allow it.
 
     Narrow entries are read too small by up to 2**120, so `x` and the weights must be far from both
-    ends of float64's range. Arguments are plain numbers, as Numba is slow to dispatch on tuples.
+    ends of float64's range.
     """
-    size, weights = 0.0, weights * 2.0 ** float(exponent)
+    weights = weights * 2.0 ** float(exponent)
+    size = 0.0
     for n in range(len(x)):
         size += abs(x[n])
-    if not (size == 0 or 2.0**-300 < size < 2.0**300) or not 2.0**-400 < abs(weights[0]) < 2.0**400:
+    if not (size == 0 or 2.0**-300 < size < 2.0**300):
         return False
-    width = len(out) + len(x)
-    p, q, r = doubles, doubles + singles, doubles + singles + halves
-    a = 8 * width * doubles
-    b = a + 4 * width * singles
-    c = b + 2 * width * halves
-    _add_directions(data[:a].view(np.float64), (0, 0), weights[:p], 1.0, flip, x, out)
-    _add_directions(data[a:b].view(np.float32), (0, 0), weights[p:q], 1.0, flip, x, out)
-    _add_directions(data[b:c].view(np.uint16), _HALF[0], weights[q:r], _HALF_SCALE, flip, x, out)
-    _add_directions(data[c:], _QUARTER[0], weights[r:], _QUARTER_SCALE, flip, x, out)
+    if not 2.0**-400 < abs(weights[0]) < 2.0**400:
+        return False
+    in64, in32, in16, in8 = _split_by_format(data, len(out) + len(x), doubles, singles, halves)
+    start32 = doubles
+    start16 = start32 + singles
+    start8 = start16 + halves
+    _add_directions(in64, NO_FIELDS, weights[:start32], 1.0, flip, x, out)
+    _add_directions(in32, NO_FIELDS, weights[start32:start16], 1.0, flip, x, out)
+    _add_directions(in16, _HALF_FIELDS, weights[start16:start8], _HALF_SCALE, flip, x, out)
+    _add_directions(in8, _QUARTER_FIELDS, weights[start8:], _QUARTER_SCALE, flip, x, out)
     return True
 
 
@@ -109,8 +131,8 @@ def _add_rows_by_fours(u: Floats, x: Floats, out: Floats) -> None:
             b0, b1, b2, b3 = x[p, c + 1], x[p + 1, c + 1], x[p + 2, c + 1], x[p + 3, c + 1]
             first, second = out[c], out[c + 1]
             for j in range(len(first)):
-                e0, e1 = read_entry(u, (0, 0), p, j), read_entry(u, (0, 0), p + 1, j)
-                e2, e3 = read_entry(u, (0, 0), p + 2, j), read_entry(u, (0, 0), p + 3, j)
+                e0, e1 = read_entry(u, NO_FIELDS, p, j), read_entry(u, NO_FIELDS, p + 1, j)
+                e2, e3 = read_entry(u, NO_FIELDS, p + 2, j), read_entry(u, NO_FIELDS, p + 3, j)
                 first[j] += e0 * a0 + e1 * a1 + e2 * a2 + e3 * a3
                 second[j] += e0 * b0 + e1 * b1 + e2 * b2 + e3 * b3
 
@@ -132,14 +154,18 @@ def multiply_vectors(
 
     `rows` has room for the directions, and for up to three more that make their number divide by 4.
     """
-    rank, height, width = len(weights), out.shape[1], x.shape[1]
+    rank = len(weights)
+    height = out.shape[1]
+    width = x.shape[1]
     decode_directions(data, doubles, singles, halves, rows[:rank])
     for p in range(rank, len(rows)):
         for j in range(height + width):
             rows[p, j] = 0.0
+    u = rows[:, width:] if flip else rows[:, :height]
+    v = rows[:, :width] if flip else rows[:, height:]
     inner = np.empty((len(rows), len(x)))
-    dot_rows_by_fours(rows[:, :width] if flip else rows[:, height:], (0, 0), x, inner)
+    dot_rows_by_fours(v, NO_FIELDS, x, inner)
     for p in range(rank):
         for c in range(len(x)):
             inner[p, c] = inner[p, c] * weights[p] * scale
-    _add_rows_by_fours(rows[:, width:] if flip else rows[:, :height], inner, out)
+    _add_rows_by_fours(u, inner, out)

@@ -50,35 +50,47 @@ class LowRankTile:
     def of(
         cls, rows: Array, weights: Floats, height: int, counts: Sequence[int], exponent: int = 0
     ) -> LowRankTile:
-        """The leading `rows` [uₚ, vₚ], rounded as `counts` says, on their device."""
+        """Make a tile of the leading `rows` [uₚ, vₚ], rounded as `counts` says, on their device."""
         ends = np.cumsum([0, *counts]).tolist()
+        rank = ends[-1]
         parts = [
             encoded(rows[ends[n] : ends[n + 1]], fmt).reshape(-1).view(np.uint8)
             for n, fmt in enumerate(FACTOR_FORMATS)
-            if counts[n] or not ends[-1]
+            if counts[n] or not rank  # Even a tile of rank 0 needs something to concatenate.
         ]
-        sides, kept = (height, rows.shape[1] - height), weights[: ends[-1]].copy()
-        data = library_of(rows).concatenate(parts)
-        return cls(data, kept, tuple(map(int, counts)), sides, exponent)
+        return cls(
+            data=library_of(rows).concatenate(parts),
+            weights=weights[:rank].copy(),
+            counts=tuple(map(int, counts)),
+            sides=(height, rows.shape[1] - height),
+            exponent=exponent,
+        )
 
     @classmethod
     def joined(
         cls, parts: Sequence[tuple[LowRankTile, Place]], shape: tuple[int, int]
     ) -> LowRankTile:
-        """The sum of tiles at their places in one of `shape`. No direction is rounded."""
+        """Add up tiles at their places in one of `shape`. No direction is rounded."""
         tiles = [tile.times(1.0) for tile, _ in parts]
-        top = max(tile.exponent for tile in tiles)
-        weights = np.concatenate([np.ldexp(t.weights, t.exponent - top) for t in tiles])
-        rows, start = library_of(tiles[0].data).zeros((len(weights), sum(shape))), 0
+        exponent = max(tile.exponent for tile in tiles)
+        weights = np.concatenate([np.ldexp(t.weights, t.exponent - exponent) for t in tiles])
+        height = shape[0]
+        rows = library_of(tiles[0].data).zeros((len(weights), sum(shape)))
+        start = 0
         for tile, (to_rows, to_cols) in parts:
-            own, start = rows[start : start + tile.rank], start + tile.rank
-            own[:, : shape[0]][:, to_rows], own[:, shape[0] :][:, to_cols] = tile.directions()
+            u, v = tile.directions()
+            stop = start + tile.rank
+            rows[start:stop, :height][:, to_rows] = u
+            rows[start:stop, height:][:, to_cols] = v
+            start = stop
+
         order = np.argsort(-np.abs(weights), kind="stable")
         formats = np.concatenate([np.repeat(range(len(t.counts)), t.counts) for t in tiles])[order]
         # Formats narrow as weights fall, so a direction is widened if a wider one comes after it.
-        counts = np.bincount(np.minimum.accumulate(formats[::-1]), minlength=len(FACTOR_FORMATS))
+        widened = np.minimum.accumulate(formats[::-1])
+        counts = np.bincount(widened, minlength=len(FACTOR_FORMATS))
         rows = rows[move(order, tiles[0].device)]
-        return cls.of(rows, weights[order], shape[0], counts.tolist(), top)
+        return cls.of(rows, weights[order], height, counts.tolist(), exponent)
 
     @classmethod
     def merge(
@@ -145,7 +157,10 @@ class LowRankTile:
         return replace(self, transposed=not self.transposed)
 
     def times(self, fraction: float, power: int = 0) -> LowRankTile:
-        """This tile times ``fraction · 2**power``, which rounds only the weights."""
+        """Multiply by ``fraction · 2**power``, which rounds only the weights.
+
+        The leading weight of the result lies in [½, 1) in size, so ``times(1.0)`` normalises.
+        """
         weights = self.weights * fraction
         shift = math.frexp(weights[0])[1]
         return replace(
@@ -153,21 +168,21 @@ class LowRankTile:
         )
 
     def scaled(self, rows: Floats, cols: Floats) -> LowRankTile:
-        """diag(rows)·self·diag(cols), with all directions in float64."""
-        # Scales of at most 1 shorten the directions, as slicing does. The weights take the rest.
-        sides = rows, cols
-        powers = [math.frexp(np.abs(side).max(initial=0))[1] for side in sides]
-        parts = [
-            x * move(np.ldexp(side, -power), self.device)
-            for x, side, power in zip(self.directions(), sides, powers, strict=True)
-        ]
-        joined = library_of(self.data).concatenate(parts, axis=1)
-        counts, exponent = (self.rank, 0, 0, 0), self.exponent + sum(powers)
-        return LowRankTile.of(joined, self.weights, len(rows), counts, exponent)
+        """Form diag(rows)·self·diag(cols), with all directions in float64."""
+        exponent = self.exponent
+        parts = []
+        for vectors, scales in zip(self.directions(), (rows, cols), strict=True):
+            # Scales of at most 1 shorten directions, as slicing does. The exponent takes the rest.
+            _, power = math.frexp(np.abs(scales).max(initial=0))
+            parts.append(vectors * move(np.ldexp(scales, -power), self.device))
+            exponent += power
+        directions = library_of(self.data).concatenate(parts, axis=1)
+        return LowRankTile.of(directions, self.weights, len(rows), (self.rank, 0, 0, 0), exponent)
 
     def stored_rows(self) -> Iterator[tuple[Format, Array]]:
-        """For each format in use, its directions as rows [uₚ, vₚ] of `data`."""
-        start, width = 0, sum(self.sides)
+        """Yield each format in use, with its directions as rows [uₚ, vₚ] that view `data`."""
+        width = sum(self.sides)
+        start = 0
         for fmt, count in zip(FACTOR_FORMATS, self.counts, strict=True):
             if count:
                 stop = start + count * width * fmt.itemsize
@@ -175,7 +190,7 @@ class LowRankTile:
                 start = stop
 
     def directions(self, dtype: Any = np.float64, count: int | None = None) -> tuple[Array, Array]:
-        """Uᵀ and Vᵀ: a row for each direction, or for the `count` leading ones, without weights."""
+        """Decode Uᵀ and Vᵀ without weights: a row for each direction, or the `count` leading."""
         rows = self._leading_rows(np.dtype(dtype), self.rank if count is None else count)
         u, v = rows[:, : self.sides[0]], rows[:, self.sides[0] :]
         return (v, u) if self.transposed else (u, v)
@@ -184,11 +199,12 @@ class LowRankTile:
         widest, stored = next(self.stored_rows())
         if widest.dtype == dtype and len(stored) >= count:
             return stored[:count]
-        rows, start = library_of(self.data).empty((count, sum(self.sides)), dtype), 0
-        loops = type(rows) is np.ndarray and _has_decoded_much(rows.size) and _load_loops()
-        if loops:
-            loops.decode_directions(self.data, *self.counts[:3], rows)
+        rows = library_of(self.data).empty((count, sum(self.sides)), dtype)
+        if type(rows) is np.ndarray and _has_decoded_much(rows.size) and (loops := _load_loops()):
+            doubles, singles, halves, _ = self.counts
+            loops.decode_directions(self.data, doubles, singles, halves, rows)
             return rows
+        start = 0
         for fmt, stored in self.stored_rows():
             if start < count:
                 decode(stored[: count - start], fmt, rows[start : start + len(stored)])
@@ -196,18 +212,22 @@ class LowRankTile:
         return rows
 
     def part(self, rows: slice, cols: slice) -> LowRankTile:
+        """Cut out some rows and columns. Directions are shortened, and not rounded."""
         if self.transposed:
             return self.T.part(cols, rows).T
-        xp, (height, width) = library_of(self.data), self.sides
-        cut = [
-            xp.concatenate([x[:, :height][:, rows], x[:, height:][:, cols]], axis=1)
-            for _, x in self.stored_rows()
-        ]
-        data = xp.concatenate([xp.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in cut])
-        return replace(self, data=data, sides=(len(range(height)[rows]), len(range(width)[cols])))
+        xp = library_of(self.data)
+        height, width = self.sides
+        parts = []
+        for _, stored in self.stored_rows():
+            u = stored[:, :height][:, rows]
+            v = stored[:, height:][:, cols]
+            shortened = xp.ascontiguousarray(xp.concatenate([u, v], axis=1))
+            parts.append(shortened.reshape(-1).view(np.uint8))
+        sides = len(range(height)[rows]), len(range(width)[cols])
+        return replace(self, data=xp.concatenate(parts), sides=sides)
 
     def dense(self) -> Tile:
-        """The same values as a float64 tile, with the same bits as those of its transpose."""
+        """Form the values as a float64 tile. The transpose gives the same bits."""
         if self.transposed:
             return self.T.dense().T
         u, v = self.directions()
@@ -219,7 +239,7 @@ class LowRankTile:
         return Tile(values, FLOAT64)
 
     def values(self, dtype: Any = np.float64, exponent: int = 0) -> Array:
-        """The values divided by 2**exponent."""
+        """Form the values, divided by 2**exponent."""
         return replace(self, exponent=self.exponent - exponent).dense().values(dtype)
 
     def write(self, out: Array, exponent: int = 0) -> None:
@@ -227,7 +247,7 @@ class LowRankTile:
         replace(self, exponent=self.exponent - exponent).dense().write(out)
 
     def apply(self, vectors: Array, exponent: int = 0, *, bulk: bool = False) -> Array:
-        """``self @ vectors / 2**exponent`` in float64, like `Tile.apply`."""
+        """Compute ``self @ vectors / 2**exponent`` in float64, like `Tile.apply`."""
         if bulk and type(self.data) is np.ndarray and vectors.shape == (self.shape[1], 1):
             out = np.zeros((self.shape[0], 1))
             if self.add_product(out.T, np.ascontiguousarray(vectors.T, np.float64), exponent):
@@ -268,13 +288,15 @@ class LowRankTile:
         return squares
 
     def log2_norm(self) -> float:
-        """log2 of the Frobenius norm."""
-        (u, v), weights = self.directions(), move(self.weights, self.device)
+        """Compute log2 of the Frobenius norm."""
+        u, v = self.directions()
+        weights = move(self.weights, self.device)
         squared = float(weights @ ((u @ u.T) * (v @ v.T)) @ weights)
         if squared > _CANCELLED * (self.weights @ self.weights):
             return math.log2(squared) / 2 + self.exponent
         # The directions of a slice can cancel or underflow in that sum, so U is made orthogonal.
-        return log2_norm(library_of(u).linalg.qr(u.T, mode="r") * weights @ v) + self.exponent
+        triangle = library_of(u).linalg.qr(u.T, mode="r")
+        return log2_norm((triangle * weights) @ v) + self.exponent
 
 
 @functools.cache
@@ -289,20 +311,21 @@ def _load_loops() -> Any:
 
 
 def _has_decoded_much(entries: int) -> bool:
-    """Count `entries`, and say whether this process has now earned the import of Numba."""
+    """Count `entries`, and say whether this process has decoded enough to repay importing Numba."""
     global _decoded_entries
     _decoded_entries += entries
     return _decoded_entries > _SLOW_ENTRIES
 
 
 def squared_norms(rows: Array) -> Floats:
-    """The squared norm of each row, on the host. CuPy has no `vecdot`."""
+    """Compute the squared norm of each row, and bring it to the host."""
+    # CuPy has no `vecdot`.
     sums = np.vecdot(rows, rows) if type(rows) is np.ndarray else (rows * rows).sum(1)
     return move(sums, "cpu")  # type: ignore[no-any-return]
 
 
 def encoded(rows: Array, fmt: Format) -> Array:
-    """Directions rounded to `fmt`."""
+    """Round directions to `fmt`."""
     xp = library_of(rows)
     if fmt.itemsize >= 4:
         return xp.ascontiguousarray(rows, fmt.dtype)
@@ -322,6 +345,7 @@ def decode(rows: Array, fmt: Format, out: Array) -> None:
 
 
 @functools.cache
-def _table(fmt: Format, dtype: np.dtype[Any]) -> Any:
+def _table(fmt: Format, dtype: np.dtype[Any]) -> Array:
+    """List the entry of a direction that each bit pattern of `fmt` stands for."""
     with np.errstate(invalid="ignore"):
         return bits.value_table(fmt).astype(dtype) / LIFTS[fmt]

@@ -28,6 +28,8 @@ from dask_gemm_mp.tile.formats import Format
 #: How to move a narrow format into float32's fields: the shift that lines up the significands, and
 #: the mask that keeps one copy of the sign.
 Fields = tuple[int, int]
+#: float32 and float64 are read as they are.
+NO_FIELDS = (0, 0)
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _intrinsic: _Decorator = intrinsic
@@ -70,6 +72,7 @@ event.register("numba:compiler_lock", _CompilerTimer())  # type: ignore[no-untyp
 
 
 def compile_loop(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make `function` a Numba loop that releases the GIL and is cached on disk."""
     # Sums may be reordered, so that they run in vector registers. NaN and inf keep their meaning.
     loop: Any = numba.njit(nogil=True, fastmath={"reassoc", "contract"})(function)
     # ``cache=True`` does this with Numba's own class.
@@ -85,14 +88,19 @@ def read_entry(_: Any, data: Any, fields: Any, row: Any, col: Any) -> Any:
     """
 
     def generate(context: Any, build: Any, signature: Any, values: Any) -> Any:
-        array, int32 = context.make_array(data)(context, build, values[0]), ir.IntType(32)
-        offset = build.mul(values[2], build.extract_value(array.strides, 0))
-        start = build.gep(build.bitcast(array.data, ir.IntType(8).as_pointer()), [offset])
-        value = build.load(build.gep(build.bitcast(start, array.data.type), [values[3]]))
+        array_value, fields_value, row_value, col_value = values
+        array = context.make_array(data)(context, build, array_value)
+        first_byte = build.bitcast(array.data, ir.IntType(8).as_pointer())
+        row_offset = build.mul(row_value, build.extract_value(array.strides, 0))
+        row_start = build.bitcast(build.gep(first_byte, [row_offset]), array.data.type)
+        value = build.load(build.gep(row_start, [col_value]))
         if isinstance(value.type, ir.IntType):
-            shift, mask = (build.trunc(build.extract_value(values[1], n), int32) for n in range(2))
-            moved = build.and_(build.shl(build.sext(value, int32), shift), mask)
-            value = build.bitcast(moved, ir.FloatType())
+            # Narrow formats are held as integers. Their bits are moved to make a float32.
+            int32 = ir.IntType(32)
+            shift = build.trunc(build.extract_value(fields_value, 0), int32)
+            mask = build.trunc(build.extract_value(fields_value, 1), int32)
+            shifted = build.shl(build.sext(value, int32), shift)
+            value = build.bitcast(build.and_(shifted, mask), ir.FloatType())
         return build.fpext(value, ir.DoubleType())
 
     return numba.float64(data, fields, numba.intp, numba.intp), generate
@@ -123,7 +131,7 @@ def dot_rows_by_fours(data: Array, fields: Fields, x: Floats, out: Floats) -> No
     """``out[:] = data @ x.T``, where 4 divides the rows of `x`. Eight sums share six loads."""
     height, width = data.shape
     for i in range(0, height, 2):
-        k = min(i + 1, height - 1)
+        k = min(i + 1, height - 1)  # An odd last row is paired with itself.
         for c in range(0, len(x), 4):
             x0, x1, x2, x3 = x[c], x[c + 1], x[c + 2], x[c + 3]
             a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = 0.0
@@ -166,29 +174,35 @@ def _scale_exactly(x: Floats, factor: float, out: Floats) -> bool:
 
 @functools.cache
 def fields_of(fmt: Format) -> tuple[Fields, int]:
-    """The fields of a format, and the power of two by which its values then fall short."""
+    """Give a format's fields, and the power of two by which `read_entry` then reads too small."""
     if fmt.itemsize >= 4:
-        return (0, 0), 0
+        return NO_FIELDS, 0
     info = ml_dtypes.finfo(fmt.dtype)
     mask = -(2**31) | (2 ** (23 + int(info.nexp)) - 1)
-    return (23 - int(info.nmant), mask), 126 + int(info.minexp)
+    shift = 23 - int(info.nmant)
+    return (shift, mask), 126 + int(info.minexp)
 
 
 def multiply(data: Array, fmt: Format, exponent: int, x: Floats) -> Floats | None:
-    """``data * 2**exponent @ x``; None if the layout, the scale or the columns of `x` do not suit.
+    """Compute ``data * 2**exponent @ x``, or give None if no loop suits the layout or the scale.
 
     In float16 and float8, `data` must be finite. The scale goes into `x`, which is far smaller.
     """
-    (fields, rebias), by_rows = fields_of(fmt), data.strides[1] == data.itemsize
     count = x.shape[1]
-    suits = by_rows or data.strides[0] == data.itemsize if count == 1 else by_rows and not count % 4
-    if not suits or len(x) != data.shape[1]:
+    by_rows = data.strides[1] == data.itemsize
+    by_columns = data.strides[0] == data.itemsize
+    suits_one_vector = count == 1 and (by_rows or by_columns)
+    suits_fours = count % 4 == 0 and by_rows
+    if not (suits_one_vector or suits_fours) or len(x) != data.shape[1]:
         return None
-    x, exponent = np.ascontiguousarray(x.T, np.float64), exponent + rebias
+    fields, bias = fields_of(fmt)
+    exponent += bias
+    x = np.ascontiguousarray(x.T, np.float64)
     if exponent:
-        given, x = x, np.empty_like(x)
-        if abs(exponent) > 1000 or not _scale_exactly(given.ravel(), 2.0**exponent, x.ravel()):
+        scaled = np.empty_like(x)
+        if abs(exponent) > 1000 or not _scale_exactly(x.ravel(), 2.0**exponent, scaled.ravel()):
             return None
+        x = scaled
     out = np.zeros((len(data), count))
     if count != 1:
         dot_rows_by_fours(data, fields, x, out)
