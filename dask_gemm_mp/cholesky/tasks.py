@@ -21,10 +21,10 @@ from dask_gemm_mp.backend.method_choice import choose, with_required_methods
 from dask_gemm_mp.backend.methods import FACTORS, SKIP, in_format
 from dask_gemm_mp.backend.probes import RESULT_SEED, tile_norms, vectors
 from dask_gemm_mp.display.text import size
-from dask_gemm_mp.lowrank.range_finder import counts_for
 from dask_gemm_mp.lowrank.recompress import ThinSum
 from dask_gemm_mp.lowrank.thin_terms import Side, thin_terms
 from dask_gemm_mp.lowrank.tile import LowRankTile, squared_norms
+from dask_gemm_mp.lowrank.truncation import counts_for
 from dask_gemm_mp.product.update import Work, update
 from dask_gemm_mp.tile import AnyTile, Block, Region, Span, Tile, parallel, scaling
 from dask_gemm_mp.tile.block import OutputBuffers

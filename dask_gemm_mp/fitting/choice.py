@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.lowrank.range_finder import OPTIONS, TruncationOptions
+from dask_gemm_mp.lowrank.truncation import OPTIONS, TruncationOptions
 from dask_gemm_mp.product.choice.knapsack import cheapest
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS

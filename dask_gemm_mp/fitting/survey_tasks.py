@@ -10,7 +10,8 @@ import numpy as np
 
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.probes import least_error, storage_errors, tile_norms
-from dask_gemm_mp.lowrank.range_finder import TruncationOptions, compress, looks_low_rank, narrowed
+from dask_gemm_mp.lowrank.range_finder import looks_low_rank
+from dask_gemm_mp.lowrank.truncation import TruncationOptions, compress, narrowed
 from dask_gemm_mp.matrix import sketch
 from dask_gemm_mp.matrix.block_tasks import either
 from dask_gemm_mp.matrix.loading import LazyBlock, is_symmetric
