@@ -10,14 +10,14 @@ import numpy as np
 from dask_gemm_mp.array.labels import labels_of, match_labels
 from dask_gemm_mp.cholesky import graph as left_looking
 from dask_gemm_mp.cholesky.factor import CholeskyFactor
-from dask_gemm_mp.cholesky.likelihood import Errors
+from dask_gemm_mp.cholesky.likelihood import Errors, Origin
 from dask_gemm_mp.cholesky.memory_plan import plan_bands
 from dask_gemm_mp.cholesky.square_tiles import in_square_tiles
 from dask_gemm_mp.cholesky.tasks import Accuracy, Breakdown
 from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling
 from dask_gemm_mp.fitting.nugget import LIKELIHOOD_LIMIT
 from dask_gemm_mp.matrix.lazy import LazyMatrix
-from dask_gemm_mp.matrix.storage_error import meant_by
+from dask_gemm_mp.matrix.storage_error import error_of
 from dask_gemm_mp.product.choice.budget import ERROR_MARGIN, LARGEST_TOL
 from dask_gemm_mp.product.operands import workers_for
 from dask_gemm_mp.product.options import check_tol
@@ -84,8 +84,9 @@ def cholesky(
     tol, grid = check_tol(tol), None if grid is None else check_grid(grid)
     (matrix, tiles), (rows, columns) = in_square_tiles(K), labels_of(K)
     labels = match_labels(rows, columns, "K's rows and columns")
-    meant, stored_with = meant_by(matrix), matrix.table.tol
-    tightens = bool(meant and meant.nugget and (tol or 0) <= meant.nugget[0])
+    stored_with = matrix.table.tol
+    origin = Origin(stored_with, error_of(matrix), matrix.sketch, matrix.nugget)
+    tightens = matrix.nugget is not None and (tol or 0) <= matrix.nugget.asked_tol
     tol = min(tol, stored_with) if tightens and tol and stored_with else tol
     tol, workers = tol or matrix.table.tol, workers_for([matrix], device, grid)
     owners = math.prod(grid) if grid else workers.machine.workers
@@ -107,7 +108,7 @@ def cholesky(
             continue
         # Probes may read low, so only the last attempt is taken at its word.
         accepted = -1 if tol is None else math.inf if is_last else tol / ERROR_MARGIN
-        errors = Errors(half, *found, meant, stored_with, sizes, accepted)
+        errors = Errors(half, *found, origin, sizes, accepted)
         if tol is None or _is_kept(errors, tol, tightens and not is_last):
             return CholeskyFactor(*found, labels, errors)
         del found, errors  # The next attempt needs their memory.
@@ -115,13 +116,16 @@ def cholesky(
 
 
 def _is_kept(errors: Errors, tol: float, tightens: bool) -> bool:
-    """Whether an attempt is accurate enough, or the last. If it `tightens`, so for a likelihood."""
+    """Whether an attempt is accurate enough, or the last.
+
+    With `tightens`, which a nugget sets, the likelihood's error must pass too.
+    """
     if not (error := errors.in_units.error) > errors.accepted:
         error = max(error, errors.plain.error)
     if errors.accepted < math.inf:
         # A better factor cannot make up for what storing K has lost.
         helps = error <= errors.accepted and tightens and errors.spoils_likelihood()
-        return error <= errors.accepted and not (helps and errors.parts[0] < LIKELIHOOD_LIMIT)
+        return error <= errors.accepted and not (helps and errors.parts.storage < LIKELIHOOD_LIMIT)
     if not error <= tol / 2:
         message = f"the factor may miss tol={tol:g}: its error measures {error:.1e}"
         warn(f"{message}, and float64 can do no better", AccuracyWarning)

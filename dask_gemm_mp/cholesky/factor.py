@@ -168,9 +168,9 @@ class CholeskyFactor:
         >>> mp.linalg.cholesky([[4.0, 2.0], [2.0, 2.0]]).solve_triangular([2.0, 3.0])
         array([1., 2.])
         """
-        if trans not in (False, True, "N", "T"):
+        if trans not in (False, True):
             raise ValueError(f"trans must be True or False, not {trans!r}")
-        return self._solve(b, (trans in (True, "T"),), None)
+        return self._solve(b, (bool(trans),), None)
 
     def _solve(self, b: Any, transposes: Sequence[bool], rtol: float | None) -> Any:
         values, n = array_like(b), self._factor.shape[0]

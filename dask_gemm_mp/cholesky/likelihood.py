@@ -1,7 +1,8 @@
-"""How far a factor is from K, and how far that moves a log-likelihood from the one that was meant.
+"""How far a factor is from K, and how far that moves a log-likelihood from the exact one.
 
-For a symmetric error Δ, ‖K^(-1/2)·Δ·K^(-1/2)‖ is at most ‖U·K⁻¹·Δ·U⁻¹‖ with any diagonal U, and
-probes estimate the latter. It is tight if U holds the units in which Δ was kept small.
+An error Δ in K moves the log-likelihood by about ‖K^(-1/2)·Δ·K^(-1/2)‖. For a symmetric Δ that is
+at most ‖U·K⁻¹·Δ·U⁻¹‖ with any diagonal U, which random vectors can estimate. The bound is tight
+if U holds the units in which Δ was kept small.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import dask
 import numpy as np
@@ -20,9 +22,10 @@ from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling
 from dask_gemm_mp.fitting.nugget import AIM, FINEST_TOL, LIKELIHOOD_LIMIT, MARGIN
 from dask_gemm_mp.matrix import matvec, sketch
 from dask_gemm_mp.matrix.lazy import LazyMatrix
-from dask_gemm_mp.matrix.storage_error import Meant
+from dask_gemm_mp.matrix.storage_error import ExactSketch, NuggetFacts
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.table import StorageError
 
 #: Scaling to a unit diagonal raises an error by at most 2**-least_share. The audit's margin covers
 #: that down to here, so a diagonal that only rounding made uneven needs no second audit.
@@ -35,111 +38,176 @@ _LEAST_PIVOT = 0.9
 _QUIET = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
 
 
+class Origin(NamedTuple):
+    """How K was stored. `Errors` keeps this, and not K, whose memory can then be freed."""
+
+    tol: float | None
+    error: StorageError | None  #: None if no ``tol`` has touched K.
+    sketch: ExactSketch | None
+    nugget: NuggetFacts | None
+
+
+class Parts(NamedTuple):
+    """The two parts of the error of a log-likelihood."""
+
+    storage: float
+    factorization: float
+
+
+class _Sample(NamedTuple):
+    """An error Δ as random vectors Ω show it: `product` is Δ·U⁻¹·Ω, where U = diag(units)."""
+
+    units: Floats
+    product: Floats
+
+
 @dataclass(eq=False)
 class Errors:
     """The errors of the factor `lower` of K = H + Hᵀ. Each is measured when it is first needed."""
 
-    half: LazyMatrix
+    half: LazyMatrix  #: H.
     lower: LazyMatrix
-    diagonal: Floats  #: That of `lower`.
-    meant: Meant | None
-    stored_with: float | None  #: K's own ``tol``.
-    known_sizes: tuple[float, DiagonalScaling | None] | None = None  #: `left_looking.sizes_of` K.
-    accepted: float = -1  #: The largest error that profiles get.
+    diagonal: Floats  #: The diagonal of `lower`.
+    origin: Origin
+    #: `sizes`, if the factorization has already measured them.
+    known_sizes: tuple[float, DiagonalScaling | None] | None = None
+    #: The largest error at which the factor is kept. Profiles are told only of such errors.
+    accepted: float = -1
 
     @cached_property
     def sizes(self) -> tuple[float, DiagonalScaling | None]:
+        """log2 of ‖K‖, and the scaling that gives K a unit diagonal if there is one."""
         return self.known_sizes or left_looking.sizes_of(self.half)
+
+    @property
+    def log_norm(self) -> float:
+        return self.sizes[0]
+
+    @property
+    def scaling(self) -> DiagonalScaling | None:
+        return self.sizes[1]
 
     @cached_property
     def plain(self) -> Audit:
-        return left_looking.probed_error(self.half, self.lower, self.sizes[0], self.accepted)
+        """‖LLᵀ − K‖ / ‖K‖."""
+        return left_looking.probed_error(self.half, self.lower, self.log_norm, self.accepted)
 
     @cached_property
     def in_units(self) -> Audit:
-        if (units := self.sizes[1]) is None or units.least_share > _NEARLY_EVEN:
+        """The same error, once K is scaled to a unit diagonal."""
+        if self.scaling is None or self.scaling.least_share > _NEARLY_EVEN:
             return self.plain
-        return left_looking.probed_in_units(self.half, self.lower, units)
+        return left_looking.probed_in_units(self.half, self.lower, self.scaling)
 
     @property
     def likelihood(self) -> float:
+        """The error of the log-likelihood of data that fit the model."""
         return math.hypot(*self.parts)
 
     def spoils_likelihood(self, misfit: float = 1.0) -> bool:
-        """Whether `misfit` times `likelihood` is past the limit. A nugget may deny it for free."""
+        """Whether `misfit` times `likelihood` is past the limit."""
         limit = LIKELIHOOD_LIMIT / misfit
-        if self.meant and self.meant.nugget and (least := self.meant.nugget[1]):
-            own = self.plain.error * 2.0 ** min(self.sizes[0], 1023)
-            small = MARGIN * math.hypot(self.meant.error, own) <= limit * least
-            if small and self.diagonal.min(initial=np.inf) >= math.sqrt(_LEAST_PIVOT * least):
-                return False
+        if self._nugget_keeps_within(limit):
+            return False
         return not self.likelihood <= limit
 
+    def _nugget_keeps_within(self, limit: float) -> bool:
+        """Whether ‖K⁻¹‖₂ ≤ 1 / nugget shows that the error is within `limit`, without a solve."""
+        nugget = self.origin.nugget
+        if nugget is None or not nugget.least_variance or self.origin.error is None:
+            return False
+        factorization = self.plain.error * 2.0 ** min(self.log_norm, 1023)
+        error = MARGIN * math.hypot(self.origin.error.absolute, factorization)
+        # A smaller pivot shows that the kernel is indefinite, so that the nugget bounds nothing.
+        least_pivot = math.sqrt(_LEAST_PIVOT * nugget.least_variance)
+        is_semidefinite = self.diagonal.min(initial=np.inf) >= least_pivot
+        return bool(is_semidefinite and error <= limit * nugget.least_variance)
+
     @cached_property
-    def parts(self) -> tuple[float, float]:
+    def parts(self) -> Parts:
         """The errors of a log-likelihood from storing K, and from factoring it."""
-        if not self.diagonal.size or not (self.meant or self.lower.table.tol):
-            return 0.0, 0.0
-        # As many probes as the sketch has are enough, and a solve with them is faster.
-        units, residual = self.in_units.units, self.in_units.residual
-        fewer = residual[:, : sketch.COUNT] * math.sqrt(residual.shape[1] / sketch.COUNT)
-        sides = [(units, fewer), *self._lost_in_storage()]
-        parts = np.hsplit(self._solve(np.hstack([x for _, x in sides])), len(sides))
-        with np.errstate(all="ignore"):
-            own, *stored = (
-                float(np.exp2(log2_norm(units[:, None] * x)))
-                for (units, _), x in zip(sides, parts, strict=True)
-            )
-        return MARGIN * (stored[0] if stored else self._bound_for_storage()), MARGIN * own
+        is_exact = self.origin.error is None and not self.lower.table.tol
+        if is_exact or not self.diagonal.size:
+            return Parts(0.0, 0.0)
+        residual = self._sample_residual()
+        loss = self._sample_storage_loss()
+        if loss is None:
+            [factorization] = self._whitened_norms([residual])
+            storage = self._bound_storage_loss()
+        else:
+            factorization, storage = self._whitened_norms([residual, loss])
+        return Parts(MARGIN * storage, MARGIN * factorization)
 
-    def _lost_in_storage(self) -> list[tuple[Floats, Floats]]:
-        """The units of K's probes, and what K lacks times them; nothing if it has none to use."""
-        if not (self.meant and self.meant.probes):
-            return []
+    def _sample_residual(self) -> _Sample:
+        """LLᵀ − K, from the audit. A few of its vectors are enough, and make the solve faster."""
+        residual = self.in_units.residual
+        weight = math.sqrt(residual.shape[1] / sketch.COUNT)
+        return _Sample(self.in_units.units, residual[:, : sketch.COUNT] * weight)
+
+    def _sample_storage_loss(self) -> _Sample | None:
+        """The exact K less the stored one, or None if K has no sketch that can show it."""
+        exact = self.origin.sketch
+        if exact is None:
+            return None
         with np.errstate(all="ignore"), dask.config.set(_QUIET):
-            (rows, cols), product, _ = matvec.with_terms(self.meant.probes)
-            omega = sketch.vectors(0, len(rows)) / cols[:, None]
-            lost = rows[:, None] * product - matvec.apply_sum([self.half, self.half.T], omega)
-        return [(cols, lost)] if np.isfinite(lost).all() else []
+            omega = sketch.vectors(0, len(exact.rows)) / exact.cols[:, None]
+            stored = matvec.apply_sum([self.half, self.half.T], omega)
+            lost = exact.rows[:, None] * exact.product - stored
+        return _Sample(exact.cols, lost) if np.isfinite(lost).all() else None
 
-    def _bound_for_storage(self) -> float:
+    def _whitened_norms(self, samples: list[_Sample]) -> list[float]:
+        """Estimates of ‖U·K⁻¹·Δ·U⁻¹‖ for each sample, from one solve for all of them."""
+        solved = self._solve(np.hstack([sample.product for sample in samples]))
+        norms = []
+        with np.errstate(all="ignore"):
+            for sample, x in zip(samples, np.hsplit(solved, len(samples)), strict=True):
+                norms.append(float(np.exp2(log2_norm(sample.units[:, None] * x))))
+        return norms
+
+    def _bound_storage_loss(self) -> float:
         """‖Δ‖·‖K⁻¹‖₂, from the bound on Δ that K carries."""
-        if not self.meant or not (self.meant.error or self.meant.relative):
+        error = self.origin.error
+        if error is None or not (error.absolute or error.relative):
             return 0.0
-        unit: float = 2.0 ** (self.sizes[0] / 2)
-        share = self.meant.error / unit / unit + self.meant.relative
-        return share * self._inverse_norm(np.array([unit]))
+        # ‖K‖ itself may overflow, so its square root is used twice.
+        root: float = 2.0 ** (self.log_norm / 2)
+        relative = error.absolute / root / root + error.relative
+        return relative * self._inverse_norm(np.array([root]))
 
     def _inverse_norm(self, units: Floats) -> float:
-        """An estimate of ‖U·K⁻¹·U‖₂."""
+        """An estimate of ‖U·K⁻¹·U‖₂, by subspace iteration."""
         x = sketch.vectors(0, len(self.diagonal))
         with np.errstate(all="ignore"):
             for _ in range(_STEPS):
-                x = units[:, None] * self._solve(units[:, None] * np.linalg.qr(x).Q)
+                basis = np.linalg.qr(x).Q
+                x = units[:, None] * self._solve(units[:, None] * basis)
                 if not np.isfinite(x).all():
                     return math.inf
         return float(np.linalg.norm(x, 2))
 
     def _solve(self, b: Floats) -> Floats:
+        """K⁻¹·b."""
         with dask.config.set(_QUIET):
-            return solve.solve(self.lower, b, (False, True))
+            return solve.solve(self.lower, b, transposes=(False, True))
 
     @cached_property
-    def enough(self) -> float:
+    def sufficient_tol(self) -> float:
         """A ``tol`` that is small enough for the likelihood of data that fit the model."""
-        enough, units = 0.0, self.sizes[1]
-        if units is not None:
-            enough = AIM / self._inverse_norm(np.sqrt(units.diagonal)) / 2.0**units.log_norm
+        sufficient = 0.0
+        if self.scaling is not None:
+            inverse_norm = self._inverse_norm(np.sqrt(self.scaling.diagonal))
+            sufficient = AIM / inverse_norm / 2.0**self.scaling.log_norm
         # That bound is for a K that is stored as it is. Sums and scalings may lose more.
-        for tol, part in zip((self.stored_with, self.lower.table.tol), self.parts, strict=True):
+        for tol, part in zip((self.origin.tol, self.lower.table.tol), self.parts, strict=True):
             if tol and part > AIM:
-                enough = min(enough, tol * AIM / part)
-        return enough
+                sufficient = min(sufficient, tol * AIM / part)
+        return sufficient
 
     def advise(self, misfit: float) -> str:
         """What to do about a spoilt likelihood."""
-        enough = self.enough / misfit
-        if not enough >= FINEST_TOL:
+        sufficient = self.sufficient_tol / misfit
+        if not sufficient >= FINEST_TOL:
             return "Leave out tol, or raise the nugget, as even float64 may lose that much"
-        verb = "Store K and factor it" if self.meant else "Factor it"
-        return f"{verb} with tol={10.0 ** math.floor(math.log10(enough)):.0e}"
+        verb = "Factor it" if self.origin.error is None else "Store K and factor it"
+        power_of_ten = 10.0 ** math.floor(math.log10(sufficient))
+        return f"{verb} with tol={power_of_ten:.0e}"

@@ -12,9 +12,10 @@ from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
 def with_integer_bound(name: str, result: LazyMatrix, left: Any, right: Any) -> LazyMatrix:
     """The `result` of the operator `name`, which holds integers if both of its operands do.
 
-    Where their bounds do not show that it is exact, its tasks check that.
+    If the bounds on the operands allow an entry too large to be exact, its tasks check each entry.
     """
-    first, second = _bound_of(left), _bound_of(right)
+    first = _bound_of(left)
+    second = _bound_of(right)
     if first is None or second is None or name == "truediv":
         return result.with_table(largest_integer=None)
     bound = first * second if name == "mul" else first + second
@@ -25,12 +26,13 @@ def with_integer_bound(name: str, result: LazyMatrix, left: Any, right: Any) -> 
     checked = place.derive(
         result.prefix, ("exact", result.token), [result], lambda r: (check_block, r), fuse=True
     )
-    return checked.meaning(result.meant)
+    return checked.with_origin_of(result)
 
 
 def may_overflow(matrix: LazyMatrix, vectors: Any) -> bool:
     """Whether `matrix` times `vectors` is a product of integers that tasks must check."""
-    first, second = matrix.table.largest_integer, largest_integer(vectors.dtype, vectors)
+    first = matrix.table.largest_integer
+    second = largest_integer(vectors.dtype, vectors)
     if first is None or second is None:
         return False
     return first * second * matrix.shape[1] > LARGEST_EXACT

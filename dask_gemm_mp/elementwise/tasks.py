@@ -5,171 +5,155 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from dask_gemm_mp.lowrank.recompress import ThinSum
+from dask_gemm_mp.lowrank.sum_tasks import Allowance, add_tiles
 from dask_gemm_mp.lowrank.tile import LowRankTile
 from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask, library, move
-from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, WIDER, ZERO, Codes, exact_format
+from dask_gemm_mp.tile.formats import FLOAT64, FORMATS, WIDER, ZERO, Codes, exact_format
 from dask_gemm_mp.tile.placement import Ints
-from dask_gemm_mp.tile.table import log2_total
-
-#: Recompression aims at these shares of a tile's error in turn, as it may miss its aim.
-_SHARES = (0.9, 0.25)
-#: Below this share of the terms' norms, the error would be that of float64's own rounding.
-_FINEST = 2.0**-49
 
 
-class Allowance(NamedTuple):
-    """The error that recompressing a sum may add: tol·(‖A‖ + ‖B‖) over all tiles.
-
-    Half of its square is dealt out by the tiles' own norms, and half by their entries. Without the
-    second half, tiles that are small beside the matrix would keep every direction of every term.
-    """
-
-    tol: float
-    log_rms: float  #: log2 of a lower bound on (‖A‖ + ‖B‖) / √entries.
-
-    def log2_for(self, log_norm: float, entries: int) -> float:
-        """log2 of the error of a tile, given log2 of the sum of its terms' norms."""
-        both = np.logaddexp2(2 * log_norm, 2 * self.log_rms + math.log2(max(entries, 1)))
-        return float(both - 1) / 2 + math.log2(self.tol)
-
-
-def tile_norms(block: Block, wanted: Mask, dtype: np.dtype[Any]) -> list[float]:
-    """log2 of the norms of the tiles `wanted`, but for those that are not finite in `dtype`."""
-    tiles = (block.tiles.get(block.region.index((r, c))) for r, c in np.argwhere(wanted).tolist())
-    norms = (tile.log2_norm() for tile in tiles if tile is not None and all(tile.shape))
-    return [norm for norm in norms if norm < np.finfo(dtype).maxexp]
-
-
-def nonzero_diagonal(block: Block) -> Floats | None:
-    """The magnitudes of the block's nonzero entries; None unless all are on the main diagonal."""
-    found, region = [np.zeros(0)], block.region
+def read_diagonal(block: Block) -> dict[int, Floats] | None:
+    """The block's parts of the main diagonal, by their first rows; None if it has other entries."""
+    region = block.region
+    parts = {}
     for at, index in region:
-        if index in block.tiles:
-            values = move(block.tiles[index].values(), "cpu")
-            diagonal = values.diagonal(region.rows.starts[at[0]] - region.cols.starts[at[1]])
-            if np.count_nonzero(values) > np.count_nonzero(diagonal):
-                return None
-            found.append(np.abs(diagonal[diagonal != 0]))
-    return np.concatenate(found)
+        if index not in block.tiles:
+            continue
+        first_row = region.rows.starts[at[0]]
+        first_col = region.cols.starts[at[1]]
+        values = move(block.tiles[index].values(), "cpu")
+        diagonal = values.diagonal(first_row - first_col)
+        if np.count_nonzero(values) > np.count_nonzero(diagonal):
+            return None
+        if diagonal.size:
+            parts[max(first_row, first_col)] = diagonal.copy()
+    return parts
 
 
-def allowance(tol: float, entries: int, norms: Sequence[list[float]]) -> Allowance:
-    """The allowance for matrices of `entries` entries, from `tile_norms` of any of their tiles."""
-    total = log2_total(np.array([norm for part in norms for norm in part]))
-    return Allowance(tol, total - math.log2(max(entries, 1)) / 2)
+def keeps_zeros(name: str, scalar: float) -> bool:
+    """Whether zero times `scalar`, or divided by it, is zero and not NaN."""
+    return math.isfinite(scalar) and (scalar != 0 or name == "mul")
 
 
 def elementwise(
     region: Region,
     codes: Codes,
-    room: Ints,
+    max_bytes: Ints,
     dtype: np.dtype[Any],
     name: str,
     left: Sequence[Block] | float,
     right: Sequence[Block] | float,
-    summed: tuple[Mask, Allowance] | None = None,
+    recompress: tuple[Mask, Allowance] | None = None,
 ) -> Block:
-    """An operator on two blocks, or on a block and a scalar, for the tiles not ZERO in `codes`.
+    """The operator `name` on two blocks, or on a block and a scalar.
 
-    A tile is factors of at most `room` bytes, or else rounded to `codes`. Sums of two factored
-    tiles are recompressed where `summed` says.
+    It makes the tiles that are not ZERO in `codes`. Each is factors of at most `max_bytes`, or else
+    is rounded to `codes`. `recompress` says where two factored tiles may add up to one.
     """
-    inputs = [x if isinstance(x, float) else Block.gather(region, x) for x in (left, right)]
-    blocks = [x for x in inputs if isinstance(x, Block)]
-    # A scalar need not be a float32 number, nor even in its range.
-    scalar = next((x for x in inputs if isinstance(x, float)), None)
-    # CuPy flushes float32 subnormals. Rounding twice, by way of float64, gives the same bits.
-    on_cpu = library() is np
-    work, adds = dtype if scalar is None and on_cpu else np.float64, name in ("add", "sub")
-    spreads = scalar is not None and not (math.isfinite(scalar) and (scalar or name == "mul"))
+    operands = [x if isinstance(x, float) else Block.gather(region, x) for x in (left, right)]
+    blocks = [x for x in operands if isinstance(x, Block)]
+    scalar = next((x for x in operands if isinstance(x, float)), None)
+    operation = _Operation(name, operands, blocks, scalar, dtype, codes, max_bytes, recompress)
 
-    def terms(index: Index) -> list[Any]:
-        """The signed terms of a sum that are not zero."""
-        found = [(x.tiles.get(index), name == "sub" and n == 1) for n, x in enumerate(blocks)]
-        return [scaling.shifted(tile, 0, negate) for tile, negate in found if tile is not None]
+    dense_codes = codes
+    for block in blocks:
+        # A merged tile may be wider than its map says.
+        dense_codes = WIDER[dense_codes, block.dense_codes]
+    dense_codes[codes == ZERO.code] = ZERO.code
 
-    def make(at: Index, index: Index) -> Tile:
-        if adds and sum(index in x.tiles for x in blocks) == 1:
-            return terms(index)[0].dense()  # type: ignore[no-any-return]
-        values = (x if isinstance(x, float) else x.dense_tile(at).values(work) for x in inputs)
-        result = getattr(operator, name)(*values)
-        return Tile.of(
-            result.astype(dtype, copy=False) if on_cpu else Tile.of(result).values(dtype)
+    factored: dict[Index, LowRankTile] = {}
+    if scalar is None or keeps_zeros(name, scalar):
+        for at, index in region:
+            if dense_codes[at] == ZERO.code:
+                continue
+            found = operation.make_factors(at, index)
+            if found is not None and all(tile.nbytes <= max_bytes[at] for tile in found):
+                dense_codes[at] = ZERO.code
+                factored.update((index, tile) for tile in found)
+    dense = Block.build(region, dense_codes, operation.make_dense)
+    return dense.with_extents().including(factored)
+
+
+@dataclass(frozen=True)
+class _Operation:
+    """One call of `elementwise`. `at` is a tile's place in the block; `index`, in the matrix."""
+
+    name: str
+    operands: list[Block | float]
+    blocks: list[Block]  #: The operands that are not the scalar.
+    scalar: float | None
+    dtype: np.dtype[Any]
+    codes: Codes
+    max_bytes: Ints
+    recompress: tuple[Mask, Allowance] | None
+
+    @property
+    def is_sum(self) -> bool:
+        return self.name in ("add", "sub")
+
+    def signed_terms(self, index: Index) -> list[Any]:
+        """The terms of a sum that are not zero tiles, with the second negated in a difference."""
+        terms = []
+        for block, negate in zip(self.blocks, (False, self.name == "sub"), strict=True):
+            if index in block.tiles:
+                terms.append(scaling.shifted(block.tiles[index], 0, negate))
+        return terms
+
+    def make_dense(self, at: Index, index: Index) -> Tile:
+        """The result as a dense tile."""
+        if self.is_sum and sum(index in block.tiles for block in self.blocks) == 1:
+            [term] = self.signed_terms(index)
+            return term.dense()  # type: ignore[no-any-return]
+        # A scalar need not be a float32 number, nor even in its range, and CuPy flushes float32
+        # subnormals. Both cases work in float64. Rounding twice in that way gives the same bits.
+        on_cpu = library() is np
+        work = self.dtype if on_cpu and self.scalar is None else np.float64
+        left, right = (
+            x if isinstance(x, float) else x.dense_tile(at).values(work) for x in self.operands
         )
+        result = getattr(operator, self.name)(left, right)
+        if on_cpu:
+            return Tile.of(result.astype(self.dtype, copy=False))
+        return Tile.of(Tile.of(result).values(self.dtype))
 
-    def thin(at: Index, index: Index, tiles: list[Any]) -> list[LowRankTile] | None:
-        """From operands that are factors or zero: no tile for zero, one of factors, or None."""
+    def make_factors(self, at: Index, index: Index) -> list[LowRankTile] | None:
+        """The result as factors: no tile if it is zero, and None if it must be dense."""
+        tiles: list[Any] = [block.tiles[index] for block in self.blocks if index in block.tiles]
+        if any(isinstance(tile, Tile) for tile in tiles):
+            return None
         if not tiles:
             return []
-        if scalar:
-            fraction, power = math.frexp(scalar)
-            by = (fraction, power) if name == "mul" else (1 / fraction, -power)
-            return [tiles[0].times(*by)]
-        if not adds:
+        if self.scalar:
+            fraction, power = math.frexp(self.scalar)
+            if self.name == "mul":
+                return [tiles[0].times(fraction, power)]
+            return [tiles[0].times(1 / fraction, -power)]
+        if not self.is_sum:
             return None
-        if len(tiles := terms(index)) == 1:
-            return tiles
-        if summed is None or not summed[0][at]:
+        terms = self.signed_terms(index)
+        if len(terms) == 1:
+            return terms
+        if self.recompress is None:
             return None
-        # A tile below the diagonal is made as its mirror image is, so that the two round alike.
-        below = index[0] > index[1]
-        tiles = [tile.T for tile in tiles] if below else tiles
-        found = _recompressed(tiles, summed[1], int(room[at]), dtype)
-        if found is None and math.prod(tiles[0].shape) * FORMATS[codes[at]].itemsize > room[at]:
-            found = [_joined(*tiles)]  # The table has room for all directions, but no dense tile.
-        return [tile.T for tile in found] if found and below else found
-
-    dense = codes
-    for block in blocks:
-        dense = WIDER[dense, block.dense_codes]  # A merged tile may be wider than its map says.
-    dense[codes == ZERO.code] = ZERO.code
-    factored: dict[Index, LowRankTile] = {}
-    for at, index in () if spreads else region:
-        tiles = [x.tiles[index] for x in blocks if index in x.tiles]
-        if dense[at] and not any(isinstance(tile, Tile) for tile in tiles):
-            kept = thin(at, index, tiles)
-            if kept is not None and all(tile.nbytes <= room[at] for tile in kept):
-                dense[at] = ZERO.code
-                factored.update((index, tile) for tile in kept)
-    return Block.build(region, dense, make).with_extents().including(factored)
-
-
-def _joined(*tiles: LowRankTile) -> LowRankTile:
-    whole = slice(None), slice(None)
-    return LowRankTile.joined([(tile, whole) for tile in tiles], tiles[0].shape)
-
-
-def _recompressed(
-    tiles: Sequence[LowRankTile], allowance: Allowance, room: int, dtype: np.dtype[Any]
-) -> list[LowRankTile] | None:
-    """The sum of `tiles` in `room` bytes: no tile if it is zero, and None if it must be dense."""
-    shape = tiles[0].shape
-    log_norm = np.logaddexp2.reduce([tile.log2_norm() for tile in tiles]) if all(shape) else -np.inf
-    log_allowed = allowance.log2_for(log_norm, math.prod(shape))
-    if log_norm <= log_allowed:
-        return []
-    # Dividing by 2**scale brings the sum's norm to at most 1, whatever the matrix's own range.
-    scale, single = math.ceil(log_norm), dtype == np.float32
-    allowed = 2.0 ** (log_allowed - scale) - single * FLOAT32.roundoff
-    terms, total = [tile.times(1.0, -scale) for tile in tiles], ThinSum(shape)
-    for term in terms:
-        total.add_tile(1.0, term)
-    # The promise for sums leaves nothing to chance, so the error is measured in full.
-    for share in _SHARES if allowed > _FINEST else ():
-        if isinstance(tile := total.tile(share * allowed, room, single), Tile):
-            break
-        found = [] if tile is None else [tile]
-        if _joined(*terms, *(x.times(-1.0) for x in found)).log2_norm() <= math.log2(allowed):
-            return [x.times(1.0, scale) for x in found]
-    return None
+        wanted, allowance = self.recompress
+        if not wanted[at]:
+            return None
+        return add_tiles(
+            terms,
+            index,
+            allowance,
+            self.dtype,
+            max_bytes=int(self.max_bytes[at]),
+            dense_bytes=math.prod(terms[0].shape) * FORMATS[self.codes[at]].itemsize,
+        )
 
 
 def shift(

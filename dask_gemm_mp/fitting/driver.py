@@ -22,7 +22,7 @@ from dask_gemm_mp.matrix import blockwise
 from dask_gemm_mp.matrix.convert import in_formats, merge_tiles, mirrored
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.materialize import held, may_change, unchanged
-from dask_gemm_mp.matrix.storage_error import Meant, meant_by
+from dask_gemm_mp.matrix.storage_error import NuggetFacts, error_of
 from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.task import URGENT, listed
 from dask_gemm_mp.tile import Region, Span
@@ -30,7 +30,7 @@ from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.factored import LEAST_FACTORED_SIDE
 from dask_gemm_mp.tile.formats import ZERO, Codes
 from dask_gemm_mp.tile.placement import Layout
-from dask_gemm_mp.tile.table import TileTable, log2_total
+from dask_gemm_mp.tile.table import StorageError, TileTable, log2_total
 
 #: This many tiles are sampled to guess whether a matrix compresses.
 _SAMPLES = 12
@@ -53,7 +53,10 @@ def fit_to_tol(
     ``only(codes)`` is the same matrix without the tiles that are ZERO in `codes`, if it can spare
     making them. Of a symmetric matrix, only the upper triangle of tiles is compressed.
     """
-    whole, before, asked = matrix.table, meant_by(matrix), tol
+    whole = matrix.table
+    asked = tol
+    error = error_of(matrix)
+    sketch = matrix.sketch
     symmetric = whole.structure == "symmetric"
     below = np.tril(np.full(whole.codes.shape, symmetric), -1)
     if only is not None:
@@ -98,10 +101,12 @@ def fit_to_tol(
         result = replace(result, table=result.table.following(whole))
     # Factors are held, so holding the few dense tiles too frees the float64 factors.
     result = held(result) if table.factors is not None and result.fits else result
-    meant = before or Meant(0.0, probes=found.probes(tol))
-    noise = nugget and (asked, float(nugget.variances.min()))
-    lost = 2.0 ** min(fit.log_error, 1023)
-    return result.meaning(replace(meant, error=meant.error + lost, nugget=noise))
+    if error is None:  # The values that were surveyed are the exact ones.
+        error = StorageError()
+        sketch = found.exact_sketch(tol)
+    result = result.with_table(error=error.plus(absolute=2.0 ** min(fit.log_error, 1023)))
+    facts = None if nugget is None else NuggetFacts(asked, float(nugget.variances.min()))
+    return replace(result, sketch=sketch, nugget=facts)
 
 
 def _in_few_blocks(matrix: LazyMatrix) -> Layout:

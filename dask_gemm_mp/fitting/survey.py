@@ -20,7 +20,7 @@ from dask_gemm_mp.fitting.survey_tasks import Findings, InUnits, Request
 from dask_gemm_mp.matrix import blockwise, sketch
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
 from dask_gemm_mp.matrix.recipes import Call
-from dask_gemm_mp.matrix.storage_error import Probes
+from dask_gemm_mp.matrix.storage_error import ExactSketch
 from dask_gemm_mp.runtime.task import URGENT, listed
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Floats, Mask
@@ -82,11 +82,11 @@ class Survey:
 
     def units(self) -> DiagonalScaling | None:
         """Those of a symmetric matrix with a positive diagonal."""
-        if self.probes(_ROUNDED) is None and not self.matrix.table.is_symmetric:
+        if self.exact_sketch(_ROUNDED) is None and not self.matrix.table.is_symmetric:
             return None
         return units_of(self.diagonal, self.matrix.chunks, self.dense[..., ZERO.code, 0])
 
-    def probes(self, tol: float) -> Probes | None:
+    def exact_sketch(self, tol: float) -> ExactSketch | None:
         """The sketch, if the matrix is symmetric within `tol`, as Ωᵀ·C·Ω then is."""
         if not (self.diagonal.size and np.isfinite(self.log_norm)):
             return None
@@ -96,7 +96,7 @@ class Survey:
             product = self.product / units[:, None]
             core = sketch.vectors(0, len(units)).T @ np.ldexp(product, -scale)
             symmetric = log2_norm(core - core.T) <= np.log2(np.clip(tol, _UNSEEN, _ROUNDED))
-        return Probes((units, units), product) if symmetric else None
+        return ExactSketch(units, units, product) if symmetric else None
 
 
 def run_surveys(jobs: Sequence[Job], units: DiagonalScaling | None = None) -> list[Survey]:

@@ -7,20 +7,20 @@ bounds ‖A‖ + ‖B‖ from below at the price of waiting for only a few block
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 from dask.task_spec import TaskRef
 from dask.tokenize import tokenize
 
-from dask_gemm_mp.elementwise import tasks as arithmetic
+from dask_gemm_mp.lowrank import sum_tasks
 from dask_gemm_mp.matrix.convert import mirrored
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, spans_of
 from dask_gemm_mp.matrix.tokens import token_of
 from dask_gemm_mp.product.choice.budget import LARGEST_TOL, SPENDABLE
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
-from dask_gemm_mp.tile import Region
+from dask_gemm_mp.tile import Block, Region
 from dask_gemm_mp.tile.devices import Mask
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS
 from dask_gemm_mp.tile.formats import FLOAT64, ZERO
@@ -29,42 +29,92 @@ from dask_gemm_mp.tile.table import TileTable, diagonal_entries, factor_bytes, s
 
 #: The shares of ``tol`` for dense tiles and for factors. These are different tiles, so the squares
 #: of their shares add up to 1.
-DENSE_SHARE, _THIN_SHARE = 0.6, 0.8
+DENSE_SHARE = 0.6
+_FACTORS_SHARE = 0.8
 
 
 def candidates(a: TileTable, b: TileTable) -> Mask | None:
     """The tiles that may be factors in both matrices; None if there are none, or no ``tol``."""
-    first, second = (x.ranks >= 0 if x.exact else x.codes != ZERO.code for x in (a, b))
-    return first & second if smallest_tol(a, b) and (first & second).any() else None
+    if not smallest_tol(a, b):
+        return None
+    both = _may_be_factors(a) & _may_be_factors(b)
+    return both if both.any() else None
 
 
-def added(dense: Blueprint, name: str, terms: Sequence[LazyMatrix], summed: Mask) -> LazyMatrix:
-    """The sum that `dense` describes, with factors at the tiles `summed` if that is smaller."""
-    table, layout, workers = dense.table, dense.layout, dense.workers
+def _may_be_factors(table: TileTable) -> Mask:
+    found: Mask = table.ranks >= 0 if table.exact else table.codes != ZERO.code
+    return found
+
+
+def add(
+    dense: Blueprint,
+    name: str,
+    terms: Sequence[LazyMatrix],
+    summed: Mask,
+    task: Callable[..., Block],
+) -> LazyMatrix:
+    """The sum that `dense` describes, with factors at the tiles `summed` if that is smaller.
+
+    Each block is made by ``task(region, codes, max_bytes, dtype, name, left, right, recompress)``,
+    where the last is the block's part of `summed` and the `Allowance`.
+    """
+    result = _build(dense, name, terms, summed, task)
+    if all(term.rebuild is None for term in terms):
+        return result
+
+    def add_again(place: Blueprint, moved: Sequence[LazyMatrix]) -> LazyMatrix:
+        return add(place, name, moved, summed, task)
+
+    return replace(result, rebuild=dense.rebuild_from(terms, add_again))
+
+
+def _build(
+    dense: Blueprint,
+    name: str,
+    terms: Sequence[LazyMatrix],
+    summed: Mask,
+    task: Callable[..., Block],
+) -> LazyMatrix:
+    table = replace(dense.table, exact=False)
     if table.structure != "general":  # Recompression would blur zeros and symmetry within a tile.
         summed = summed & (diagonal_entries(table.chunks) == 0)
-    table = replace(table, exact=False)
     if dense.dtype == np.float64 and all(x.table.exact for x in terms):
         table = _with_joined_factors(table, summed, terms[0].table.ranks + terms[1].table.ranks)
     # Two workers need not round alike, so tiles of a symmetric sum are copied across the diagonal.
-    copied = np.tril(summed, -1) & (table.structure == "symmetric")
-    codes, tokens = table.codes * ~copied, [x.token for x in terms]
+    copied = np.tril(summed, -1) if table.structure == "symmetric" else np.zeros_like(summed)
+    codes = np.where(copied, np.uint8(ZERO.code), table.codes)
+
+    layout = dense.layout
+    tokens = [x.token for x in terms]
     facts = token_of((codes, table.bytes, summed)), table.tol, dense.dtype.name
-    layer = Layer(tokenize(name, tokens, facts, workers.device, repr(layout)), workers)
-    allowance, (rows, cols), keys = _allowance(layer, terms, table), spans_of(layout), {}
+    layer = Layer(tokenize(name, tokens, facts, dense.workers.device, repr(layout)), dense.workers)
+    allowance = _add_allowance(layer, terms, table)
+    rows, cols = spans_of(layout)
+    keys = {}
     for i, j in layout.blocks():
-        region, owner = Region(rows[i], cols[j]), int(layout.owners[i, j])
-        head = region, region.select(codes), region.select(table.bytes), dense.dtype, name
-        inputs = (listed(x.covering(region, owner, layer)) for x in terms)
+        region = Region(rows[i], cols[j])
+        owner = int(layout.owners[i, j])
+        left, right = (listed(x.covering(region, owner, layer)) for x in terms)
         keys[i, j] = layer.key(name, i, j)
-        tail = listed([region.select(summed), allowance])
-        layer.add(keys[i, j], owner, arithmetic.elementwise, *head, *inputs, tail)
+        layer.add(
+            keys[i, j],
+            owner,
+            task,
+            region,
+            region.select(codes),
+            region.select(table.bytes),
+            dense.dtype,
+            name,
+            left,
+            right,
+            listed([region.select(summed), allowance]),
+        )
     upper = replace(dense, table=table).holding(f"{name}-{layer.token}", layer, keys)
     return mirrored(upper, table, copied)
 
 
 def _with_joined_factors(table: TileTable, summed: Mask, ranks: Ints) -> TileTable:
-    """`table` with a tighter bound where all directions of both terms are smaller than the tile."""
+    """`table` with a tighter bound where the factors of both terms are smaller than the tile."""
     counts = np.zeros((*ranks.shape, len(FACTOR_FORMATS)), np.int32)
     counts[..., 0] = ranks
     smaller = summed & (factor_bytes(counts, np.add.outer(*table.chunks)) < table.bytes)
@@ -75,18 +125,23 @@ def _with_joined_factors(table: TileTable, summed: Mask, ranks: Ints) -> TileTab
     return replace(table, codes=codes, factors=factors)
 
 
-def _allowance(layer: Layer, terms: Sequence[LazyMatrix], table: TileTable) -> TaskRef:
+def _add_allowance(layer: Layer, terms: Sequence[LazyMatrix], table: TileTable) -> TaskRef:
     """Add the tasks that find the error that the tiles may have."""
     assert table.tol is not None
-    shape, norms = table.codes.shape, []
-    wanted = np.zeros(shape, bool)
-    wanted[tuple(np.arange(min(shape)) * n // min(shape) for n in shape)] = True
-    for n, x in enumerate(terms):
-        for block in x.layout.blocks():
-            if (own := x.region(block).select(wanted)).any():
-                key, owner = layer.key("norm", n, *block), int(x.layout.owners[block])
-                call = arithmetic.tile_norms, x.ref(block, layer), own, x.dtype
-                norms.append(layer.add(key, owner, *call, round=URGENT, workers=x.workers))
-    tol, entries = _THIN_SHARE * SPENDABLE * min(table.tol, LARGEST_TOL), math.prod(table.shape)
+    height, width = table.codes.shape
+    steps = np.arange(min(height, width))
+    diagonal = np.zeros((height, width), bool)
+    diagonal[steps * height // len(steps), steps * width // len(steps)] = True
+    norms = []
+    for number, term in enumerate(terms):
+        for block in term.layout.blocks():
+            wanted = term.region(block).select(diagonal)
+            if wanted.any():
+                key = layer.key("norm", number, *block)
+                owner = int(term.layout.owners[block])
+                call = sum_tasks.tile_norms, term.ref(block, layer), wanted, term.dtype
+                norms.append(layer.add(key, owner, *call, round=URGENT, workers=term.workers))
+    tol = _FACTORS_SHARE * SPENDABLE * min(table.tol, LARGEST_TOL)
+    entries = math.prod(table.shape)
     key = layer.key("allowance", 0)
-    return layer.add(key, 0, arithmetic.allowance, tol, entries, listed(norms), round=URGENT)
+    return layer.add(key, 0, sum_tasks.find_allowance, tol, entries, listed(norms), round=URGENT)

@@ -10,6 +10,7 @@ import numpy as np
 
 from dask_gemm_mp.matrix import block_tasks
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for
+from dask_gemm_mp.matrix.storage_error import error_of
 from dask_gemm_mp.tile import Block
 from dask_gemm_mp.tile.devices import Mask
 from dask_gemm_mp.tile.formats import Codes
@@ -19,14 +20,16 @@ from dask_gemm_mp.tile.table import TileTable
 def in_formats(matrix: LazyMatrix, table: TileTable) -> LazyMatrix:
     """`matrix` as dense tiles in the formats of `table`."""
     codes = table.codes
-    old = matrix.table
+    error = error_of(matrix)
+    old = replace(matrix.table, error=error)
+    table = replace(table, error=error)
     if np.array_equal(codes, old.codes) and not old.may_have_factors and old.ceilings is None:
         return replace(matrix, table=table if table.tol else replace(old, tol=None))
     blueprint = Blueprint(table, dtype_for(codes, matrix.dtype), matrix.layout, matrix.workers)
     return blueprint.derive(
         "with_precision", matrix.token, [matrix],
         lambda region: (block_tasks.convert, region, region.select(codes)),
-    ).meaning(matrix.meant)  # fmt: skip
+    ).with_origin_of(matrix)  # fmt: skip
 
 
 def mirrored(matrix: LazyMatrix, table: TileTable, copied: Mask | None = None) -> LazyMatrix:

@@ -19,7 +19,7 @@ from dask_gemm_mp.matrix import block_tasks
 from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.matrix.recipes import Call, Recipe
 from dask_gemm_mp.matrix.reductions import formats_and_ranks
-from dask_gemm_mp.matrix.storage_error import Meant
+from dask_gemm_mp.matrix.storage_error import ExactSketch, NuggetFacts, error_of
 from dask_gemm_mp.matrix.tokens import token_of
 from dask_gemm_mp.runtime.collection import fetch
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
@@ -71,8 +71,10 @@ class LazyMatrix(Matrix):
     scales: tuple[Floats, Floats] | None = field(default=None, compare=False)
     #: `formats_and_ranks` of each held block by its key, once `known` has asked. Views share it.
     facts: dict[Key, Any] = field(default_factory=dict, compare=False, repr=False)
-    #: What it remembers of its values before ``tol`` stored them. Read it through `meant_by`.
-    meant: Meant | None = field(default=None, compare=False, repr=False)
+    #: A sketch of its values before ``tol`` stored them, if it is symmetric up to its scales.
+    sketch: ExactSketch | None = field(default=None, compare=False, repr=False)
+    #: Set while it has the values that `from_kernel` gave it with a nugget.
+    nugget: NuggetFacts | None = field(default=None, compare=False, repr=False)
     #: For a lazy product, and what is made from one, the way to plan it for more workers.
     rebuild: Rebuild | None = field(default=None, compare=False, repr=False)
 
@@ -93,20 +95,31 @@ class LazyMatrix(Matrix):
     def _remade(self, place: Blueprint) -> LazyMatrix:
         assert self.recipe is not None
         remade = place.from_recipe(self.prefix, self.name, self.recipe)
-        return replace(remade, scales=self.scales, meant=self.meant)
+        return replace(remade, scales=self.scales).with_origin_of(self)
 
     def with_table(self, **facts: Any) -> LazyMatrix:
         """The same blocks, with other facts about them."""
         return replace(self, table=replace(self.table, **facts))
 
-    def meaning(self, meant: Meant | None) -> LazyMatrix:
-        return replace(self, meant=meant)
+    def with_origin_of(self, source: LazyMatrix) -> LazyMatrix:
+        """This matrix with the sketch and the nugget of `source`, whose values it has."""
+        return replace(self, sketch=source.sketch, nugget=source.nugget)
 
     def scaled(self, rows: Floats, cols: Floats, dtype: np.dtype[Any], token: str) -> LazyMatrix:
         """diag(rows)·self·diag(cols), in tiles so wide that only `dtype` rounds them."""
-        table, name = _scaled_table(self.table, dtype), f"mul-{tokenize(token)}"
-        meant = self.meant and self.meant.scaled(rows, cols)
-        return replace(self, name=name, table=table, dtype=dtype, scales=(rows, cols), meant=meant)
+        table = _scaled_table(self.table, dtype)
+        if (error := error_of(self)) is not None:
+            largest = float(np.abs(rows).max(initial=0)) * float(np.abs(cols).max(initial=0))
+            table = replace(table, error=error.times(largest))
+        return replace(
+            self,
+            name=f"mul-{tokenize(token)}",
+            table=table,
+            dtype=dtype,
+            scales=(rows, cols),
+            sketch=None if self.sketch is None else self.sketch.scale_sides(rows, cols),
+            nugget=None,
+        )
 
     def with_scales_applied(self) -> LazyMatrix:
         """The same matrix, with blocks that hold its values."""
@@ -114,7 +127,7 @@ class LazyMatrix(Matrix):
             return self
         place = Blueprint(self.table, self.dtype, self.layout, self.workers)
         applied = place.derive("mul", self.token, [self], lambda r: (block_tasks.cut, r), fuse=True)
-        return applied.meaning(self.meant)
+        return applied.with_origin_of(self)
 
     @property
     def is_held(self) -> bool:
@@ -147,7 +160,7 @@ class LazyMatrix(Matrix):
             facts[self.layout.tiles_of(block)] = self.facts[key]
         table = self.table.as_found(facts[..., 0].astype(np.uint8), facts[..., 1:])
         if self.scales is not None:
-            table = replace(_scaled_table(table, self.dtype), norms=table.norms)
+            table = replace(_scaled_table(table, self.dtype), norms=table.norms, error=table.error)
         return replace(self, table=table)
 
     def _read_facts(self) -> list[Any]:
@@ -196,8 +209,14 @@ class LazyMatrix(Matrix):
         table, layout, flipped = self.table.T, self.layout.T, not self.transposed
         scales = self.scales and self.scales[::-1]
         return replace(
-            self, table=table, layout=layout, keys=keys, transposed=flipped, scales=scales
-        ).meaning(self.meant and self.meant.T)
+            self,
+            table=table,
+            layout=layout,
+            keys=keys,
+            transposed=flipped,
+            scales=scales,
+            sketch=None if self.sketch is None else self.sketch.T,
+        )
 
     @cached_property
     def spans(self) -> tuple[list[Span], list[Span]]:
@@ -270,7 +289,7 @@ class LazyMatrix(Matrix):
         if self.recipe is not None:
             return self._remade(place)
         placed = place.derive("place", self.name, [self], lambda region: (block_tasks.cut, region))
-        return placed.meaning(self.meant)
+        return placed.with_origin_of(self)
 
     def on_all_workers(self) -> LazyMatrix:
         """This matrix, planned again if it is lazy and more workers have joined since it was made.
@@ -304,8 +323,7 @@ class LazyMatrix(Matrix):
     def persisted(self, graph: Mapping[Key, Any]) -> LazyMatrix:
         """This matrix on a graph that Dask has persisted or optimized."""
         graph = HighLevelGraph.from_collections(self.name, graph)
-        meant = self.meant and self.meant.detached
-        return replace(self, graph=graph, recipe=None, facts={}, meant=meant, rebuild=None)
+        return replace(self, graph=graph, recipe=None, facts={}, rebuild=None)
 
 
 @dataclass(frozen=True, eq=False)

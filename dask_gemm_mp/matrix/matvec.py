@@ -19,10 +19,8 @@ from numpy.typing import NDArray
 
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.probes import Rows, join_rows
-from dask_gemm_mp.matrix import sketch
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.loading import check_unmasked
-from dask_gemm_mp.matrix.storage_error import Probes
 from dask_gemm_mp.runtime.collection import as_dask_array, fetch, with_shortcut
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.tile import Block, Span, parallel
@@ -49,15 +47,6 @@ def apply_sum(matrices: Sequence[LazyMatrix], x: Floats) -> Floats:
     fuse = not all(matrix.is_held for matrix in matrices)
     parts = fetch(layer.graph(f"matvec-{layer.token}"), keys, fuse=fuse)
     return _join(parts, matrices[0].shape[0], np.float64)
-
-
-def with_terms(probes: Probes) -> Probes:
-    """`probes` with their exact terms multiplied out. This blocks if there are any."""
-    product, omega = probes.product, sketch.vectors(0, len(probes.product))
-    with np.errstate(all="ignore"):
-        for matrix, weight, (rows, cols) in probes.terms:
-            product = product + weight * apply(matrix, omega / cols[:, None]) / rows[:, None]
-    return Probes(probes.units, product)
 
 
 def add_sum(matrices: Sequence[LazyMatrix], x: TaskRef, layer: Layer) -> TaskRef:

@@ -12,6 +12,7 @@ import numpy as np
 
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
 from dask_gemm_mp.matrix.retile_tasks import retile
+from dask_gemm_mp.matrix.storage_error import error_of
 from dask_gemm_mp.tile import Region, Span
 from dask_gemm_mp.tile.factored import LEAST_FACTORED_SIDE
 from dask_gemm_mp.tile.formats import ZERO, Codes, exact_format, widest
@@ -26,7 +27,7 @@ def rechunk_matrix(matrix: LazyMatrix, chunks: Chunks) -> LazyMatrix:
     if chunks == matrix.chunks:
         return matrix
     parts = [_overlaps(old, new) for old, new in zip(matrix.chunks, chunks, strict=True)]
-    return _retiled(matrix, "rechunk", chunks, parts[0], parts[1]).meaning(matrix.meant)
+    return _retiled(matrix, "rechunk", chunks, parts[0], parts[1]).with_origin_of(matrix)
 
 
 def slice_matrix(matrix: LazyMatrix, index: tuple[slice, slice]) -> LazyMatrix:
@@ -35,8 +36,7 @@ def slice_matrix(matrix: LazyMatrix, index: tuple[slice, slice]) -> LazyMatrix:
         return matrix
     rows, cols = (_selection(old, r) for old, r in zip(matrix.chunks, ranges, strict=True))
     sizes = [tuple(part[0][2].stop for part in parts) for parts in (rows, cols)]
-    part = _retiled(matrix, "getitem", (sizes[0], sizes[1]), rows, cols)
-    return part.meaning(matrix.meant and matrix.meant.bound)
+    return _retiled(matrix, "getitem", (sizes[0], sizes[1]), rows, cols)
 
 
 def _overlaps(old: Sequence[int], new: Sequence[int]) -> Parts:
@@ -119,6 +119,7 @@ def _retiled_table(
         table = replace(table, exact=not joins.any())
     table = replace(table, exact=table.exact and old.exact)
     table = replace(table, named=old.named, largest_integer=old.largest_integer)
+    table = replace(table, error=error_of(matrix))  # A part has lost no more than the whole.
     stays = rows == cols if old.structure == "symmetric" else in_place
     return table.following(old) if stays else table
 

@@ -10,15 +10,15 @@ import re
 import struct
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.array.labels import UNLABELLED, Labels
-from dask_gemm_mp.matrix import sketch
-from dask_gemm_mp.matrix.storage_error import Meant, Probes
+from dask_gemm_mp.matrix.sketch import COUNT as SKETCH_COLUMNS
+from dask_gemm_mp.matrix.storage_error import ExactSketch, NuggetFacts
 from dask_gemm_mp.storage import fs
 from dask_gemm_mp.storage.errors import Refusal, naming
 from dask_gemm_mp.storage.fs import Location
@@ -28,13 +28,15 @@ from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS
 from dask_gemm_mp.tile.formats import FORMATS, NAMES, WIDER, Codes, Format
-from dask_gemm_mp.tile.table import TileTable, factor_bytes
+from dask_gemm_mp.tile.table import StorageError, TileTable, factor_bytes
 
-#: The newest layout. A matrix without factors is written as version 1, which every release reads.
+#: The layout that is written. Version 1, which has no factored tiles, is still read.
 VERSION = 2
 METADATA = "zarr.json"
 INCOMPLETE = "the store is incomplete, as its save has not ended; save it again"
 _ATTRIBUTE = "dask_gemm_mp"
+#: The field of a manifest that says how far the tiles are from the exact values.
+_ORIGIN = "meant"
 _GENERATION = re.compile(r"g-[0-9a-f]{32}")
 
 #: A written tile's format, scale and checksum. The format may be wider than the map says.
@@ -61,7 +63,7 @@ class Kind(NamedTuple):
 
     format: Format
     shape: tuple[int, int]
-    counts: tuple[int, ...] = ()  #: Those of its factors; empty for a dense tile.
+    counts: tuple[int, ...] = ()  #: Its factors' columns in each format; empty for a dense tile.
 
     @classmethod
     def of(cls, record: Any, shape: tuple[int, int]) -> Kind:
@@ -85,6 +87,7 @@ class Kind(NamedTuple):
         return self.format.carrier.newbyteorder("<")
 
     def document(self, numblocks: tuple[int, ...]) -> bytes:
+        """The metadata of the Zarr array, which has a chunk for each tile of the matrix."""
         shape = (1, 1) if self.counts else self.shape
         array = {
             "zarr_format": 3,
@@ -145,6 +148,7 @@ def _read_group(folder: Location) -> Any:
 
 
 def digest(document: Any) -> str:
+    """A checksum of a JSON document that depends on neither its spaces nor its keys' order."""
     canonical = json.dumps(document, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(canonical.encode()).hexdigest()
 
@@ -154,7 +158,7 @@ class Head(NamedTuple):
 
     generation: str | None = None
     sha256: str | None = None
-    version: int = 1
+    version: int = VERSION
 
     @classmethod
     def read(cls, store: Location) -> Head:
@@ -184,7 +188,9 @@ class Manifest:
     records: Records
     norms: Floats
     tol: float | None = None
-    meant: Meant | None = None
+    error: StorageError | None = None
+    sketch: ExactSketch | None = None
+    nugget: NuggetFacts | None = None
     labels: Labels = UNLABELLED
     named: bool = False
     largest_integer: int | None = None
@@ -199,52 +205,50 @@ class Manifest:
             document = _read_group(store / head.generation)
             if digest(document) != head.sha256:
                 raise ValueError(f"{head.generation}/{METADATA} does not match its checksum")
-            rows, cols = map(tuple, document["chunks"])
-            shape = len(rows), len(cols)
-            records = np.zeros(shape, RECORD)
-            records["code"] = maps.resolve(document["formats"], shape)
-            records["exponent"], records["crc32"] = document["exponents"], document["crc32"]
-            if "factors" in document:
-                records["counts"], records["transposed"] = (
-                    document["factors"],
-                    document["transposed"],
-                )
-            norms = np.array([list(map(float, row)) for row in document["log2_norms"]])
-            codes = maps.resolve(document["map"], shape)
-            tol = float(document["tol"]) if "tol" in document else None
-            meant = _read_meant(document["meant"]) if "meant" in document else None
-            dtype, labels = np.dtype(document["dtype"]), document.get("labels", UNLABELLED)
-            return cls(
-                chunks=(rows, cols),
-                dtype=dtype,
-                codes=codes,
-                records=records,
-                norms=norms,
-                tol=tol,
-                meant=meant,
-                labels=_as_tuples(labels),
-                named=document.get("named", False),
-                largest_integer=document.get("largest_integer"),
-            )
+            return cls._parse(document)
+
+    @classmethod
+    def _parse(cls, document: dict[str, Any]) -> Manifest:
+        rows, cols = map(tuple, document["chunks"])
+        shape = len(rows), len(cols)
+        origin = document.get(_ORIGIN, {})
+        return cls(
+            chunks=(rows, cols),
+            dtype=np.dtype(document["dtype"]),
+            codes=maps.resolve(document["map"], shape),
+            records=_parse_records(document, shape),
+            norms=np.array([list(map(float, row)) for row in document["log2_norms"]]),
+            tol=float(document["tol"]) if "tol" in document else None,
+            error=_parse_error(origin),
+            sketch=_parse_sketch(origin),
+            nugget=NuggetFacts(*map(float, origin["nugget"])) if "nugget" in origin else None,
+            labels=_as_tuples(document.get("labels", UNLABELLED)),
+            named=document.get("named", False),
+            largest_integer=document.get("largest_integer"),
+        )
 
     @property
     def table(self) -> TileTable:
         counts = self.records["counts"]
-        factors = counts.copy() if counts.any() else None
         widest = WIDER[self.codes, self.records["code"]]
-        ceilings = None if np.array_equal(widest, self.codes) else widest
-        table = TileTable(self.chunks, self.codes, self.norms, self.tol, factors, ceilings=ceilings)
-        return replace(table, named=self.named, largest_integer=self.largest_integer)
-
-    @property
-    def version(self) -> int:
-        """The oldest layout that holds it."""
-        return 2 if self.records["counts"].any() else 1
+        return TileTable(
+            self.chunks,
+            self.codes,
+            norms=self.norms,
+            tol=self.tol,
+            factors=counts.copy() if counts.any() else None,
+            ceilings=None if np.array_equal(widest, self.codes) else widest,
+            named=self.named,
+            largest_integer=self.largest_integer,
+            error=self.error,
+        )
 
     def document(self) -> dict[str, Any]:
-        norms = self.norms.tolist()
-        added = {"factors": "counts", "transposed": "transposed"} if self.version > 1 else {}
-        return {
+        """The manifest as JSON.
+
+        Floats are text, as JSON has no infinity, and the digest must not depend on rounding.
+        """
+        document: dict[str, Any] = {
             "shape": list(map(sum, self.chunks)),
             "chunks": list(map(list, self.chunks)),
             "dtype": self.dtype.name,
@@ -252,15 +256,33 @@ class Manifest:
             "formats": NAMES[self.records["code"]].tolist(),
             "exponents": self.records["exponent"].tolist(),
             "crc32": self.records["crc32"].tolist(),
-            # Norms are text: JSON has no infinity, and the digest must not depend on rounding.
-            "log2_norms": [list(map(repr, row)) for row in norms],
-            **({} if self.tol is None else {"tol": repr(self.tol)}),
-            **({"named": True} if self.named else {}),
-            **({} if self.largest_integer is None else {"largest_integer": self.largest_integer}),
-            **({} if self.meant is None else {"meant": _meant_document(self.meant)}),
-            **({} if self.labels == UNLABELLED else {"labels": self.labels}),
-            **{key: self.records[field].tolist() for key, field in added.items()},
+            "log2_norms": [list(map(repr, row)) for row in self.norms.tolist()],
+            "factors": self.records["counts"].tolist(),
+            "transposed": self.records["transposed"].tolist(),
         }
+        if self.tol is not None:
+            document["tol"] = repr(self.tol)
+        if self.named:
+            document["named"] = True
+        if self.largest_integer is not None:
+            document["largest_integer"] = self.largest_integer
+        if self.error is not None:
+            document[_ORIGIN] = self._origin_document(self.error)
+        if self.labels != UNLABELLED:
+            document["labels"] = self.labels
+        return document
+
+    def _origin_document(self, error: StorageError) -> dict[str, Any]:
+        document: dict[str, Any] = {
+            "error": repr(float(error.absolute)),
+            "relative": repr(float(error.relative)),
+        }
+        if self.nugget is not None:
+            document["nugget"] = [repr(float(x)) for x in self.nugget]
+        if self.sketch is not None:
+            columns = np.column_stack(self.sketch).astype("<f8")
+            document["probes"] = base64.b64encode(columns.tobytes()).decode()
+        return document
 
     def files(self) -> Iterator[tuple[Index, Kind]]:
         """The tiles that have bytes, and so a file."""
@@ -279,22 +301,26 @@ def _as_tuples(labels: Any) -> Any:
     return tuple(map(_as_tuples, labels)) if isinstance(labels, list) else labels
 
 
-def _meant_document(meant: Meant) -> dict[str, Any]:
-    """Its probes must have no terms left."""
-    document: dict[str, Any] = {"error": repr(meant.error), "relative": repr(meant.relative)}
-    if meant.nugget:
-        document["nugget"] = list(map(repr, meant.nugget))
-    if meant.probes:
-        columns = np.column_stack([*meant.probes.units, meant.probes.product]).astype("<f8")
-        document["probes"] = base64.b64encode(columns.tobytes()).decode()
-    return document
+def _parse_records(document: dict[str, Any], shape: tuple[int, int]) -> Records:
+    records = np.zeros(shape, RECORD)
+    records["code"] = maps.resolve(document["formats"], shape)
+    records["exponent"] = document["exponents"]
+    records["crc32"] = document["crc32"]
+    if "factors" in document:  # Version 1 has none.
+        records["counts"] = document["factors"]
+        records["transposed"] = document["transposed"]
+    return records
 
 
-def _read_meant(document: dict[str, Any]) -> Meant:
-    probes, nugget = None, document.get("nugget")
-    if "probes" in document:
-        values = np.frombuffer(base64.b64decode(document["probes"]), "<f8")
-        columns = values.reshape(-1, 2 + sketch.COUNT).astype(np.float64)
-        probes = Probes((columns[:, 0], columns[:, 1]), columns[:, 2:])
-    bound = float(document["error"]), float(document["relative"])
-    return Meant(*bound, probes, nugget and (float(nugget[0]), float(nugget[1])))
+def _parse_error(origin: dict[str, Any]) -> StorageError | None:
+    if not origin:
+        return None
+    return StorageError(float(origin["error"]), float(origin["relative"]))
+
+
+def _parse_sketch(origin: dict[str, Any]) -> ExactSketch | None:
+    if "probes" not in origin:
+        return None
+    values = np.frombuffer(base64.b64decode(origin["probes"]), "<f8")
+    columns = values.reshape(-1, 2 + SKETCH_COLUMNS).astype(np.float64)
+    return ExactSketch(rows=columns[:, 0], cols=columns[:, 1], product=columns[:, 2:])

@@ -21,8 +21,9 @@ import numpy as np
 
 from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.matrix import blockwise, matvec
+from dask_gemm_mp.matrix import blockwise
 from dask_gemm_mp.matrix.lazy import LazyMatrix
+from dask_gemm_mp.matrix.storage_error import error_of
 from dask_gemm_mp.storage import fs
 from dask_gemm_mp.storage.atomic import is_draft
 from dask_gemm_mp.storage.fs import Location, locate
@@ -43,7 +44,8 @@ from dask_gemm_mp.storage.permissions import TreePermissions
 from dask_gemm_mp.storage.save_checks import check_extension, check_unlabelled, storable_labels
 from dask_gemm_mp.storage.store import Generation, Store
 
-_PENDING, _COMMITTING = "pending", "committing"
+_PENDING = "pending"
+_COMMITTING = "committing"
 
 
 def save(
@@ -119,7 +121,7 @@ class StoreOutput:
         is_free = location.is_directory() and _is_free(location)
         if is_store(location):
             if not self.overwrite:
-                raise self._taken()
+                raise self._exists_error()
             Head.read(location)  # This refuses a layout that is newer than ours.
         elif not is_free:
             raise FileExistsError(
@@ -127,7 +129,7 @@ class StoreOutput:
                 "replaced; remove it or choose another path"
             )
 
-    def _taken(self) -> FileExistsError:
+    def _exists_error(self) -> FileExistsError:
         return FileExistsError(
             f"the store {self.location.path} exists; pass {self.remedy} to replace it"
         )
@@ -135,7 +137,8 @@ class StoreOutput:
     @contextmanager
     def staged(self, array: Any, watch: blockwise.Watch | None = None) -> Iterator[MixedArray]:
         """Write `array` and yield it as written. It becomes the store if the block succeeds."""
-        matrix, location = to_matrix(array_like(array)).on_all_workers(), self.location
+        matrix = to_matrix(array_like(array)).on_all_workers()
+        location = self.location
         labels = storable_labels(array)
         self.check()
         existed = location.exists()
@@ -167,11 +170,12 @@ class StoreOutput:
         try:
             head.write(self.location, exclusive=not self.overwrite)
         except FileExistsError:
-            raise self._taken() from None
+            raise self._exists_error() from None
         return replaced
 
 
 def _is_empty(folder: Location) -> bool:
+    """Whether a folder holds nothing but files that are still being written."""
     return all(map(is_draft, fs.sizes(folder)))
 
 
@@ -187,11 +191,13 @@ def _read_current(store: Location) -> str | None:
     """The name of the generation that is the store's matrix, if there is one yet."""
     # The file is empty while another save claims its name on a file system without hard links.
     info = (store / METADATA).info()
-    return None if info is None or info["size"] == 0 else Head.read(store).generation
+    if info is None or info["size"] == 0:
+        return None
+    return Head.read(store).generation
 
 
 def _read_permissions(store: Location) -> TreePermissions:
-    """Those of the matrix that is to be replaced."""
+    """The permissions of the matrix that is to be replaced, which the new files get."""
     if not store.is_local or (current := _read_current(store)) is None:
         return TreePermissions()
     top = (store / METADATA).path
@@ -202,6 +208,7 @@ def _read_permissions(store: Location) -> TreePermissions:
 
 
 def _begin(generation: Generation) -> None:
+    """Make the generation's folder, and mark it as that of a save in progress."""
     fs.make_folder(generation.store, parents=True)
     fs.make_folder(generation.folder, generation.permissions.folders)
     fs.write(generation.folder / _PENDING, b"")
@@ -211,21 +218,31 @@ def _write_tiles(
     generation: Generation, matrix: LazyMatrix, watch: blockwise.Watch | None
 ) -> Manifest:
     table = matrix.table
-    records, norms = np.zeros(table.codes.shape, RECORD), np.zeros(table.codes.shape)
+    records = np.zeros(table.codes.shape, RECORD)
+    norms = np.zeros(table.codes.shape)
     blocks = blockwise.map_blocks(matrix, "write", generation.write_block, watch=watch)
     for block, written in blocks.items():
         tiles = matrix.layout.tiles_of(block)
         records[tiles], norms[tiles] = written
-    # Norms that are known are kept to the last bit, so that a loaded matrix gets the same plans.
-    known = norms if table.norms is None else table.norms
-    codes = table.codes if table.exact else records["code"]
-    if (meant := matrix.meant) and meant.probes:
-        meant = replace(meant, probes=matvec.with_terms(meant.probes))
-    manifest = Manifest(matrix.chunks, matrix.dtype, codes, records, known, table.tol, meant)
-    return replace(manifest, named=table.named, largest_integer=table.largest_integer)
+    return Manifest(
+        chunks=matrix.chunks,
+        dtype=matrix.dtype,
+        codes=table.codes if table.exact else records["code"],
+        records=records,
+        # Known norms are kept to the last bit, so that a loaded matrix gets the same plans.
+        norms=norms if table.norms is None else table.norms,
+        tol=table.tol,
+        # A tol implies a default error. Without one, only the graph may know of a loss.
+        error=table.error if table.tol else error_of(matrix),
+        sketch=matrix.sketch,
+        nugget=matrix.nugget,
+        named=table.named,
+        largest_integer=table.largest_integer,
+    )
 
 
 def _finish(generation: Generation, manifest: Manifest) -> Head:
+    """Check the tiles, write their metadata, and return the head that would commit them."""
     _require_pending(generation)
     generation.check_complete(manifest)
     permissions = generation.permissions.files
@@ -235,7 +252,7 @@ def _finish(generation: Generation, manifest: Manifest) -> Head:
         fs.flush_folder(folder)
     document = manifest.document()
     write_group(generation.folder, document, permissions)
-    return Head(generation.name, digest(document), manifest.version)
+    return Head(generation.name, digest(document))
 
 
 def _require_pending(generation: Generation) -> None:
@@ -252,6 +269,7 @@ def _remove_marks(generation: Generation) -> None:
 
 
 def _abandon(generation: Generation, existed: bool) -> None:
+    """Remove what a failed save wrote, and the store's folder unless it `existed` before."""
     store = generation.store
     # An interrupt can arrive just after the commit, so ask the store whether it was committed.
     if _read_current(store) == generation.name:
@@ -268,7 +286,9 @@ def _remove_old_generations(ours: Generation, earlier: set[str], replaced: str |
     try:
         _remove_marks(ours)
         # A save commits only once, so these can never become the store's matrix after now.
-        ended = {ours.name, replaced or ours.name}
+        ended = {ours.name}
+        if replaced is not None:
+            ended.add(replaced)
         for name in earlier - ended:
             if _is_empty(store / name):
                 continue  # Its save has yet to write `_PENDING`, and so cannot be stopped.

@@ -32,6 +32,7 @@ from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, devices, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS
+from dask_gemm_mp.tile.formats import ZERO
 
 
 def unseen(path: str) -> FileNotFoundError:
@@ -73,12 +74,14 @@ class Generation:
 
     def _write_tile(self, index: Index, tile: AnyTile, record: np.void) -> None:
         """Write a tile's file, and fill in its record."""
-        record["code"], record["exponent"] = tile.format.code, tile.exponent
+        record["code"] = tile.format.code
+        record["exponent"] = tile.exponent
         if isinstance(tile, LowRankTile):
-            record["counts"], record["transposed"] = tile.counts, tile.transposed
+            record["counts"] = tile.counts
+            record["transposed"] = tile.transposed
         kind = Kind.of(record, tile.shape)
         if kind.nbytes:
-            data = _encoded(tile.on("cpu"), kind)
+            data = _encode(tile.on("cpu"), kind)
             fs.make_folder(self.folder / kind.name, self.permissions.folders)
             fs.write(self.folder / kind.name / chunk_name(index), data, self.permissions.files)
             record["crc32"] = zlib.crc32(data)
@@ -87,11 +90,12 @@ class Generation:
         def read(at: Index, index: Index) -> AnyTile:
             kind = Kind.of(records[at], region.tile_shape(at))
             data = self._read_tile(index, kind, records[at]["crc32"])
-            return _decoded(data, kind, records[at]).on(devices.current.get())
+            return _decode(data, kind, records[at]).on(devices.current.get())
 
         factored = records["counts"].sum(-1) > 0
+        dense_codes = np.where(factored, np.uint8(ZERO.code), records["code"])
         with parallel.on_host_cores(math.prod(region.shape)):
-            dense = Block.build(region, records["code"] * ~factored, lambda *at: read(*at).dense())
+            dense = Block.build(region, dense_codes, lambda at, index: read(at, index).dense())
         factors = {index: read(at, index) for at, index in region if factored[at]}
         return replace(dense.with_extents(), tiles={**dense.tiles, **factors})
 
@@ -101,34 +105,36 @@ class Generation:
         try:
             data = fs.read(self.folder / kind.name / chunk_name(index))
         except FileNotFoundError:
-            raise self._why_missing(index, kind) from None
+            raise self._explain_missing(index, kind) from None
         self._check_size(index, kind, len(data))
         if zlib.crc32(data) != checksum:
-            raise self._fault(index, kind, "is damaged: it does not match its checksum")
+            raise self._tile_error(index, kind, "is damaged: it does not match its checksum")
         return data
 
-    def _why_missing(self, index: Index, kind: Kind) -> Exception:
+    def _explain_missing(self, index: Index, kind: Kind) -> Exception:
         if not (self.store / METADATA).exists():
             return FileNotFoundError(f"the store has been removed, or {unseen(self.store.path)}")
         if Head.read(self.store).generation != self.name:
             return ValueError(
                 f"{self.store.path}: the store has been replaced since it was loaded; load it again"
             )
-        return self._fault(index, kind, "is missing")
+        return self._tile_error(index, kind, "is missing")
 
     def check_complete(self, manifest: Manifest) -> None:
         """Check from listings alone that every tile is there, at its full size."""
         found = {name: fs.sizes(self.folder / name) for name in manifest.arrays()}
         for index, kind in manifest.files():
             if chunk_name(index) not in found[kind.name]:
-                raise self._fault(index, kind, "is missing")
+                raise self._tile_error(index, kind, "is missing")
             self._check_size(index, kind, found[kind.name][chunk_name(index)])
 
     def _check_size(self, index: Index, kind: Kind, size: int | None) -> None:
         if size not in (None, kind.nbytes):  # Some servers list no sizes.
-            raise self._fault(index, kind, f"is damaged: it has {size} bytes, not {kind.nbytes}")
+            raise self._tile_error(
+                index, kind, f"is damaged: it has {size} bytes, not {kind.nbytes}"
+            )
 
-    def _fault(self, index: Index, kind: Kind, fault: str) -> ValueError:
+    def _tile_error(self, index: Index, kind: Kind, fault: str) -> ValueError:
         return ValueError(
             f"{self.store.path}: tile {index} {fault} "
             f"({self.name}/{kind.name}/{chunk_name(index)}); copy or save the store again"
@@ -161,15 +167,18 @@ class Store:
 
     def matrix(self) -> LazyMatrix:
         """The lazy matrix, on the workers that there are now."""
-        manifest, read = self.manifest, self.generation.read_block
+        manifest = self.manifest
+        read = self.generation.read_block
         recipe = Recipe(lambda region, _: (read, region, region.select(manifest.records)))
-        table, workers = manifest.table, find_workers()
+        table = manifest.table
+        workers = find_workers()
         blueprint = Blueprint(table, manifest.dtype, workers.layout(table.chunks), workers)
-        return blueprint.from_recipe("load", self.token, recipe).meaning(manifest.meant)
+        matrix = blueprint.from_recipe("load", self.token, recipe)
+        return replace(matrix, sketch=manifest.sketch, nugget=manifest.nugget)
 
 
-def _encoded(tile: AnyTile, kind: Kind) -> bytes | memoryview:
-    """The file of a tile that is on the host."""
+def _encode(tile: AnyTile, kind: Kind) -> bytes | memoryview:
+    """The file of a tile that is on the host: its entries, or its weights and then its factors."""
     if not isinstance(tile, LowRankTile):
         [entries] = tile.buffers
         return np.ascontiguousarray(entries, kind.dtype).data.cast("B")
@@ -178,13 +187,16 @@ def _encoded(tile: AnyTile, kind: Kind) -> bytes | memoryview:
     return b"".join([header, *(x.astype(x.dtype.newbyteorder("<")).tobytes() for x in parts)])
 
 
-def _decoded(data: bytes, kind: Kind, record: np.void) -> AnyTile:
-    exponent, transposed = int(record["exponent"]), bool(record["transposed"])
+def _decode(data: bytes, kind: Kind, record: np.void) -> AnyTile:
+    """The tile in a file that `_encode` wrote."""
+    exponent = int(record["exponent"])
+    transposed = bool(record["transposed"])
     if not kind.counts:
         entries = np.frombuffer(data, kind.dtype).astype(kind.format.carrier, copy=False)
         return Tile(entries.reshape(kind.shape), kind.format, exponent)
     weights = np.frombuffer(data, "<f8", sum(kind.counts), FACTORS_HEADER.size).astype(np.float64)
-    start, parts = FACTORS_HEADER.size + weights.nbytes, []
+    start = FACTORS_HEADER.size + weights.nbytes
+    parts = []
     for fmt, count in zip(FACTOR_FORMATS, kind.counts, strict=True):
         rows = np.frombuffer(data, fmt.carrier.newbyteorder("<"), count * sum(kind.shape), start)
         parts.append(rows.astype(fmt.carrier, copy=False).view(np.uint8))

@@ -20,11 +20,31 @@ _TRANSPOSED: dict[Structure, Structure] = {"lower": "upper", "upper": "lower"}
 _TOL_OF_DTYPE = {"float64": 1e-14, "float32": 1e-6}
 
 
+class StorageError(NamedTuple):
+    """A bound on what ``tol`` has lost: ‖stored − exact‖ ≤ absolute + relative·‖stored‖.
+
+    The second part is there because the client does not know the norm of most lazy matrices. It
+    joins the first as soon as the norm is known.
+    """
+
+    absolute: float = 0.0
+    relative: float = 0.0
+
+    def times(self, factor: float) -> StorageError:
+        """The bound for the matrix times `factor`."""
+        return StorageError(abs(factor) * self.absolute, self.relative)
+
+    def plus(self, absolute: float = 0.0, relative: float = 0.0) -> StorageError:
+        """The bound after a further loss."""
+        return StorageError(self.absolute + absolute, self.relative + relative)
+
+
 @dataclass(frozen=True, eq=False)
 class TileTable:
     """The size, format, rank and norm of every tile. Plans are made from these facts alone.
 
-    It is exact or an upper bound: no tile takes more than its `bytes`, and a zero tile is zero.
+    A table may overstate, but never understates: no tile takes more than its `bytes`, and a zero
+    tile is zero.
     """
 
     chunks: Chunks
@@ -33,12 +53,13 @@ class TileTable:
     norms: NDArray[np.float64] | None = None
     #: The ``tol`` that chose the formats. It is None if the user did, or if they are the input's.
     tol: float | None = None
-    #: If any tile is held as factors: for each tile, its directions in each of `FACTOR_FORMATS`.
-    #: The code of such a tile is that of its widest factors.
+    #: The number of columns that each tile's factors have in each of `FACTOR_FORMATS`, or None if
+    #: all tiles are dense. The code of a factored tile is that of its widest columns.
     factors: NDArray[np.int32] | None = None
     #: What is known of the entries. A symmetric matrix has the same tiles along both axes.
     structure: Structure = "general"
-    #: If tiles may be wider than `codes`, as merging can need that, the widest that each can be.
+    #: The widest format that each tile can have, or None if that is `codes`. A tile that was merged
+    #: from tiles with different scales may need a wider format than theirs to keep its values.
     ceilings: Codes | None = None
     #: False if tasks decide how to hold the tiles. Each may then be zero, or factors of any rank
     #: and formats, in place of what is stated here, as long as that takes no more bytes.
@@ -49,12 +70,15 @@ class TileTable:
     #: If the entries are integers that arithmetic must keep exact, a bound on their magnitude.
     largest_integer: int | None = None
     #: log2 of the norm that `tol` is relative to, where that is known without `norms`. It is an
-    #: estimate for a product, and the size of the terms for a sum. Read it through `log_norm`.
+    #: estimate for a product, and ‖A‖ + ‖B‖ for a sum. Read it through `log_norm`.
     log_size: float | None = None
+    #: What ``tol`` has lost since the values were first stored, or None if nothing has recorded a
+    #: loss. Read it through `matrix.storage_error.error_of`, which has a default for that case.
+    error: StorageError | None = None
 
     @property
     def log_norm(self) -> float | None:
-        """log2 of the norm of the whole matrix, or of its size; None if neither is known."""
+        """log2 of the norm of the whole matrix, or else `log_size`, which may be None."""
         if self.norms is not None and not np.isnan(self.norms).any():
             return log2_total(self.norms)
         if (self.codes == ZERO.code).all():
@@ -71,7 +95,7 @@ class TileTable:
         return self.factors is not None or not self.exact
 
     def as_found(self, codes: Codes, counts: NDArray[np.int32]) -> TileTable:
-        """The exact table, given each tile's format and its directions in `FACTOR_FORMATS`."""
+        """The exact table, given the format of each tile and the `factors` that it has."""
         factors = counts.copy() if counts.any() else None
         return replace(self, codes=codes, factors=factors, ceilings=None, exact=True)
 
@@ -87,14 +111,20 @@ class TileTable:
 
         The work must leave zeros zero.
         """
-        kinds = {source.structure for source in sources}
-        structure = next(iter(kinds - {"diagonal"} or kinds))
+        # A diagonal matrix is also lower and upper triangular, so any other structure decides.
+        others = {source.structure for source in sources} - {"diagonal"}
+        if len(others) > 1:
+            return replace(self, structure="general")
+        structure = others.pop() if others else "diagonal"
         if structure == "symmetric":
-            mirrors = (np.array_equal(x, x.T) for x in (self.codes, self.ranks))
-            kept = all(source.is_symmetric for source in sources) and all(mirrors)
-        else:
-            kept = kinds <= {structure, "diagonal"}
-        return replace(self, structure=structure if kept else "general")
+            keeps_symmetry = (
+                all(source.is_symmetric for source in sources)
+                and np.array_equal(self.codes, self.codes.T)
+                and np.array_equal(self.ranks, self.ranks.T)
+            )
+            if not keeps_symmetry:
+                return replace(self, structure="general")
+        return replace(self, structure=structure)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -107,9 +137,8 @@ class TileTable:
         dense = tile_bytes(self.widest, self.chunks)
         if self.factors is None:
             return dense
-        return np.where(
-            self.ranks < 0, dense, factor_bytes(self.factors, np.add.outer(*self.chunks))
-        )
+        factored = factor_bytes(self.factors, np.add.outer(*self.chunks))
+        return np.where(self.ranks < 0, dense, factored)
 
     @cached_property
     def ranks(self) -> NDArray[np.int64]:
@@ -138,15 +167,18 @@ class TileTable:
 
 def factor_bytes(counts: Any, sides: Any) -> NDArray[np.int64]:
     """The bytes of factors with these `counts`, weights included; `sides` is height plus width."""
-    sizes = counts @ np.array([fmt.itemsize for fmt in FACTOR_FORMATS], np.int64)
-    return sizes * sides + 8 * counts.sum(-1)  # type: ignore[no-any-return]
+    itemsizes = np.array([fmt.itemsize for fmt in FACTOR_FORMATS], np.int64)
+    bytes_per_row = counts @ itemsizes
+    bytes_of_weights = 8 * counts.sum(-1)  # Each column has one float64 weight.
+    return bytes_per_row * sides + bytes_of_weights  # type: ignore[no-any-return]
 
 
 def diagonal_entries(chunks: Chunks) -> NDArray[np.int64]:
     """The number of entries of the main diagonal in each tile."""
     row_ends, col_ends = map(np.cumsum, chunks)
     starts = np.maximum.outer(row_ends - chunks[0], col_ends - chunks[1])
-    return (np.minimum.outer(row_ends, col_ends) - starts).clip(0)  # type: ignore[no-any-return]
+    ends = np.minimum.outer(row_ends, col_ends)
+    return (ends - starts).clip(0)  # type: ignore[no-any-return]
 
 
 def smallest_tol(*tables: TileTable) -> float | None:
@@ -174,10 +206,12 @@ def tol_of_sum(terms: Sequence[Summand]) -> float | None:
     if tol is None or not exact:
         return tol
     finest = min(tol, _TOL_OF_DTYPE[exact[0].dtype.name])
-    own, other = inexact[0].log_norm, exact[0].log_norm
-    if own is None or other is None:
+    inexact_log_norm = inexact[0].log_norm
+    exact_log_norm = exact[0].log_norm
+    if inexact_log_norm is None or exact_log_norm is None:
         return finest
-    return max(float(tol * 2.0 ** min(own - other, 0)), finest)
+    share = 2.0 ** min(inexact_log_norm - exact_log_norm, 0)
+    return max(float(tol * share), finest)
 
 
 def log2_times(log_norm: float | None, number: float) -> float | None:

@@ -1,6 +1,7 @@
 """Units, `likelihood_error` and the nugget: a log-likelihood is good to 0.01, or warns."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,8 +28,8 @@ UNITS = {
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_seeded_cases_are_right_or_warn(seed):
-    likelihoods.check(seed)
+def test_seeded_cases_are_right_and_only_a_wrong_one_warns(seed):
+    assert likelihoods.check(seed) == ("warned" if seed == 11 else "right")
 
 
 def assert_meets_tol_in_both_units(found, exact, tol):
@@ -129,6 +130,40 @@ def test_the_loss_in_storage_is_seen_through(name, loose, tmp_path):
     lower = np.linalg.cholesky(HARD)
     whitened = np.linalg.solve(lower, np.linalg.solve(lower, loose.compute() - HARD).T)
     assert 1.5 < estimate / np.linalg.norm(whitened) < (20 if name in BOUNDED else 3)
+
+
+def test_the_loss_of_a_term_outlives_a_sum_that_forgets_tol():
+    k = mp.from_kernel(SMOOTH, X, chunks=CHUNKS, tol=1e-8) + (1e-6 * np.eye(N) + 1e-12)
+    assert outcome(cholesky(k.with_precision("D")), HARD + 1e-12).warning
+
+
+def test_an_entrywise_product_remembers_the_looser_of_its_operands(loose):
+    ones = mp.asarray(np.ones((N, N)), CHUNKS, tol=1e-13)
+    assert outcome(cholesky(loose * ones), HARD).warning
+
+
+def test_a_diagonal_may_come_first_or_be_subtracted(loose):
+    expected = cholesky(loose, tol=1e-13).likelihood_error
+    k = mp.from_kernel(SMOOTH, X, chunks=CHUNKS, tol=1e-8)
+    for same in (1e-6 * mp.eye(N) - (-k), k - np.diag(np.full(N, -1e-6))):
+        assert cholesky(same, tol=1e-13).likelihood_error == pytest.approx(expected, rel=0.05)
+
+
+def test_stores_of_an_earlier_release_still_show_their_loss():
+    data = Path(__file__).parents[1] / "data"
+    x = np.linspace(0, 1, 24)[:, None]
+    exact = np.exp(-((x - x.T) ** 2) / 0.18)
+    summed = mp.load(data / "meant.zarr")
+    assert error(summed, exact + 1e-4 * np.eye(24)) < 1e-6
+    assert cholesky(summed, tol=1e-13).likelihood_error == pytest.approx(0.00385989, rel=1e-4)
+    with_nugget = mp.load(data / "meant_nugget.zarr")
+    assert error(with_nugget, exact + 0.01 * np.eye(24)) < 1e-6
+    assert with_nugget._matrix.nugget == (1e-6, 0.01)
+
+
+def test_trans_is_true_or_false():
+    with pytest.raises(ValueError, match="True or False"):
+        cholesky(np.eye(2)).solve_triangular(np.ones(2), trans="N")
 
 
 @pytest.mark.parametrize("stored", [True, False])

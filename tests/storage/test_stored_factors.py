@@ -66,13 +66,13 @@ def test_factors_survive_bit_for_bit(tmp_path, view):
         assert B._matrix.has_recipe
 
 
-def test_only_factors_need_version_2(tmp_path):
+def test_every_store_is_written_as_version_2(tmp_path):
     K, path = kernel(), tmp_path / "a"
     mp.save(path, K)
     assert version(path) == 2
     assert K.nbytes < sum(f.stat().st_size for f in path.rglob("c.*")) < 1.01 * K.nbytes
     mp.save(path, mp.load(path, precision="float64"), overwrite=True)
-    assert version(path) == 1
+    assert version(path) == 2
     assert not list(path.glob("*/factors"))
     assert (mp.load(path).ranks == -1).all()
     assert_array_equal(mp.load(path).compute(), K.compute())
