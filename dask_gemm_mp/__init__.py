@@ -18,7 +18,8 @@ from dask_gemm_mp.array.matmul import gemm, plan
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.backend import low_rank_kernels as _low_rank_kernels
 from dask_gemm_mp.dashboard.profiling import Profile, profile
-from dask_gemm_mp.interop import numpy_functions as _numpy_functions  # noqa: F401
+from dask_gemm_mp.interop import scipy_sparse as _scipy_sparse  # noqa: F401
+from dask_gemm_mp.interop import xarray as _xarray  # noqa: F401
 from dask_gemm_mp.interop.einsum import einsum, tensordot
 from dask_gemm_mp.launch import cluster
 from dask_gemm_mp.lowrank.kernels import KERNELS as _LOW_RANK_KERNELS

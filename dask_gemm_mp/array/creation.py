@@ -51,6 +51,8 @@ def asarray(
     >>> mp.asarray(np.eye(4), chunks=2, tol=1e-12).nbytes
     8
     """
+    if isinstance(x, MixedArray) and chunks is None and precision is None and tol is None:
+        return x.copy()
     return MixedArray(to_matrix(array_like(x), chunks, precision, tol, seed), labels_of(x))
 
 

@@ -34,10 +34,12 @@ _READ_BYTES = 2**22
 
 def array_like(x: Any, *, allow_complex: bool = False) -> Any:
     """`x` as a `LazyMatrix`, or as an array with a known shape and a dtype that we can hold."""
-    if isinstance(matrix := getattr(x, "_matrix", x), LazyMatrix):
-        return matrix
-    if is_dask_collection(x) and not isinstance(x, da.Array):
+    if isinstance(x, LazyMatrix):
+        return x
+    if not isinstance(x, da.core.Array | da.Array) and is_dask_collection(x):
         x = x.to_dask_array(lengths=True) if hasattr(x, "to_dask_array") else getattr(x, "data", x)
+    if hasattr(type(x), "_matrix"):
+        return x._matrix
     if type(x).__module__.partition(".")[0] == "sparse":
         x = _from_pydata(x)
     if isinstance(x, da.Array):
@@ -62,10 +64,10 @@ def _check_dtype(dtype: np.dtype[Any], allow_complex: bool) -> None:
 
 def as_chunks(x: Any) -> da.Array:
     """A `MixedArray` or a result of `array_like` as a dask array, by default in our tiles."""
-    if isinstance(x, da.Array):
-        return x
     if hasattr(type(x), "_matrix"):
         return x.to_dask()  # type: ignore[no-any-return]
+    if isinstance(x, da.Array):
+        return x
     tiles = resolve_chunks(None, (1, 1, *x.shape)[-2:])[2 - min(len(x.shape), 2) :]
     chunks = ("auto" if math.prod(x.shape) else -1,) * (len(x.shape) - 2) + tiles
     if isinstance(x, OnDisk):

@@ -22,6 +22,28 @@ UNLABELLED: Labels = (None, None)
 Labelled = TypeVar("Labelled")
 
 
+class _Part(tuple[Hashable, ...]):
+    """The labels that a slice keeps of those of a `whole` axis."""
+
+    whole: Axis
+
+
+def slice_labels(labels: Labels, index: Sequence[slice]) -> Labels:
+    return tuple(map(_slice_axis, labels, index))
+
+
+def _slice_axis(axis: Axis, index: slice) -> Axis:
+    if axis is None or isinstance(axis, range):
+        return None if axis is None else axis[index]
+    part = _Part(axis[index])
+    part.whole = _whole_of(axis)
+    return part
+
+
+def _whole_of(axis: Axis) -> Axis:
+    return axis.whole if isinstance(axis, _Part) else axis
+
+
 def labels_of(x: Any) -> Labels:
     """The labels of a `MixedArray`, or of pandas' or xarray's objects, for each axis."""
     kind = type(x)
@@ -80,7 +102,10 @@ def match_axes(operands: Sequence[Any], what: str) -> Labels:
     for x in operands:
         own = labels_of(x)[: getattr(x, "ndim", 0)]
         for axis, labels in enumerate(own, start=-len(own)):
-            found[axis] = match_labels(found.get(axis), labels, what)
+            earlier = found.get(axis)
+            # Slices of one matrix, as in A[1:] - A[:-1], are shifted on purpose.
+            if earlier is None or _whole_of(earlier) is not _whole_of(labels):
+                found[axis] = match_labels(earlier, labels, what)
     return found.get(-2), found.get(-1)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -10,6 +11,7 @@ from dask_gemm_mp.array.labels import align_for_product
 from dask_gemm_mp.array.matrix_vector import vector_product
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.array.operands import align
+from dask_gemm_mp.array.scales import combine_numbers
 from dask_gemm_mp.fitting.product_operands import with_compressed_operands
 from dask_gemm_mp.interop.general import general_product, is_general
 from dask_gemm_mp.product.gemm import make_plan, multiply
@@ -105,6 +107,7 @@ def gemm(
 def _real_product(A: Any, B: Any, C: Any, options: ProductOptions) -> Any:
     if C is None and (product := vector_product(A, B, options)) is not None:
         return product
+    A, B, C, options = _fold_numbers(A, B, C, options)
     with progress.stage("Measuring the operands of a product"):
         aligned = align(A, B, C, options)
         matrix = multiply(
@@ -112,6 +115,24 @@ def _real_product(A: Any, B: Any, C: Any, options: ProductOptions) -> Any:
         )
     result = MixedArray(matrix, aligned.labels)
     return result if aligned.squeeze is None else result.to_dask()[aligned.squeeze]
+
+
+def _fold_numbers(
+    A: Any, B: Any, C: Any, options: ProductOptions
+) -> tuple[Any, Any, Any, ProductOptions]:
+    """Move the numbers that scale operands into α and β, so that their tiles keep their formats."""
+    (A, of_a), (B, of_b), (C, of_c) = map(_split_number, (A, B, C))
+    if of_a == of_b == of_c == 1:
+        return A, B, C, options
+    options = options.checked()
+    return A, B, C, replace(options, alpha=options.alpha * of_a * of_b, beta=options.beta * of_c)
+
+
+def _split_number(x: Any) -> tuple[Any, float]:
+    number = combine_numbers(x._scales) if isinstance(x, MixedArray) and x._scales else None
+    if number is None:
+        return x, 1.0
+    return MixedArray(x._tiles, x._labels), number
 
 
 def plan(
@@ -151,6 +172,7 @@ def plan(
             "plan describes one product of real matrices, so it takes no stacks and no complex "
             "numbers; plan one member, or the real parts"
         )
+    A, B, C, options = _fold_numbers(A, B, C, options)
     with progress.stage("Measuring the operands of a product"):
         aligned = align(A, B, C, options, pretend=True)
         return make_plan(aligned.problem, with_compressed_operands)

@@ -1,66 +1,79 @@
-"""The operators +, -, * and / of a `MixedArray`, and which of their results keep the formats."""
+"""The operators +, -, * and / of a `MixedArray`, and which of their results are one too."""
 
 from __future__ import annotations
 
+import math
 import numbers
 from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.array import protocols
+from dask_gemm_mp.array.collection import BlockedArray
 from dask_gemm_mp.array.inputs import array_like, is_complex, to_matrix
-from dask_gemm_mp.array.labels import labels_of, match_axes
-from dask_gemm_mp.array.scaled import Scale, is_scale, scaled
-from dask_gemm_mp.elementwise import driver as algebra
+from dask_gemm_mp.array.labels import match_axes
+from dask_gemm_mp.array.numpy_dispatch import as_dask
+from dask_gemm_mp.array.scales import Scale, is_scale
+from dask_gemm_mp.elementwise.driver import elementwise, without_empty_tiles
 from dask_gemm_mp.elementwise.integers import with_integer_bound
 from dask_gemm_mp.matrix.chunks import common_cuts
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.tile.devices import scalar
+from dask_gemm_mp.tile.formats import ZERO, exact_format
 
 #: The NumPy ufunc behind each operator.
 UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide}
 
 
-def _scalar(value: Any) -> float | None:
-    value = scalar(value)
-    return float(value) if isinstance(value, numbers.Real) else None
-
-
 def arithmetic(name: str, left: Any, right: Any) -> Any:
-    """A `MixedArray` for real numbers, and for +, - and * of equal shapes; else a dask array.
-
-    That is a `ScaledArray` for scaling by a vector or a lazy scalar.
-    """
-    kind = type(left if hasattr(type(left), "_matrix") else right)
-    scalars = _scalar(left), _scalar(right)
-    if (name == "mul" and scalars != (None, None)) or (
-        name == "truediv" and scalars[1] is not None
-    ):
-        x, y = (v._matrix if s is None else s for v, s in zip((left, right), scalars, strict=True))
-        number, array = (right, left) if scalars[0] is None else (left, right)
-        result = algebra.elementwise(name, x, y)
-        result = with_integer_bound(name, result, array._matrix, scalar(number))
-        result = result.with_table(named=array._matrix.table.named)
-        return kind(result, labels_of(array))
-    if any(is_complex(x) for x in (left, right)):
-        return UFUNCS[name](*protocols.as_dask((left, right)))
-    matrix, other = (left, right) if isinstance(left, kind) else (right, left)
-    scales = name == "mul" or (name == "truediv" and matrix is left)
-    if scales and is_scale(other, matrix.shape) and np.shape(other) != matrix.shape:
-        return scaled(matrix, Scale(UFUNCS[name], other))
-    sides = array_like(left), array_like(right)
-    np.broadcast_shapes(sides[0].shape, sides[1].shape)
+    """A `MixedArray` for real scalings, and for +, - and * of equal shapes; else a dask array."""
+    array, other = (left, right) if isinstance(left, BlockedArray) else (right, left)
+    is_scaling = name == "mul" or (name == "truediv" and array is left)
+    if is_scaling and isinstance(scalar(other), numbers.Real):
+        return _scale_by_number(name, array, scalar(other))
     labels = match_axes((left, right), "the two operands")
-    if name == "truediv" or sides[0].shape != sides[1].shape:
-        return UFUNCS[name](*protocols.as_dask((left, right)))
+    if is_scaling and is_scale(other, array.shape):
+        return _with_scale(array, Scale.of(UFUNCS[name], as_dask(other)))
+    if not is_complex(other):
+        # This refuses what we cannot hold, such as masked entries, before Dask can take it.
+        other_values = other if isinstance(other, BlockedArray) else array_like(other)
+        np.broadcast_shapes(array.shape, other_values.shape)
+        if name != "truediv" and other_values.shape == array.shape:
+            sides = [array._matrix, array_like(other_values)]
+            return type(array)(_combine(name, sides if array is left else sides[::-1]), labels)
+    return UFUNCS[name](as_dask(left), as_dask(right))
+
+
+def _with_scale(array: BlockedArray, scale: Scale) -> BlockedArray:
+    return type(array)(array._tiles, array._labels, [*array._scales, scale])
+
+
+def _scale_by_number(name: str, array: BlockedArray, number: Any) -> BlockedArray:
+    tiles = array._tiles
+    if array._scales or _would_widen(tiles, float(number)):
+        return _with_scale(array, Scale.of(UFUNCS[name], float(number)))
+    result = elementwise(name, tiles, float(number))
+    result = with_integer_bound(name, result, tiles, number)
+    return type(array)(result.with_table(named=tiles.table.named), array._labels)
+
+
+def _would_widen(tiles: LazyMatrix, number: float) -> bool:
+    """Whether scaled tiles would need wider formats. Under ``tol`` they may be rounded instead."""
+    is_power_of_two = abs(math.frexp(number)[0]) == 0.5
+    if tiles.table.tol is not None or is_power_of_two or not math.isfinite(number):
+        return False
+    return not np.isin(tiles.table.codes, (ZERO.code, exact_format(tiles.dtype).code)).all()
+
+
+def _combine(name: str, sides: list[Any]) -> LazyMatrix:
+    """The sum, difference or entrywise product of two results of `array_like` of equal shape."""
     matrices = [x for x in sides if isinstance(x, LazyMatrix)]
     # A diagonal matrix takes any tiles at no cost, where cutting the other would multiply factors.
     others = [x for x in matrices if x.table.structure != "diagonal"]
     has_factors = any(x.table.may_have_factors for x in others)
-    tiled = [x.chunks for x in (others if has_factors else matrices)]
-    chunks = [common_cuts(*axis) for axis in zip(*tiled, strict=True)]
+    tilings = [x.chunks for x in (others if has_factors else matrices)]
+    chunks = [common_cuts(*axis) for axis in zip(*tilings, strict=True)]
     operands = [to_matrix(x, chunks) for x in sides]
-    if has_factors:  # They do not survive a sum with dense zeros.
-        operands = list(map(algebra.without_empty_tiles, operands, sides))
-    result = with_integer_bound(name, algebra.elementwise(name, *operands), *operands)
-    return kind(result.with_table(named=all(x.table.named for x in operands)), labels)
+    if has_factors:  # Factors do not survive a sum with dense zeros.
+        operands = list(map(without_empty_tiles, operands, sides))
+    result = with_integer_bound(name, elementwise(name, *operands), *operands)
+    return result.with_table(named=all(x.table.named for x in operands))

@@ -22,8 +22,8 @@ from dask_gemm_mp.array.inputs import chunk_values, to_matrix
 from dask_gemm_mp.array.labels import labels_of, match_labels
 from dask_gemm_mp.array.matmul import gemm
 from dask_gemm_mp.array.mixed import MixedArray
+from dask_gemm_mp.array.numpy_dispatch import as_dask
 from dask_gemm_mp.array.on_disk import OnDisk
-from dask_gemm_mp.array.protocols import as_dask
 from dask_gemm_mp.backend.integers import LARGEST_EXACT, check_magnitudes, largest_integer
 from dask_gemm_mp.interop.general import operand
 from dask_gemm_mp.matrix.loading import check_integers

@@ -6,7 +6,6 @@ They give dask arrays. Their products run in NumPy's result dtype, whatever the 
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,12 +16,9 @@ import opt_einsum
 
 from dask_gemm_mp.array.matmul import gemm
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.array.protocols import OURS, as_dask
+from dask_gemm_mp.array.numpy_dispatch import OURS, as_dask
 from dask_gemm_mp.cholesky.driver import cholesky
 from dask_gemm_mp.interop.einsum import einsum, tensordot
-
-#: The options with which opt_einsum calls NumPy's `tensordot` and `einsum`.
-_NUMPY_OPTIONS = {"axes", "casting", "dtype", "order", "out"}
 
 
 def _cholesky(a: Any, *, upper: bool = False) -> Any:
@@ -47,7 +43,8 @@ def _in_result_dtype(
     arrays = [_plain(x) for x in operands]
     if any(x is None for x in arrays):
         return NotImplemented
-    dtypes = (x._matrix.working_dtype if isinstance(x, MixedArray) else x.dtype for x in arrays)
+    dtypes = [x.dtype for x in arrays]
+    dtypes += [x._tiles.working_dtype for x in arrays if isinstance(x, MixedArray)]
     dtype = np.result_type(np.float32, *dtypes)
     real = np.finfo(dtype).dtype
     if stacked:  # With `precision`, `gemm` would plan each member, however small.
@@ -68,7 +65,7 @@ def _inner(a: Any, b: Any) -> Any:
     return da.multiply(*(da.asarray(as_dask(x)) for x in (a, b)))
 
 
-def _einsum(*operands: Any, optimize: Any = None, **options: Any) -> Any:
+def numpy_einsum(*operands: Any, optimize: Any = None, **options: Any) -> Any:
     inputs, output, arrays = opt_einsum.parser.parse_einsum_input(list(operands))
     terms = inputs.split(",")
     counts = {s: sum(s in term for term in terms) for s in "".join(terms)}
@@ -101,63 +98,5 @@ def _cov(
 
 OURS[np.linalg.cholesky], OURS[np.cov] = _cholesky, _cov
 OURS[np.tensordot] = OURS[np.linalg.tensordot] = _tensordot
-OURS[np.inner], OURS[np.einsum] = _inner, _einsum
+OURS[np.inner], OURS[np.einsum] = _inner, numpy_einsum
 OURS[np.linalg.matmul] = lambda a, b: _in_result_dtype(gemm, (a, b))
-
-
-def _step_for_opt_einsum(name: str, backend: str, *operands: Any, **options: Any) -> Any:
-    """One step of `opt_einsum.contract`, which passes on the options that it does not know."""
-    if backend == "dask" and not any(isinstance(x, MixedArray) for x in operands):
-        return getattr(da, name)(*operands, **options)
-    if options.keys() - _NUMPY_OPTIONS:
-        return as_dask(einsum(*operands, **options))
-    result = (_einsum if name == "einsum" else _tensordot)(*operands, **options)
-    return getattr(np, name)(*as_dask(operands), **options) if result is NotImplemented else result
-
-
-# `xarray.dot` calls opt_einsum, which picks its backend by the first operand alone. This table is
-# its only hook, and without it a dask array would keep a `MixedArray` after it from our product.
-opt_einsum.backends.dispatch._cached_funcs.update(
-    ((name, backend), partial(_step_for_opt_einsum, name, backend))
-    for name in ("tensordot", "einsum")
-    for backend in ("dask", "dask_gemm_mp")
-)
-_CONTRACT: Any = sys.modules["opt_einsum.contract"]
-
-
-def _contract_for_opt_einsum(
-    operands: Sequence[Any], steps: Sequence[Any], backend: str = "auto", **options: Any
-) -> Any:
-    """The loop of `opt_einsum.contract`, which would give options such as ``tol`` to every step.
-
-    They are for the whole result, so `einsum` gets the whole contraction.
-    """
-    ours = options.keys() - {*_NUMPY_OPTIONS, "evaluate_constants"}
-    if not ours or options.get("evaluate_constants"):
-        return _their_loop(operands, steps, backend, **options)
-    backend = _CONTRACT.parse_backend(operands, backend)
-    has_matrix = any(isinstance(x, MixedArray) for x in operands)
-    if backend != "dask_gemm_mp" and not (backend == "dask" and has_matrix):
-        return _their_loop(operands, steps, backend, **options)
-    options.pop("evaluate_constants", None)
-    if options.get("out") is None:
-        options.pop("out", None)
-    path = [step[0] for step in steps]
-    return as_dask(einsum(_equation_of(steps, len(operands)), *operands, optimize=path, **options))
-
-
-def _equation_of(steps: Sequence[Any], count: int) -> str:
-    """The equation that opt_einsum has split into `steps`, for `count` operands."""
-    subscripts, output = [""] * count, ""
-    # A step takes its operands out of this list, and appends its result, here as None.
-    waiting: list[int | None] = list(range(count))
-    for positions, _, equation, *_ in steps:
-        inputs, output = equation.split("->")
-        for position, own in zip(positions, inputs.split(","), strict=True):
-            if (number := waiting.pop(position)) is not None:
-                subscripts[number] = own
-        waiting.append(None)
-    return ",".join(subscripts) + "->" + output
-
-
-_their_loop, _CONTRACT._core_contract = _CONTRACT._core_contract, _contract_for_opt_einsum

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import dask.array as da
 import dask.config
 import numpy as np
 from dask import HLGExpr
+from dask._dispatch import get_collection_type
+from dask.array.core import Array, finalize
 from dask.base import get_scheduler
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, Task, TaskRef
 from dask.typing import Key
 
-from dask_gemm_mp.runtime.callers import OneTypeToXarray
 from dask_gemm_mp.runtime.plugin import prepare_cluster
 
 
@@ -56,10 +57,63 @@ def fetch(graph: HighLevelGraph, keys: list[Key], *, fuse: bool = True, **kwargs
     return list(get(tasks, keys, **kwargs))
 
 
-def expression(graph: HighLevelGraph, keys: list[Key], finalize: Any) -> Any:
+class _Blocks(HLGExpr):
+    """An expression that knows its collection, on the client. That is not sent to a scheduler."""
+
+    collection: Any = None
+    before_compute: Callable[[], None] | None = None
+
+    @property
+    def _meta(self) -> _Blocks:
+        """Dask dispatches on this to find the collection inside another, such as xarray's."""
+        return self
+
+    def finalize_compute(self) -> Any:
+        if self.before_compute is not None:
+            self.before_compute()
+        return super().finalize_compute()  # type: ignore[no-untyped-call]
+
+
+get_collection_type.register(_Blocks, lambda _: lambda expr: expr.collection)
+
+
+def expression(
+    collection: Any, graph: HighLevelGraph, keys: list[Key], before_compute: Callable[[], None]
+) -> Any:
     """What `dask.compute` and `dask.persist` run in place of a collection's own graph and keys."""
     prepare_cluster()
-    return HLGExpr(graph, optimize, keys, finalize)
+    expr = _Blocks(graph, optimize, keys, collection.__dask_postcompute__())
+    expr.collection = collection
+    expr.before_compute = before_compute
+    return expr
+
+
+def rebuild(array: da.Array, graph: Mapping[Key, Any], rename: Any = None) -> da.Array:
+    """`array` on a graph that Dask has persisted, optimized or cloned."""
+    function, arguments = array.__dask_postpersist__()
+    return function(graph, *arguments, rename=rename)  # type: ignore[no-any-return]
+
+
+def join_chunks(rows: Any) -> Any:
+    """One array from the nested lists of a dask array's computed chunks."""
+    return finalize(rows)
+
+
+class _EqualToArray(type):
+    """Makes a subclass of Dask's array compare equal to that class, whoever asks.
+
+    xarray puts the types of its chunked arrays in a set, and refuses to compute more than one.
+    """
+
+    def __eq__(cls, other: object) -> bool:
+        return other is Array or isinstance(other, _EqualToArray)
+
+    def __hash__(cls) -> int:
+        return hash(Array)
+
+
+class ArraySubclass(Array, metaclass=_EqualToArray):
+    """The base of our dask arrays, which xarray can hold beside plain ones."""
 
 
 def refuse_query_planning() -> None:
@@ -79,8 +133,11 @@ def as_dask_array(
     return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
-class _ArrayWithShortcut(da.Array, metaclass=OneTypeToXarray):
-    """A dask array whose `compute` method needs fewer tasks than its chunks do."""
+class _ArrayWithShortcut(ArraySubclass):
+    """A dask array whose `compute` method needs fewer tasks than its chunks do.
+
+    A matrix times a vector is so short that a task for each chunk would be much of its time.
+    """
 
     #: The name of the array that the function computes. Assignments give an array another.
     shortcut: tuple[str, Callable[[], Any]] | None = None

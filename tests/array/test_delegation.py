@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import pathlib
+import re
 import warnings
 
 import dask
@@ -167,9 +169,20 @@ FUNCTIONS = {
 
 
 def computed(call, *args):
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
+    with np.errstate(all="ignore"):
         return dask.compute(call(*args))[0]
+
+
+def computed_beside_twin(call, ours, twin):
+    """Both results. Ours may warn only of what the plain dask array warns of."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        expected = computed(call, twin)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for warning in caught:
+            warnings.filterwarnings("ignore", re.escape(str(warning.message)), warning.category)
+        return computed(call, ours), expected
 
 
 def assert_same(got, expected):
@@ -184,15 +197,20 @@ def assert_same(got, expected):
         np.testing.assert_allclose(got, expected, rtol=1e-12, atol=1e-13, strict=True)
 
 
+@pytest.mark.parametrize("scaled", [False, True])
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_functions_of_dask_array_give_what_they_give_for_a_dask_array(name):
+def test_functions_of_dask_array_give_what_they_give_for_a_dask_array(name, scaled):
     function = FUNCTIONS[name]
     calls = [call for key, call in CALLS.items() if key.partition("/")[0] == name]
     if not calls and isinstance(function, da.ufunc.ufunc):
         calls = [CALLS["real" if function.nin == 1 else "dot"]]
     assert calls, f"{name} is new in dask.array: add it to CALLS or LEFT_OUT"
+    ours, twin = product_and_twin(*SHAPES.get(name, ()))
+    if scaled:
+        ours, twin = (x * 1.1 / (1 + ROW[: x.shape[1]] / 1e3) for x in (ours, twin))
+        ours, twin = (x / (1 + ROW[: x.shape[0], None] / 1e3) for x in (ours, twin))
     for call in calls:
-        assert_same(*(computed(call, function, x) for x in product_and_twin(*SHAPES.get(name, ()))))
+        assert_same(*computed_beside_twin(functools.partial(call, function), ours, twin))
 
 
 @pytest.mark.parametrize(
@@ -215,18 +233,18 @@ def test_functions_of_dask_array_give_what_they_give_for_a_dask_array(name):
 )
 def test_methods_and_operators_agree_with_those_of_to_dask(expression):
     a = mp.asarray(VALUES[::-1], chunks=4, precision="50D:50H")
-    got, expected = (computed(eval, expression, globals() | {"a": x}) for x in (a, a.to_dask()))
-    assert_same(got, expected)
+    call = lambda x: eval(expression, globals() | {"a": x})  # noqa: E731
+    assert_same(*computed_beside_twin(call, a, a.to_dask()))
 
 
-def test_dir_lists_what_is_borrowed_and_other_names_are_errors():
+def test_it_is_a_dask_array_that_cannot_be_an_output():
     a = square()
     assert {name for name in dir(da.Array) if name[0] != "_"} <= set(dir(a))
     assert not any(hasattr(a, name) for name in ("iloc", "dims", "todense", "file", "data"))
-    assert not isinstance(a, da.Array)
-    assert type(da.asarray(a)) is da.Array
-    with pytest.raises(AttributeError, match=r"to_dask\(\)"):
-        a._key_array  # noqa: B018
+    assert isinstance(a, da.Array)
+    assert not isinstance(OTHER, mp.MixedArray)
+    assert da.asarray(a) is a
+    assert type(a.to_dask()) is da.Array
     for call in (lambda: a.mean(out=a)), (lambda: da.sin(OTHER, out=a)):
         with pytest.raises((TypeError, NotImplementedError), match=r"to_dask\(\)|MixedArray"):
             call()
@@ -302,7 +320,7 @@ def test_a_dataset_holds_ours_beside_a_dask_array(make, tmp_path):
         assert_same([result.ours.values, result.x.values], [ours.compute(), OTHER.compute()])
     kept = isinstance(ours, mp.MixedArray)
     assert type(both.persist().ours.data) is (mp.MixedArray if kept else da.Array)
-    assert len({type(ours), da.Array}) == 2
+    assert type(ours) is not da.Array
 
 
 @pytest.mark.parametrize("make", [lambda a: a, lambda a: a.persist(), lambda a: (a @ a).T])
@@ -323,17 +341,28 @@ def test_dasks_ufuncs_do_not_round_when_a_matrix_comes_second(ufunc, first):
     np.testing.assert_array_equal(result, ufunc(first, a.to_dask()))
 
 
-def test_map_blocks_beside_a_dask_array_gives_each_call_the_whole_matrix_and_warns():
-    x, a = da.ones((6, 4), chunks=(3, 4)), mp.asarray(np.arange(16.0).reshape(4, 4), 2)
-    with pytest.warns(UserWarning, match=r"A\.to_dask\(\)") as caught:
-        results = [
-            x.map_blocks(np.matmul, a, dtype=float),
-            da.map_blocks(np.matmul, x, a, dtype=float),
-            da.map_blocks(lambda p, q: q @ p, a, x, dtype=float),
-        ]
-    assert len({(w.filename, w.lineno) for w in caught if w.filename == __file__}) == 3
-    for result in *results, x.map_blocks(np.matmul, dask.delayed(a), dtype=float):
-        np.testing.assert_array_equal(result, [[24, 28, 32, 36]] * 6)
+def test_map_blocks_gives_each_call_a_chunk_wherever_the_matrix_stands():
+    a, values = square(), square().compute()
+    for result in (
+        OTHER.map_blocks(np.subtract, a),
+        da.map_blocks(np.subtract, OTHER, a),
+        da.map_blocks(lambda p, q: q - p, a, OTHER),
+    ):
+        assert_same(result.compute(), OTHER.compute() - values)
+    whole = OTHER.rechunk((4, -1)).map_blocks(np.matmul, dask.delayed(a), dtype=float)
+    assert_same(whole.compute(), OTHER.compute() @ values)
+
+
+def test_dasks_differences_of_a_labelled_matrix_go_by_position():
+    a = mp.asarray(xr.DataArray(VALUES, {"i": list("abcdefgh"), "j": ROW}), chunks=4)
+    assert_same(da.diff(a, 2, axis=0).compute(), np.diff(VALUES, 2, axis=0))
+
+
+def test_nothing_reads_the_call_stack_but_warnings():
+    package = pathlib.Path(mp.__file__).parent
+    reads = re.compile(r"_getframe|currentframe|inspect\.stack|f_back|f_locals")
+    readers = {path.name for path in package.rglob("*.py") if reads.search(path.read_text())}
+    assert readers == {"callers.py"}
 
 
 def test_dasks_own_check_passes():

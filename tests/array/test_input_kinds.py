@@ -4,6 +4,7 @@ import pickle
 import tracemalloc
 from contextlib import contextmanager
 
+import dask
 import dask.array as da
 import h5py
 import numpy as np
@@ -161,7 +162,7 @@ def test_rechunking_rows_to_columns_makes_no_map_of_both():
         assert rows.rechunk((-1, 1)).T.rechunk((-1, 1)).numblocks == (1, 6000)
 
 
-@pytest.mark.parametrize("gather", [mp.MixedArray.compute, np.asarray])
+@pytest.mark.parametrize("gather", [mp.MixedArray.compute, np.asarray, dask.compute])
 def test_a_matrix_that_the_client_cannot_hold_is_refused_at_once(gather, no_compute):
     x = mp.standard_normal((2**22, 2**22), chunks=2**20)
     with pytest.raises(MemoryError, match=r"128.00 TiB.*persist\(\).*mp.save\(\)"):

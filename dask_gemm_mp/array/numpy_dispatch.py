@@ -12,6 +12,7 @@ import dask.array as da
 import numpy as np
 from dask.base import compute
 
+from dask_gemm_mp.array.collection import BlockedArray
 from dask_gemm_mp.runtime.callers import warn
 
 #: These write to their first argument.
@@ -32,8 +33,8 @@ SVDResult = namedtuple("SVDResult", "U S Vh")
 
 def as_dask(value: Any) -> Any:
     """`value` with a dask array in place of every `MixedArray` in it."""
-    if hasattr(type(value), "_matrix"):
-        return value.to_dask().astype(value._matrix.working_dtype)
+    if isinstance(value, BlockedArray):
+        return value.to_dask().astype(np.result_type(value.dtype, value._tiles.working_dtype))
     if isinstance(value, dict):
         return {key: as_dask(item) for key, item in value.items()}
     return type(value)(map(as_dask, value)) if type(value) in (list, tuple) else value
@@ -72,7 +73,7 @@ def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _wrapped(func(*args, **kwargs))
 
 
-def indexed(x: da.Array, index: Any) -> Any:
+def take_entries(x: da.Array, index: Any) -> Any:
     """``x[index]``, also for an array of integers on each axis, which Dask refuses."""
     pair = index if isinstance(index, tuple) and len(index) == 2 else ()
     arrays = [np.asarray(part) for part in pair if isinstance(part, list | np.ndarray)]

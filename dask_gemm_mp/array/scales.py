@@ -1,0 +1,107 @@
+"""Scalings of a matrix's rows, columns or all entries, which are kept beside its tiles.
+
+Rounding scaled tiles to their formats again would change the values, and widening them would take
+more memory. So the tiles stay as they are, and each use applies the scales.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+import numpy as np
+
+from dask_gemm_mp.tile.devices import Floats
+
+#: Scales whose product has log2 beyond this may overflow, so they are applied one after the other.
+_LARGEST_LOG_SCALE = 100
+
+
+class Scale(NamedTuple):
+    """One multiplication or division."""
+
+    ufunc: np.ufunc
+    #: A Python float, or a NumPy or dask array that is a scalar, one row or one column.
+    by: Any
+
+    @classmethod
+    def of(cls, ufunc: np.ufunc, by: Any) -> Scale:
+        """A scale with its own copy of `by`, as the caller may change that afterwards."""
+        if isinstance(by, float):
+            return cls(ufunc, by)
+        return cls(ufunc, by.copy()[None] if by.ndim == 1 else by.copy())
+
+    @property
+    def is_lazy(self) -> bool:
+        return isinstance(self.by, da.Array)
+
+    @property
+    def T(self) -> Scale:
+        return self._replace(by=self.by.T) if np.ndim(self.by) else self
+
+    def select(self, rows: slice, cols: slice) -> Scale:
+        """The scale of a slice of the matrix."""
+        if not np.ndim(self.by):
+            return self
+        height, width = self.by.shape
+        index = rows if height > 1 else slice(None), cols if width > 1 else slice(None)
+        return self._replace(by=self.by[index])
+
+
+def is_scale(value: Any, shape: tuple[int, int]) -> bool:
+    """Whether `value` is a real scalar, row or column that broadcasts to `shape`."""
+    if type(value) is not np.ndarray and not isinstance(value, da.Array):
+        return False
+    if value.ndim > 2 or value.shape == shape or not all(shape):
+        return False
+    own = (1, 1, *value.shape)[-2:]
+    fits = 1 in own and all(n in (1, m) for n, m in zip(own, shape, strict=True))
+    return fits and value.dtype.kind in "biuf" and value.dtype.itemsize <= 8
+
+
+def apply_scales(values: Any, scales: Sequence[Scale]) -> Any:
+    """A NumPy or dask array after each of `scales` in turn."""
+    for ufunc, by in scales:
+        values = ufunc(values, by)
+    return values
+
+
+def scaled_dtype(dtype: np.dtype[Any], scales: Sequence[Scale]) -> np.dtype[Any]:
+    return np.result_type(dtype, *(getattr(by, "dtype", by) for _, by in scales))
+
+
+def compute_scales(scales: Sequence[Scale]) -> tuple[Scale, ...]:
+    """`scales` with none that is lazy. This blocks if any was."""
+    if not any(scale.is_lazy for scale in scales):
+        return tuple(scales)
+    values = dask.compute(*(scale.by for scale in scales))
+    return tuple(scale._replace(by=by) for scale, by in zip(scales, values, strict=True))
+
+
+def combine_sides(scales: Sequence[Scale], shape: tuple[int, int]) -> tuple[Floats, Floats] | None:
+    """One factor for each row and one for each column; None unless all are of ordinary size."""
+    rows = np.ones((shape[0], 1))
+    cols = np.ones((1, shape[1]))
+    with np.errstate(all="ignore"):
+        for ufunc, by in scales:
+            side = cols if np.ndim(by) and by.shape[1] > 1 else rows
+            ufunc(side, by, out=side)
+            if not _is_ordinary(side[side != 0]):
+                return None
+    return rows.ravel(), cols.ravel()
+
+
+def combine_numbers(scales: Sequence[Scale]) -> float | None:
+    """The one factor that `scales` come to, if all are numbers and it is of ordinary size."""
+    if not all(isinstance(scale.by, float) for scale in scales):
+        return None
+    sides = combine_sides(scales, (1, 1))
+    if sides is None or sides[0][0] == 0:
+        return None
+    return float(sides[0][0])
+
+
+def _is_ordinary(factors: Floats) -> bool:
+    return bool((np.abs(np.log2(np.abs(factors))) < _LARGEST_LOG_SCALE).all())
