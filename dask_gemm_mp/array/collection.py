@@ -160,9 +160,9 @@ class BlockedArray(collection.ArraySubclass):
         graph = HighLevelGraph.merge(tiles.graph, *(x.dask for x in lazy)) if lazy else tiles.graph
         keys = [tiles.keys[block] for block in tiles.layout.blocks()]
         keys += map(_only_key, lazy)
-        return collection.expression(self, graph, keys, self._check_client_can_hold)
+        return collection.expression(graph, keys, self._finalizer(), self._check_client_can_hold)
 
-    def __dask_postcompute__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    def _finalizer(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         tiles = self._tiles
         dtype = tiles.working_dtype if self._scales else tiles.dtype
         scales = [scale._replace(by=None) if scale.is_lazy else scale for scale in self._scales]
@@ -225,12 +225,7 @@ def _assemble(
     transposed: bool,
     scales: Sequence[Scale],
 ) -> Any:
-    """The matrix from the results of `expr`, which are its blocks and then its lazy scales.
-
-    Callers that go by `__dask_keys__` bring rows of chunks instead, which are already scaled.
-    """
-    if not isinstance(results[0], Block):
-        return collection.join_chunks(results)
+    """The matrix from the results of `expr`, which are its blocks and then its lazy scales."""
     blocks = [x.T if transposed else x for x in results if isinstance(x, Block)]
     values = assemble(blocks, shape, dtype)
     computed = iter(results[len(blocks) :])

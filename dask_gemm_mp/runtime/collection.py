@@ -10,8 +10,8 @@ import dask.array as da
 import dask.config
 import numpy as np
 from dask import HLGExpr
-from dask._dispatch import get_collection_type
-from dask.array.core import Array, finalize
+from dask._expr import CompositeExpr, CompositeFinalizeCompute
+from dask.array.core import Array
 from dask.base import get_scheduler
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
@@ -58,33 +58,32 @@ def fetch(graph: HighLevelGraph, keys: list[Key], *, fuse: bool = True, **kwargs
 
 
 class _Blocks(HLGExpr):
-    """An expression that knows its collection, on the client. That is not sent to a scheduler."""
+    """The graph of a matrix's blocks."""
 
-    collection: Any = None
+    #: A check that runs on the client, before the result is gathered. It is not sent along.
     before_compute: Callable[[], None] | None = None
-
-    @property
-    def _meta(self) -> _Blocks:
-        """Dask dispatches on this to find the collection inside another, such as xarray's."""
-        return self
 
     def finalize_compute(self) -> Any:
         if self.before_compute is not None:
             self.before_compute()
         return super().finalize_compute()  # type: ignore[no-untyped-call]
 
-
-get_collection_type.register(_Blocks, lambda _: lambda expr: expr.collection)
+    def _simplify_up(self, parent: Any, dependents: Any) -> Any:
+        """A collection that wraps the matrix, such as xarray's `Variable`, needs its chunks."""
+        if isinstance(parent, CompositeFinalizeCompute):
+            return HLGExpr.from_collection(parent.collection).finalize_compute()
+        if isinstance(parent, CompositeExpr):
+            return HLGExpr.from_collection(parent.collection)
+        return None
 
 
 def expression(
-    collection: Any, graph: HighLevelGraph, keys: list[Key], before_compute: Callable[[], None]
+    graph: HighLevelGraph, keys: list[Key], finalize: Any, before_compute: Callable[[], None]
 ) -> Any:
     """What `dask.compute` and `dask.persist` run in place of a collection's own graph and keys."""
     prepare_cluster()
-    expr = _Blocks(graph, optimize, keys, collection.__dask_postcompute__())
-    expr.collection = collection
-    expr.before_compute = before_compute
+    expr = _Blocks(graph, optimize, keys, finalize)
+    vars(expr)["before_compute"] = before_compute  # Only operands can be assigned to.
     return expr
 
 
@@ -92,11 +91,6 @@ def rebuild(array: da.Array, graph: Mapping[Key, Any], rename: Any = None) -> da
     """`array` on a graph that Dask has persisted, optimized or cloned."""
     function, arguments = array.__dask_postpersist__()
     return function(graph, *arguments, rename=rename)  # type: ignore[no-any-return]
-
-
-def join_chunks(rows: Any) -> Any:
-    """One array from the nested lists of a dask array's computed chunks."""
-    return finalize(rows)
 
 
 class _EqualToArray(type):

@@ -245,7 +245,7 @@ def test_it_is_a_dask_array_that_cannot_be_an_output():
     assert not isinstance(OTHER, mp.MixedArray)
     assert da.asarray(a) is a
     assert type(a.to_dask()) is da.Array
-    for call in (lambda: a.mean(out=a)), (lambda: da.sin(OTHER, out=a)):
+    for call in (lambda: a.cumsum(0, out=a)), (lambda: da.sin(OTHER, out=a)):
         with pytest.raises((TypeError, NotImplementedError), match=r"to_dask\(\)|MixedArray"):
             call()
 

@@ -3,6 +3,7 @@
 import pickle
 from dataclasses import replace
 
+import cloudpickle
 import dask.array as da
 import numpy as np
 import pytest
@@ -76,7 +77,7 @@ def test_it_serves_wherever_a_dask_array_does():
         lambda x: plain + x, lambda x: x - plain, lambda x: plain @ x, lambda x: x @ x,
         lambda x: np.ones(8) / x, lambda x: da.cumsum(da.asarray(x), 0), lambda x: x * x,
         lambda x: np.concatenate([plain, x]), lambda x: np.add(plain, x), lambda x: x * 1j,
-        lambda x: pickle.loads(pickle.dumps(x)),
+        lambda x: pickle.loads(cloudpickle.dumps(x)),
     ):  # fmt: skip
         np.testing.assert_allclose(use(result), use(exact), rtol=1e-12)
     result[0, 0] = exact[0, 0] = 7
