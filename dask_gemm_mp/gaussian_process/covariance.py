@@ -26,16 +26,19 @@ MOST_UNTILED = 1024
 DEFAULT_TOL = 1e-8
 #: With fewer points, dense tiles are faster than compressing them.
 _LEAST_COMPRESSED = 4096
-#: The side of the block that shows whether there is any low rank.
-_SAMPLE = 256
+#: One block of this side is tested, to see whether the matrix has any low rank.
+_TEST_SIDE = 256
 
 
 def is_tiled(count: int) -> bool:
     return count > MOST_UNTILED
 
 
-def order_for(kernel: Kernel, points: Any) -> Any:
-    """The spatial order of `points`, in the units of the kernel's first lengths for each axis."""
+def order_points(kernel: Kernel, points: Any) -> Any:
+    """The spatial order of `points`.
+
+    If the kernel has a length scale for each axis, distances are measured in those lengths.
+    """
     if points.dtype.kind not in "biuf" or not np.isfinite(points).all():
         return np.arange(len(points))
     lengths = [
@@ -47,7 +50,7 @@ def order_for(kernel: Kernel, points: Any) -> Any:
 
 
 class Covariance:
-    """K = kernel(points) + diag(alpha), with its rows in `order`. So are those of all vectors.
+    """K = kernel(points) + diag(alpha), whose rows, like those of all vectors, are in `order`.
 
     It keeps copies of its arguments. It raises `Untileable` if tiles cannot express the kernel.
     """
@@ -58,10 +61,14 @@ class Covariance:
         kernel, levels = tiling.split_levels(kernel, len(points))
         points = tiling.widen(kernel, points)
         self.signal, variances, noise = tiling.split_noise(kernel, points)
-        self.order, self.points = order, points[order]
+        self.order = order
+        self.points = points[order]
+        #: The noise of each point, which is added to the diagonal of the signal.
         self.nugget = (noise + levels + alpha)[order]
+        #: Whether `_tol` is lowered when the log-likelihood needs that.
         self._tightens = tol is not None and tol <= DEFAULT_TOL
         self._tol = tol if self._may_compress(tol, variances[order] + self.nugget) else None
+        #: The mean square of L⁻¹y, summed over targets. The likelihood's error grows with it.
         self._misfit = 1.0
         self._factor: Any = None
         self._client: Any = None
@@ -73,36 +80,54 @@ class Covariance:
         return state
 
     def _may_compress(self, tol: float | None, diagonal: Floats) -> bool:
-        """The two ends of the order lie far apart. If their block has no low rank, none has."""
+        """Whether compression can pay.
+
+        The two ends of the order lie far apart. If their block has no low rank, no block has.
+        """
         if tol is None or len(diagonal) < _LEAST_COMPRESSED:
             return False
-        block = self.signal(self.points[:_SAMPLE], self.points[-_SAMPLE:])
+        block = self.signal(self.points[:_TEST_SIDE], self.points[-_TEST_SIDE:])
         if not np.isfinite(block).all():
             raise np.linalg.LinAlgError("the matrix holds NaN or inf")
-        return bool(scipy.linalg.svdvals(block)[_SAMPLE // 2] <= tol * np.median(diagonal))
+        return bool(scipy.linalg.svdvals(block)[_TEST_SIDE // 2] <= tol * np.median(diagonal))
 
     @property
     def factor(self) -> Any:
         """K's factor. It is made again after pickling, and when its cluster has gone."""
         client = live_client()
-        lost = client and self._factor and any(x.cancelled() for x in futures_of(self._factor.L))
-        if self._factor is None or client is not self._client or lost:
+        is_lost = client is not None and self._is_cancelled()
+        if self._factor is None or client is not self._client or is_lost:
             self._factor = None  # The new one needs its memory.
-            self._factor, self._client = self._factorize(), client
+            self._factor = self._factorize()
+            self._client = client
         return self._factor
+
+    def _is_cancelled(self) -> bool:
+        if self._factor is None:
+            return False
+        return any(future.cancelled() for future in futures_of(self._factor.L))
 
     def _factorize(self) -> CholeskyFactor:
         try:
             return cholesky(self._make_matrix(self.points, self.nugget, self._tol))
         except np.linalg.LinAlgError:
             # Only noise on every point keeps a compressed matrix positive definite.
-            if not (self._tightens and self._tol) or self.nugget.all():
+            # Without such noise, dense tiles may still succeed.
+            if not self._may_tighten() or self.nugget.all():
                 raise
         self._tol = None
         return self._factorize()
 
+    def _may_tighten(self) -> bool:
+        return self._tightens and bool(self._tol)
+
     def _make_matrix(self, points: Any, nugget: Floats, tol: float | None) -> Any:
-        chunks = None if tol else 256 if len(points) < _LEAST_COMPRESSED else 512
+        if tol:
+            chunks = None
+        elif len(points) < _LEAST_COMPRESSED:
+            chunks = 256
+        else:
+            chunks = 512
         return from_kernel(self.signal, points, None, chunks, nugget=nugget, tol=tol)
 
     @cached_property
@@ -112,17 +137,23 @@ class Covariance:
 
     @cached_property
     def dense_factor(self) -> Floats:
-        """The exact factor for the points in the user's order. Changing it would change nothing."""
-        back = np.argsort(self.order)
-        matrix = np.asarray(self._make_matrix(self.points[back], self.nugget[back], None))
+        """The exact factor for the points in the user's order.
+
+        It is read-only, because predictions do not use it and would ignore a change.
+        """
+        user_order = np.argsort(self.order)
+        matrix = np.asarray(
+            self._make_matrix(self.points[user_order], self.nugget[user_order], None)
+        )
         lower: Floats = scipy.linalg.cholesky(matrix, lower=True, check_finite=False)
         lower.flags.writeable = False
         return lower
 
-    def whiten(self, y: Floats, rival: float = -math.inf) -> tuple[Floats, float]:
-        """L⁻¹y, and the log-likelihood of the targets `y`, which alone are in the user's order.
+    def whiten(self, y: Floats, best: float = -math.inf) -> tuple[Floats, float]:
+        """L⁻¹y, and the log-likelihood of the targets `y`, which come in the user's order.
 
-        That is good to 0.01, or to a hundredth of what it lacks of the log-likelihood `rival`.
+        The log-likelihood is good to 0.01. If it is far below `best`, it need only be good to a
+        hundredth of the difference.
         """
         y = y.reshape(len(y), -1)[self.order].astype(np.float64)
         count, targets = y.shape
@@ -136,7 +167,8 @@ class Covariance:
             value = -(squares + targets * logdet + y.size * math.log(2 * math.pi)) / 2
             # The errors of all targets add up, also in the determinant.
             self._misfit = max(squares / count, targets)
-            if not self._tighten(self._misfit / max(rival - value, 1)):
+            slack = max(best - value, 1)
+            if not self._tighten(self._misfit / slack):
                 return white, value
 
     def warn_if_inaccurate(self) -> None:
@@ -144,10 +176,13 @@ class Covariance:
         self.factor.logdet(self._misfit)
 
     def _tighten(self, misfit: float) -> bool:
-        """Factor K more accurately, if data with this `misfit` need that. Say whether they did."""
-        if not (self._tightens and self._tol and self.factor.spoils_likelihood(misfit)):
+        """Lower tol and drop the factor if this `misfit` needs that. Return whether it does."""
+        if not self._may_tighten() or not self.factor.spoils_likelihood(misfit):
             return False
-        used = min(self._tol, self.factor.L.tol or self._tol)
+        assert self._tol is not None
+        used = self._tol
+        if self.factor.L.tol:  # Little noise may have tightened it already.
+            used = min(used, self.factor.L.tol)
         enough = used * AIM / (max(misfit, 1) * self.factor.likelihood_error)
         self._tol = enough if enough >= FINEST_TOL else None
         self._factor = None

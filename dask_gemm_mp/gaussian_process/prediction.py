@@ -1,4 +1,4 @@
-"""`Cross`: the covariances between new points and training points, and what they predict."""
+"""`CrossCovariance`: the kernel between new points and training points, and its predictions."""
 
 from __future__ import annotations
 
@@ -16,16 +16,19 @@ from dask_gemm_mp.tile.devices import Floats
 
 #: Up to this many covariances, one call of the kernel in this process is faster than tasks.
 _MOST_UNTILED_ENTRIES = 2**20
-#: Variances take this many covariances at a time, or else two panels of new points.
-_BATCH_ENTRIES, _PANEL = 2**24, 512
+#: Variances are computed for about this many covariances at a time, and at least two panels.
+_BATCH_ENTRIES = 2**24
+#: A panel has this many new points.
+_PANEL = 512
 
 
-class Cross:
-    """kernel(new, points): in tiles if it is large and they can express it, or else one array."""
+class CrossCovariance:
+    """kernel(new, points). It is tiled if it is large and tiles can express it."""
 
     def __init__(self, kernel: Kernel, new: Any, points: Any) -> None:
-        self.new, self._points = tiling.widen(kernel, new), tiling.widen(kernel, points)
-        self._kernel = tiling.Portable(kernel)
+        self.new = tiling.widen(kernel, new)
+        self._points = tiling.widen(kernel, points)
+        self._kernel = tiling.PortableKernel(kernel)
         self._dense = None if self._suits_tiles() else kernel(self.new, self._points)
 
     def _suits_tiles(self) -> bool:
@@ -47,15 +50,18 @@ class Cross:
 
     def explain_variances(self, covariance: Covariance) -> Floats:
         """By how much the training points reduce the variance at each new point."""
-        size = _PANEL * max(_BATCH_ENTRIES // len(self._points) // _PANEL, 2)
+        panels = max(_BATCH_ENTRIES // len(self._points) // _PANEL, 2)
+        size = panels * _PANEL
         variances = np.empty(len(self.new))
         for start in range(0, len(self.new), size):
             batch = slice(start, start + size)
-            variances[batch] = np.asarray((self._whiten(covariance, batch) ** 2).sum(0))
+            squares = self._whiten(covariance, batch) ** 2
+            variances[batch] = np.asarray(squares.sum(0))
+            del squares  # The next batch needs its memory.
         return variances
 
     def explain_covariance(self, covariance: Covariance) -> Floats:
-        """Likewise for each pair of new points."""
+        """By how much the training points reduce the covariance of each pair of new points."""
         white = self._whiten(covariance, slice(None))
         return np.asarray(gemm(white.T, white) if self._dense is None else white.T @ white)
 
@@ -73,6 +79,7 @@ class Cross:
             tiles = from_kernel(self._kernel, self._points[order], self.new[batch], chunks)
             return factor.solve_triangular(tiles.to_dask())
         columns = np.asarray(self._dense[batch][:, order].T, np.float64)
-        if (lower := covariance.local_factor) is None:
+        lower = covariance.local_factor
+        if lower is None:
             return covariance.factor.solve_triangular(columns)
         return scipy.linalg.solve_triangular(lower, columns, lower=True, check_finite=False)

@@ -1,4 +1,4 @@
-"""`GaussianProcessRegressor`: scikit-learn's own for few points, and its flow on tiles for many."""
+"""`GaussianProcessRegressor`: scikit-learn's code for few points, and tiles for many."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
 from dask_gemm_mp.gaussian_process import search
-from dask_gemm_mp.gaussian_process.covariance import DEFAULT_TOL, Covariance, is_tiled, order_for
+from dask_gemm_mp.gaussian_process.covariance import DEFAULT_TOL, Covariance, is_tiled, order_points
 from dask_gemm_mp.gaussian_process.gradient import COLOURS
-from dask_gemm_mp.gaussian_process.prediction import Cross
+from dask_gemm_mp.gaussian_process.prediction import CrossCovariance
 from dask_gemm_mp.gaussian_process.tiling import Untileable, check_dense_fits
 from dask_gemm_mp.gaussian_process.trials import Trials, report
 from dask_gemm_mp.product.options import check_tol
 from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning
-from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.devices import Floats, Mask
 
 _Original: Any = sklearn.gaussian_process.GaussianProcessRegressor
 #: With over twice this many points, L-BFGS-B runs on a sample of this size.
-_SAMPLE = 2048
+_SAMPLE_POINTS = 2048
 
 
 class GaussianProcessRegressor(_Original):  # type: ignore[misc]
@@ -45,9 +45,9 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
     random_state
         Draws the starts of the restarts. Nothing else in a fit is left to chance.
     tol
-        The relative error of the covariance matrix and of its factor. Little noise tightens it, as
-        in `from_kernel`. At 1e-8 or less, so do data that are far from the model. None keeps the
-        tiles dense.
+        The relative error of the covariance matrix and of its factor. It is lowered if there is
+        little noise, as in `from_kernel`. A `tol` of 1e-8 or less is also lowered if the data are
+        far from the model. None keeps the tiles dense.
     verbose
         Print a line for each log-likelihood that is evaluated.
 
@@ -56,7 +56,7 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
     kernel_, log_marginal_likelihood_value_, n_features_in_, feature_names_in_
         As in scikit-learn.
     X_train_, y_train_, alpha_
-        Likewise, with the points in the order in which `fit` got them.
+        As in scikit-learn, with the points in the order in which `fit` got them.
     L_
         The lower Cholesky factor for that order too, as a NumPy array. Tiles do not need it, so
         after a fit on tiles it is made when it is first read, and is read-only.
@@ -90,10 +90,16 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         tol: float | None = DEFAULT_TOL,
         verbose: bool = False,
     ) -> None:
-        self.kernel, self.alpha, self.optimizer = kernel, alpha, optimizer
-        self.n_restarts_optimizer, self.normalize_y = n_restarts_optimizer, normalize_y
-        self.copy_X_train, self.n_targets, self.random_state = copy_X_train, n_targets, random_state
-        self.tol, self.verbose = tol, verbose
+        self.kernel = kernel
+        self.alpha = alpha
+        self.optimizer = optimizer
+        self.n_restarts_optimizer = n_restarts_optimizer
+        self.normalize_y = normalize_y
+        self.copy_X_train = copy_X_train
+        self.n_targets = n_targets
+        self.random_state = random_state
+        self.tol = tol
+        self.verbose = verbose
 
     @progress.stage("Fitting")
     def fit(self, X: Any, y: Any) -> Self:
@@ -113,6 +119,7 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         """
         self._validate_params()
         check_tol(self.tol)
+        # If this fit fails, the model must not predict from the last one.
         for name in ("L_", "alpha_", "_covariance", "log_marginal_likelihood_value_"):
             self.__dict__.pop(name, None)
         if not np.all(np.isfinite(self.alpha) & (self.alpha >= 0)):
@@ -120,7 +127,7 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         if np.ndim(self.alpha) > 1:
             raise ValueError(f"alpha must be a number or 1-D, not of shape {self.alpha.shape}")
         shape = np.asarray(y).shape
-        if shape and is_tiled(shape[0]) and self._accepts(shape):
+        if shape and is_tiled(shape[0]) and self._accepts_targets(shape):
             try:
                 return self._fit_tiles(X, y)
             except Untileable as reason:
@@ -129,20 +136,20 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         super().fit(X, y)
         return self
 
-    def _accepts(self, shape: tuple[int, ...]) -> bool:
+    def _accepts_targets(self, shape: tuple[int, ...]) -> bool:
         """Whether y may have this shape. If not, scikit-learn's `fit` says why before any work."""
         suits_alpha = np.size(self.alpha) in (1, shape[0])
         return suits_alpha and self.n_targets in (None, math.prod(shape[1:]))
 
     def _fit_tiles(self, X: Any, y: Any) -> Self:
         """The steps of scikit-learn's `fit`, with the same calls of methods that users override."""
-        self._take(X, y)
+        self._set_training_data(X, y)
         value = None
         if self.optimizer is not None and self.kernel_.n_dims:
             value = self._optimize()
         elif self._has_own_likelihood():
             value = self.log_marginal_likelihood(self.kernel_.theta, clone_kernel=False)
-        order = order_for(self.kernel_, self.X_train_)
+        order = order_points(self.kernel_, self.X_train_)
         try:
             covariance = Covariance(self.kernel_, self.X_train_, self.alpha, order, self.tol)
             white, plain_value = covariance.whiten(self.y_train_)
@@ -158,19 +165,25 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         self._covariance = covariance
         return self
 
-    def _take(self, X: Any, y: Any) -> None:
+    def _set_training_data(self, X: Any, y: Any) -> None:
         """Check the data, and set the attributes that come straight from it."""
         self.kernel_ = ConstantKernel() * RBF() if self.kernel is None else clone(self.kernel)
         self._rng = check_random_state(self.random_state)
-        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_form(self.kernel_))
+        required = _require_of_points(self.kernel_)
+        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **required)
         targets = math.prod(y.shape[1:])
-        self._y_train_mean, self._y_train_std = np.zeros(targets), np.ones(targets)
+        self._y_train_mean = np.zeros(targets)
+        self._y_train_std = np.ones(targets)
         if self.normalize_y:
-            mean, deviation = y.mean(0, np.float64), y.std(0, np.float64)
+            mean = y.mean(0, np.float64)
+            deviation = y.std(0, np.float64)
             # A constant target has a deviation only by rounding.
             deviation = np.where(deviation > 10 * np.spacing(abs(mean)), deviation, 1.0)[()]
-            y, self._y_train_mean, self._y_train_std = (y - mean) / deviation, mean, deviation
-        self.X_train_, self.y_train_ = (X.copy(), y.copy()) if self.copy_X_train else (X, y)
+            y = (y - mean) / deviation
+            self._y_train_mean = mean
+            self._y_train_std = deviation
+        self.X_train_ = X.copy() if self.copy_X_train else X
+        self.y_train_ = y.copy() if self.copy_X_train else y
 
     def _has_own_likelihood(self) -> bool:
         """Whether the user has replaced `log_marginal_likelihood`, as to add a prior."""
@@ -179,39 +192,43 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
 
     def _optimize(self) -> float:
         """Give `kernel_` the best theta from all starts, and return its log-likelihood."""
-        start, bounds = self.kernel_.theta, self.kernel_.bounds
+        start = self.kernel_.theta
+        bounds = self.kernel_.bounds
         if self.n_restarts_optimizer and not np.isfinite(bounds).all():
             raise ValueError("n_restarts_optimizer requires that all bounds are finite")
         optima = []
         for restart in range(1 + self.n_restarts_optimizer):
             if restart:
                 start = self._rng.uniform(*bounds.T)
-            objective = self._objective_for(start)
+            objective = self._make_objective(start)
             theta, least = self._constrained_optimization(objective, start, bounds)
             optima.append((least, theta, objective))
         least, theta, objective = min(optima, key=lambda optimum: optimum[0])
         self.kernel_.theta = theta
         self.kernel_._check_bounds_params()
-        if doubt := objective.doubt(theta, least, bounds):
-            warn(doubt, ConvergenceWarning)
+        if message := objective.describe_gap(theta, least, bounds):
+            warn(message, ConvergenceWarning)
         return -float(least)
 
-    def _objective_for(self, start: Floats) -> search.Objective:
+    def _make_objective(self, start: Floats) -> search.Objective:
         if self._has_own_likelihood():
-            return search.Objective(self._try_own_likelihood)
-        trials, on_sample = self._trials_from(start), None
-        if len(trials.order) > 2 * _SAMPLE:
-            drawn = np.random.default_rng(0).choice(len(trials.order), _SAMPLE, replace=False)
+            return search.Objective(self._evaluate_own_likelihood)
+        trials = self._make_trials(start)
+        count = len(trials.order)
+        on_sample = None
+        if count > 2 * _SAMPLE_POINTS:
+            drawn = np.random.default_rng(0).choice(count, _SAMPLE_POINTS, replace=False)
             on_sample = replace(trials, order=trials.order[np.sort(drawn)])
         # Ranks and formats jump as theta moves, so only dense tiles give a smooth function.
-        is_asked_for = self.tol is not None and self.tol > DEFAULT_TOL
-        smooth = trials if is_asked_for else replace(trials, tol=None)
+        wants_compression = self.tol is not None and self.tol > DEFAULT_TOL
+        smooth = trials if wants_compression else replace(trials, tol=None)
         return search.Objective(trials, on_sample, smooth)
 
-    def _trials_from(self, start: Floats) -> Trials:
-        """One order serves all thetas, which keeps the probes of their gradients the same."""
-        points, targets = np.asarray(self.X_train_), np.asarray(self.y_train_)
-        order = order_for(self.kernel_.clone_with_theta(start), points)
+    def _make_trials(self, start: Floats) -> Trials:
+        """All thetas use the spatial order for `start`, so their gradients use the same probes."""
+        points = np.asarray(self.X_train_)
+        targets = np.asarray(self.y_train_)
+        order = order_points(self.kernel_.clone_with_theta(start), points)
         return Trials(self.kernel_, points, targets, self.alpha, order, self.tol, self.verbose)
 
     def _constrained_optimization(self, obj_func: Any, initial_theta: Any, bounds: Any) -> Any:
@@ -220,17 +237,18 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         is_plain = isinstance(obj_func, search.Objective) and not self._has_own_likelihood()
         if not is_plain or self.optimizer != "fmin_l_bfgs_b":
             return super()._constrained_optimization(obj_func, initial_theta, bounds)
-        free = [h for h in self.kernel_.hyperparameters if not h.fixed for _ in range(h.n_elements)]
-        is_length = np.array([h.name.endswith("length_scale") for h in free])
-        point = search.by_scoring(obj_func, initial_theta, np.asarray(bounds, float), is_length)
+        is_length = _mark_lengths(self.kernel_)
+        point = search.maximize(obj_func, initial_theta, np.asarray(bounds, float), is_length)
         return point.theta, -point.value
 
-    def _try_own_likelihood(self, theta: Floats, colours: int) -> search.Point:
+    def _evaluate_own_likelihood(self, theta: Floats, colours: int) -> search.Point:
         theta = np.array(theta, np.float64)
         with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
             if colours:
-                both = self.log_marginal_likelihood(theta, eval_gradient=True, clone_kernel=False)
-                return search.Point(theta, *both)
+                value, gradient = self.log_marginal_likelihood(
+                    theta, eval_gradient=True, clone_kernel=False
+                )
+                return search.Point(theta, value, gradient)
             value = self.log_marginal_likelihood(theta, clone_kernel=False)
             return search.Point(theta, value, np.zeros_like(theta))
 
@@ -249,7 +267,7 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
             return super().log_marginal_likelihood(None, eval_gradient)
         count = len(self.X_train_)
         if is_tiled(count):
-            trials = replace(self._trials_from(theta), warns=True)
+            trials = replace(self._make_trials(theta), warns=True)
             if not clone_kernel:
                 self.kernel_.theta = theta
             try:
@@ -279,24 +297,27 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
             raise NotFittedError("the last fit failed, so there is no model to predict with")
         # An L_ among the attributes is scikit-learn's or the user's, and is the factor to use.
         on_tiles = "_covariance" in vars(self) and "L_" not in vars(self)
-        if not on_tiles or not hasattr(self, "X_train_") or (return_std and return_cov):
+        wants_both = return_std and return_cov  # scikit-learn has the error for that.
+        if not on_tiles or not hasattr(self, "X_train_") or wants_both:
             return super().predict(X, return_std, return_cov)
         # Users change kernel_ after a fit, to predict one of its terms or to leave out the noise.
-        kernel, scale = self.kernel_, self._y_train_std
-        new = validate_data(self, X, reset=False, **_form(kernel))
-        cross = Cross(kernel, new, np.asarray(self.X_train_))
+        kernel = self.kernel_
+        scale = self._y_train_std
+        new = validate_data(self, X, reset=False, **_require_of_points(kernel))
+        cross = CrossCovariance(kernel, new, np.asarray(self.X_train_))
         weights = self.alpha_.reshape(len(self.alpha_), -1)
-        mean = _by_target(cross.multiply(weights) * scale + self._y_train_mean)
+        mean = _drop_single_target(cross.multiply(weights) * scale + self._y_train_mean)
         if return_cov:
             joint = kernel(cross.new) - cross.explain_covariance(self._covariance)
-            return mean, _by_target(joint[..., None] * scale**2)
+            return mean, _drop_single_target(joint[..., None] * scale**2)
         if not return_std:
             return mean
         variances = kernel.diag(cross.new) - cross.explain_variances(self._covariance)
-        if (least := variances.min()) < 0:
+        least = variances.min()
+        if least < 0:
             message = f"Predicted variances smaller than 0, down to {least:.1e}, are taken as 0"
             warn(message, AccuracyWarning)
-        return mean, _by_target(np.sqrt(np.maximum(variances, 0))[:, None] * scale)
+        return mean, _drop_single_target(np.sqrt(np.maximum(variances, 0))[:, None] * scale)
 
     def __getattr__(self, name: str) -> Any:
         # A property would be read by whatever lists attributes, such as the repr in a notebook.
@@ -305,11 +326,20 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         return self._covariance.dense_factor
 
 
-def _form(kernel: Any) -> dict[str, Any]:
-    """What `validate_data` is to require of the points."""
+def _mark_lengths(kernel: Any) -> Mask:
+    """Whether each entry of the kernel's theta belongs to a length scale."""
+    marks = []
+    for parameter in kernel.hyperparameters:
+        if not parameter.fixed:
+            marks += [parameter.name.endswith("length_scale")] * parameter.n_elements
+    return np.array(marks)
+
+
+def _require_of_points(kernel: Any) -> dict[str, Any]:
+    """The arguments of `validate_data` for the points. A kernel may take objects, not vectors."""
     vectors = bool(kernel.requires_vector_input)
     return {"ensure_2d": vectors, "dtype": "numeric" if vectors else None}
 
 
-def _by_target(values: Floats) -> Floats:
+def _drop_single_target(values: Floats) -> Floats:
     return values[..., 0] if values.shape[-1] == 1 else values

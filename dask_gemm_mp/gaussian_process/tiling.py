@@ -1,9 +1,10 @@
 """How tiles are made of a scikit-learn kernel, and the checks that they add up to its matrix.
 
-A kernel has two forms. ``kernel(X)`` is the covariance of the training points, noise included, and
-``kernel(A, B)`` is that between new points and those. Nothing ties a user's two forms together, or
-to ``kernel.diag``. So tiles of ``kernel(X)`` come from the first form alone, except for
-scikit-learn's own kernels, whose forms are known to differ only on the diagonal.
+A kernel has two forms. ``kernel(X)`` is the covariance of the training points, noise included.
+``kernel(A, B)`` is the covariance between new points and training points. The two forms of a
+user's kernel need not agree with each other, or with ``kernel.diag``. So tiles of ``kernel(X)``
+come from the first form alone. The exception is scikit-learn's own kernels, whose forms are known
+to differ only on the diagonal.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from sklearn.gaussian_process.kernels import Kernel
 from dask_gemm_mp.array.kernel_functions import snapshot
 from dask_gemm_mp.tile.devices import Floats
 
-_PLAIN = (
+_STANDARD_KERNELS = (
     kernels.DotProduct,
     kernels.ExpSineSquared,
     kernels.Matern,
@@ -32,12 +33,14 @@ _PLAIN = (
     kernels.RBF,
 )
 #: The side of the tiles that are checked, and of the blocks that give the diagonal.
-_SIDE = 64
+_CHECK_SIDE = 64
 #: A user's kernel may tell the training set from a part of it, so it is called on all points if
 #: there are at most this many. Otherwise it is called on half this many.
 _MOST_WHOLE = 4096
-#: Two values agree within this share of their scale, or this many roundings of a narrower dtype.
-_SLACK, _ROUNDINGS = 1e-11, 16
+#: Two values agree if they differ by at most this share of their scale.
+_RELATIVE_SLACK = 1e-11
+#: In a dtype narrower than float64, they may differ by this many roundings.
+_ROUNDINGS = 16
 
 
 class Untileable(Exception):
@@ -45,7 +48,7 @@ class Untileable(Exception):
 
 
 @dataclass
-class Portable:
+class PortableKernel:
     """``kernel(a, b)``, with a pickle that keeps the parameters even if the kernel's does not."""
 
     kernel: Kernel
@@ -59,14 +62,14 @@ class Portable:
         return _restore, (type(self), self.kernel, values)
 
 
-class Signal(Portable):
+class Signal(PortableKernel):
     """The tiles of ``kernel(X)``, without the noise that each point has to itself."""
 
     def __call__(self, a: Any, b: Any) -> Any:
         return evaluate_between(self.kernel, a, b)
 
 
-def _restore(kind: type[Portable], kernel: Kernel, values: dict[str, Any]) -> Portable:
+def _restore(kind: type[PortableKernel], kernel: Kernel, values: dict[str, Any]) -> PortableKernel:
     kernel.set_params(**values)
     return kind(kernel)
 
@@ -82,11 +85,14 @@ def is_standard(kernel: Kernel) -> bool:
         return np.size(kernel.noise_level) == 1
     if kind is kernels.ConstantKernel:
         return np.size(kernel.constant_value) == 1
-    return kind in _PLAIN
+    return kind in _STANDARD_KERNELS
 
 
 def widen(kernel: Kernel, points: Any) -> Any:
-    """Float32 points in float64, as `DotProduct` would round to theirs. Others stay as given."""
+    """Convert float points to float64 for scikit-learn's kernels. Other points stay as given.
+
+    Otherwise `DotProduct` would round its values to the dtype of the points.
+    """
     if points.dtype.kind == "f" and is_standard(kernel):
         return points.astype(np.float64, copy=False)
     return points
@@ -104,7 +110,10 @@ def evaluate_between(kernel: Kernel, a: Any, b: Any) -> Any:
 
 
 def split_levels(kernel: Kernel, count: int) -> tuple[Kernel, Any]:
-    """`kernel` less its white terms with a fixed level for each of `count` points; their sum."""
+    """Take out the white terms that have a fixed noise level for each of `count` points.
+
+    Return the rest of the kernel, and the sum of those levels.
+    """
     if type(kernel) is kernels.Sum:
         first, first_levels = split_levels(kernel.k1, count)
         second, second_levels = split_levels(kernel.k2, count)
@@ -125,57 +134,68 @@ def split_noise(kernel: Kernel, points: Any) -> tuple[Signal, Floats, Floats]:
     numpy.linalg.LinAlgError
         If the diagonal of that matrix is not finite.
     """
-    with _trying():
+    with _catch_kernel_errors():
         signal = copy.deepcopy(Signal(kernel))
-        sent = snapshot(signal)[0]
-        blocks = np.array_split(points.copy(), math.ceil(len(points) / _SIDE))
+        worker_copy = snapshot(signal)[0]
+        blocks = _split_blocks(points.copy())
         totals = np.concatenate([kernel(block).diagonal() for block in blocks])
-        variances = np.concatenate([sent(block, block).diagonal() for block in blocks])
+        variances = np.concatenate([worker_copy(block, block).diagonal() for block in blocks])
     if not np.isfinite(totals).all():
         raise np.linalg.LinAlgError("the matrix holds NaN or inf")
     noise = np.maximum(totals.astype(np.float64) - variances, 0)
     _compare(variances + noise, totals, abs(totals))
-    with _trying():
-        _check_sample(kernel, sent, points, noise)
+    with _catch_kernel_errors():
+        _check_sample(kernel, worker_copy, points, noise)
     return signal, variances, noise
 
 
-def _check_sample(kernel: Kernel, sent: Any, points: Any, noise: Floats) -> None:
+def _split_blocks(points: Any) -> list[Any]:
+    return np.array_split(points, math.ceil(len(points) / _CHECK_SIDE))
+
+
+def _check_sample(kernel: Kernel, worker_copy: Any, points: Any, noise: Floats) -> None:
     """Compare a shuffled tile on the diagonal, and one beside it, with ``kernel(points)``."""
-    rng, count = np.random.default_rng(0), len(points)
+    rng = np.random.default_rng(0)
+    count = len(points)
     if is_standard(kernel):
-        size = min(count, 2 * _SIDE)
+        size = min(count, 2 * _CHECK_SIDE)
+    elif count <= _MOST_WHOLE:
+        size = count
     else:
-        size = count if count <= _MOST_WHOLE else _MOST_WHOLE // 2
+        size = _MOST_WHOLE // 2
     sample = np.sort(rng.choice(count, size, replace=False))
-    points, noise = points[sample], noise[sample]
+    points = points[sample]
+    noise = noise[sample]
     whole = kernel(points.copy())
-    units = np.sqrt(abs(whole.diagonal()))
-    columns = rng.permutation(size)[: 2 * _SIDE]
-    rows = columns[:_SIDE]
-    tiles = sent(points[rows], points[columns]) + np.eye(len(rows), len(columns)) * noise[columns]
-    _compare(tiles, whole[np.ix_(rows, columns)], np.outer(units[rows], units[columns]))
-    _compare(tiles, whole.T[np.ix_(rows, columns)], np.outer(units[rows], units[columns]))
+    deviations = np.sqrt(abs(whole.diagonal()))
+    columns = rng.permutation(size)[: 2 * _CHECK_SIDE]
+    rows = columns[:_CHECK_SIDE]
+    diagonal_noise = np.eye(len(rows), len(columns)) * noise[columns]
+    tiles = worker_copy(points[rows], points[columns]) + diagonal_noise
+    scale = np.outer(deviations[rows], deviations[columns])
+    # Only one triangle is ever computed, so the tiles must match both.
+    _compare(tiles, whole[np.ix_(rows, columns)], scale)
+    _compare(tiles, whole.T[np.ix_(rows, columns)], scale)
     if size < count:
         return
     # Noise may be at a few points only, so every entry of the diagonal is compared.
-    blocks = np.array_split(points, math.ceil(size / _SIDE))
-    variances = np.concatenate([sent(block, block).diagonal() for block in blocks])
-    _compare(variances + noise, whole.diagonal(), units**2)
+    blocks = _split_blocks(points)
+    variances = np.concatenate([worker_copy(block, block).diagonal() for block in blocks])
+    _compare(variances + noise, whole.diagonal(), deviations**2)
 
 
 def check_cross(kernel: Kernel, new: Any, points: Any) -> None:
     """Raise `Untileable` unless tiles, as a worker makes them, match ``kernel(new, points)``."""
     rng = np.random.default_rng(0)
-    rows = rng.permutation(len(new))[:_SIDE]
-    columns = rng.permutation(len(points))[:_SIDE]
-    with _trying():
-        sent = snapshot(Portable(kernel))[0]
+    rows = rng.permutation(len(new))[:_CHECK_SIDE]
+    columns = rng.permutation(len(points))[:_CHECK_SIDE]
+    with _catch_kernel_errors():
+        worker_copy = snapshot(PortableKernel(kernel))[0]
         # Each of these two strips shows the kernel one of the whole sets.
         wide = kernel(new[rows], points.copy())[:, columns]
         tall = kernel(new.copy(), points[columns])[rows]
-        tile = sent(new[rows], points[columns])
-        mirrored = sent(points[columns], new[rows]).T
+        tile = worker_copy(new[rows], points[columns])
+        mirrored = worker_copy(points[columns], new[rows]).T
         for found in (tall, tile, mirrored):
             _compare(found, wide, abs(wide).max())
 
@@ -193,10 +213,12 @@ def check_dense_fits(reason: Untileable, shape: tuple[int, int], derivatives: in
 
 def _compare(found: Any, expected: Any, scale: Any) -> None:
     rounding = np.finfo(np.result_type(expected.dtype, np.float32)).eps
-    slack = max(_SLACK, _ROUNDINGS * rounding) * scale
+    slack = max(_RELATIVE_SLACK, _ROUNDINGS * rounding) * scale
     with np.errstate(invalid="ignore"):
-        agree = (abs(np.subtract(found, expected, dtype=np.float64)) <= slack) | (found == expected)
-    if not (agree | (np.isnan(found) & np.isnan(expected))).all():
+        is_close = abs(np.subtract(found, expected, dtype=np.float64)) <= slack
+    # Infinities and NaN have no difference to measure.
+    is_same = (found == expected) | (np.isnan(found) & np.isnan(expected))
+    if not (is_close | is_same).all():
         raise Untileable(
             "its values for some points change with their order, with the other points, or in a "
             "pickled copy"
@@ -204,8 +226,11 @@ def _compare(found: Any, expected: Any, scale: Any) -> None:
 
 
 @contextmanager
-def _trying() -> Iterator[None]:
-    """A kernel may need all of its points at once, or hold something that cannot be copied."""
+def _catch_kernel_errors() -> Iterator[None]:
+    """Raise a kernel's own errors as `Untileable`.
+
+    A kernel may need all of its points at once, or hold something that cannot be copied.
+    """
     try:
         yield
     except (Untileable, MemoryError):

@@ -10,14 +10,17 @@ import numpy as np
 from sklearn.gaussian_process.kernels import Kernel
 
 from dask_gemm_mp.gaussian_process.covariance import Covariance
-from dask_gemm_mp.gaussian_process.gradient import slope
+from dask_gemm_mp.gaussian_process.gradient import estimate_slope
 from dask_gemm_mp.gaussian_process.search import Point
 from dask_gemm_mp.tile.devices import Floats
 
 
 @dataclass
 class Trials:
-    """Evaluates the points in `order`. One that is far below an earlier one is less accurate."""
+    """A function from theta to the log-likelihood of the training points that `order` lists.
+
+    A value far below the best one so far is computed less accurately, since it cannot win.
+    """
 
     kernel: Kernel
     points: Any
@@ -37,7 +40,7 @@ class Trials:
         try:
             with np.errstate(all="ignore"):
                 covariance = Covariance(kernel, self.points, self.alpha, self.order, self.tol)
-                white, value = covariance.whiten(self.targets, self._best)
+                white, value = covariance.whiten(self.targets, best=self._best)
         except np.linalg.LinAlgError:
             value = -math.inf
         self._best = max(self._best, value)
@@ -45,9 +48,9 @@ class Trials:
             report(kernel, value, len(self.order))
         if self.warns and math.isfinite(value):
             covariance.warn_if_inaccurate()
-        if not (colours and theta.size and math.isfinite(value)):
+        if colours == 0 or theta.size == 0 or not math.isfinite(value):
             return Point(theta, value, np.zeros_like(theta))
-        return Point(theta, value, *slope(covariance, white, colours))
+        return Point(theta, value, *estimate_slope(covariance, white, colours))
 
 
 def report(kernel: Kernel, value: float, count: int) -> None:

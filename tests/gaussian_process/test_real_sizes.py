@@ -316,7 +316,7 @@ def test_scoring_starts_from_the_better_of_the_start_and_the_samples_optimum(of_
     calls = []
     objective = search.Objective(quadratic(5.0, calls), quadratic(of_sample, []))
     with warnings.catch_warnings(action="error"):
-        point = search.by_scoring(
+        point = search.maximize(
             objective, np.array([start]), np.array([[-9.0, 9.0]]), np.array([True])
         )
     assert_allclose(point.theta, 5.0, atol=1e-6)

@@ -32,7 +32,7 @@ from dask_gemm_mp.gaussian_process import (
     regressor,
     search,
 )
-from dask_gemm_mp.gaussian_process.derivatives import derived
+from dask_gemm_mp.gaussian_process.derivatives import differentiate
 from support import stock_cluster
 
 START = Constant() * Matern() + WhiteKernel()
@@ -102,7 +102,7 @@ def test_derivatives_are_scikit_learns(kernel):
     value, by_theta = kernel(x, eval_gradient=True)
     expected = np.dstack([value, by_theta])
     for points, block in [((x,), expected), ((x[:5], x[5:]), expected[:5, 5:])]:
-        value, by_theta = derived(kernel, *points)
+        value, by_theta = differentiate(kernel, *points)
         assert_allclose(np.dstack(np.broadcast_arrays(value, *by_theta)), block, atol=1e-13)
 
 
@@ -136,12 +136,12 @@ def test_the_gradient_is_within_its_stated_error(tiled, targets):
     ours, theirs = both(*data(600, targets=targets), FITTED + Constant(0.1), optimizer=None)
     theta = ours.kernel_.theta + 0.3
     value, exact = theirs.log_marginal_likelihood(theta, True)
-    point = ours._trials_from(theta)(theta, gradient.COLOURS)
+    point = ours._make_trials(theta)(theta, gradient.COLOURS)
     assert point.value == pytest.approx(value, abs=0.01)
     errors = np.sqrt(point.scatter.diagonal())
     assert (abs(point.gradient - exact) < 4 * errors).all()
     assert (errors**2 < (targets or 1) * point.information.diagonal() / 16)[:3].all()
-    assert_allclose(ours._trials_from(theta)(theta, 600).gradient, exact, rtol=1e-4)
+    assert_allclose(ours._make_trials(theta)(theta, 600).gradient, exact, rtol=1e-4)
     assert_allclose(ours.log_marginal_likelihood(theta, True)[1], point.gradient)
 
 
@@ -152,7 +152,7 @@ def test_the_information_is_that_of_its_formula(tiled):
     products = np.einsum("ijp,jt->tip", d, np.linalg.solve(k, y))
     expected = sum(p.T @ np.linalg.solve(k, p) for p in products) / 2
     assert_allclose(
-        model._trials_from(FITTED.theta)(FITTED.theta, 2).information, expected, rtol=1e-3
+        model._make_trials(FITTED.theta)(FITTED.theta, 2).information, expected, rtol=1e-3
     )
 
 
@@ -176,9 +176,9 @@ def test_a_fit_reaches_scikit_learns_optimum(tiled, kernel, options):
 
 @pytest.mark.parametrize("rescue", ["none", "sample", "lengths"])
 def test_a_fit_escapes_from_taking_the_signal_for_noise(tiled, monkeypatch, capsys, rescue):
-    monkeypatch.setattr(regressor, "_SAMPLE", 100)
+    monkeypatch.setattr(regressor, "_SAMPLE_POINTS", 100)
     if rescue != "sample":
-        monkeypatch.setattr(search, "_approached", lambda evaluate, start, _: evaluate(start, 0))
+        monkeypatch.setattr(search, "_approach", lambda evaluate, start, _: evaluate(start, 0))
     if rescue != "lengths":
         monkeypatch.setattr(search, "_MOST_STRUCTURE", np.inf)
     x, y = data(220, 1, frequency=40)
@@ -236,7 +236,7 @@ def test_an_optimizer_of_the_user_may_take_finite_differences(tiled):
 def test_a_trial_far_below_an_earlier_one_is_not_tightened(tiled):
     x, y = data(600)
     for rival, is_tightened in [(-np.inf, True), (0.0, False)]:
-        matrix = covariance.Covariance(FITTED, x, 0.0, covariance.order_for(FITTED, x), 1e-8)
+        matrix = covariance.Covariance(FITTED, x, 0.0, covariance.order_points(FITTED, x), 1e-8)
         matrix.whiten(1e4 * y, rival)
         assert (matrix.factor.L.tol != 1e-8) == is_tightened
 
