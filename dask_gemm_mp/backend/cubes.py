@@ -17,12 +17,12 @@ from dask_gemm_mp.tile.formats import Codes
 
 
 def without_repeats(array: np.ndarray) -> np.ndarray:
-    """A broadcast array with length 1 along the axes on which it only repeats itself."""
-    return array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    """Cut a broadcast array to length 1 along the axes on which it only repeats itself."""
+    return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
 
 
 def part(cube: np.ndarray, *tiles: Sequence[int] | None) -> np.ndarray:
-    """The entries for these tiles along each axis, or all for None. Short axes stay short."""
+    """Take the entries for these tiles along each axis, or all for None. Length 1 stays so."""
     for axis, chosen in enumerate(tiles):
         if chosen is not None and cube.shape[axis] > 1:
             cube = cube.take(chosen, axis)
@@ -30,21 +30,27 @@ def part(cube: np.ndarray, *tiles: Sequence[int] | None) -> np.ndarray:
 
 
 def volumes(methods: Codes, facts: Facts, keep: str) -> Floats:
-    """By method code, the multiplications of its products, summed over all axes but `keep`.
+    """Count the multiplications of each method's products, summed over all axes but `keep`.
 
-    `keep` names axes among "ilj".
+    `keep` names axes among "ilj". The first axis of the result is the method's code.
     """
-    sizes = facts.sizes
-    kept = [sizes["ilj".index(axis)] for axis in keep]
-    found = np.zeros((len(METHODS), *map(len, kept)))
-    weights = [
-        np.ones(n) if axis in keep else (own if n > 1 else own.sum(keepdims=True)).astype(float)
-        for axis, n, own in zip("ilj", methods.shape, sizes, strict=True)
-    ]
+    weights = []
+    for axis, length, sizes in zip("ilj", methods.shape, facts.sizes, strict=True):
+        if axis in keep:
+            weights.append(np.ones(length))  # Its sizes come in at the end.
+        elif length > 1:
+            weights.append(sizes.astype(float))
+        else:
+            weights.append(sizes.sum(keepdims=True).astype(float))  # One entry stands for all.
+
+    kept_sizes = [facts.sizes["ilj".index(axis)] for axis in keep]
+    found = np.zeros((len(METHODS), *map(len, kept_sizes)))
     for method in methods_in(methods):
-        mask, work = methods == method.code, method.work(facts)
-        mask = mask * work if np.any(work != 1) else mask
-        found[method.code] = np.einsum(f"ilj,i,l,j->{keep}", mask, *weights)
-    for axis, own in enumerate(kept):
-        found *= own.reshape(-1, *[1] * (len(kept) - axis - 1))
+        shares = methods == method.code
+        work = method.work(facts)
+        if np.any(work != 1):
+            shares = shares * work
+        found[method.code] = np.einsum(f"ilj,i,l,j->{keep}", shares, *weights)
+    for sizes in np.ix_(*kept_sizes):
+        found *= sizes
     return found

@@ -41,6 +41,7 @@ def keeps_integers(*scalars: float) -> bool:
 
 
 def check_magnitudes(magnitudes: Any) -> None:
+    """Refuse magnitudes that float64 may not hold exactly."""
     # 2⁵³ + 1 rounds to 2⁵³, so that value itself may already be wrong.
     if np.max(magnitudes, initial=0) >= LARGEST_EXACT:
         raise OverflowError(
@@ -56,28 +57,32 @@ def check_sum(summands: Callable[[], Iterable[Summand]]) -> None:
 
 
 def check_stack(alpha: float, a: Floats, b: Floats, beta: float, c: Floats) -> None:
-    """`check_sum` for αAB + βC on stacks of matrices."""
+    """Do as `check_sum` does, for αAB + βC on stacks of matrices."""
     if not keeps_integers(alpha, beta):
         return
-    left, right, addend = abs(alpha) * np.abs(a), np.abs(b), abs(beta) * np.abs(c)
+    left = abs(alpha) * np.abs(a)
+    right = np.abs(b)
+    addend = abs(beta) * np.abs(c)
     bound = left.max(initial=0) * right.max(initial=0) * a.shape[-1] + addend.max(initial=0)
     if bound >= LARGEST_EXACT:
         check_magnitudes(left @ right + addend)
 
 
 def check_block(region: Region, blocks: Sequence[Block]) -> Block:
-    """The tiles of `region`, which one rounded operation has made, if they are exact."""
+    """Gather the tiles of `region`, which one operation made, unless it may have rounded them."""
     block = Block.gather(region, blocks)
     check_magnitudes(_peak(block))
     return block
 
 
 def _peak(block: Block) -> float:
+    """Find the largest magnitude in `block`."""
     tiles = (tile.dense() for tile in block.tiles.values())
     return max((tile.extent.peak * 2.0**tile.exponent for tile in tiles), default=0.0)
 
 
 def _bound(summand: Summand) -> float:
+    """Bound all of a summand's `_magnitudes` by the largest entries of its blocks."""
     weight, (first, *others) = summand
     bound = abs(weight) * _peak(first)
     for block in others:
@@ -86,7 +91,7 @@ def _bound(summand: Summand) -> float:
 
 
 def _magnitudes(summand: Summand) -> Floats:
-    """|weight|·|A|·|B|, entry by entry."""
+    """Compute |weight|·|A|·|B|, entry by entry."""
     weight, (first, *others) = summand
     total = abs(weight) * _absolute_values(first)
     for block in others:

@@ -12,7 +12,7 @@ from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import Format
 
-if TYPE_CHECKING:  # `Sums` calls the backend in its turn.
+if TYPE_CHECKING:  # Only annotations need these.
     from dask_gemm_mp.backend.method import Step
     from dask_gemm_mp.backend.packing import Operand
     from dask_gemm_mp.backend.sums import Finish, Sums, Term
@@ -59,18 +59,27 @@ class Backend(Protocol):
         """
 
     def log2_norms(self, tiles: Sequence[AnyTile]) -> list[float]:
-        """log2 of each tile's Frobenius norm; NaN unless it is finite."""
+        """Compute log2 of each tile's Frobenius norm, which is NaN unless it is finite."""
 
     def try_formats(
         self, trials: list[Trial], dtype: np.dtype[Any]
     ) -> Iterator[tuple[Trial, list[float]]]:
-        """log2 of the norms of each trial's error and of its values in `dtype`, over 2**top."""
+        """Round each trial's tile, and yield log2 of the norms of its error and of its values.
+
+        The values are those in `dtype`, and both norms are divided by ``2**tile.top``.
+        """
 
     def probe_products(self, step: Step, omega: Array, scales: tuple[int, int]) -> Array:
-        """Σ A(i,l)·(B(l,j)·Ω(j)) over a step's products in float64, with A and B over 2**scales."""
+        """Compute Σ A(i,l)·(B(l,j)·Ω(j)) over a step's products, in float64.
+
+        A and B are divided by 2 to the powers `scales`.
+        """
 
     def probe_sums(self, sums: Sums, omega: Array, scale: int) -> Array:
-        """``sums @ omega / 2**scale`` in float64. Symmetric diagonal tiles count as mirrored."""
+        """Compute ``sums @ omega / 2**scale`` in float64.
+
+        A diagonal tile of a symmetric block counts as its upper triangle, mirrored.
+        """
 
     def finish(
         self,
@@ -79,7 +88,7 @@ class Backend(Protocol):
         wide: Mask,
         output_buffers: OutputBuffers,
     ) -> dict[Index, Tile]:
-        """For each position, the sum of its terms in its home, where one of them may lie already.
+        """Add up each position's terms in its output buffer, where one of them may lie already.
 
         Terms add in float64 where `wide` says so, and else in their `sum_format`. In a symmetric
         block only the upper tiles have terms, and the lower triangle is copied from theirs.

@@ -23,7 +23,8 @@ Rates = Mapping[str, float]
 #: A sum of k terms is expected to be off by √(SUM_BASE + k/SUM_TERMS) roundoffs of its size. BLAS
 #: adds in runs of a few hundred terms: one run gives the constant, and adding the runs up gives the
 #: part that grows. Both numbers are empirical, and the checks catch data for which they are low.
-SUM_BASE, SUM_TERMS = 25, 1500
+SUM_BASE = 25
+SUM_TERMS = 1500
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class Facts:
     ranks: tuple[Ints, Ints] | None = None
     #: If norms are known, ‖A(i,l)‖‖B(l,j)‖ for each product, in the unit of the error budget.
     bounds: Any = None
-    #: Likewise the norm that each product is expected to have.
+    #: If norms are known, the norm that each product is expected to have, in the same unit.
     typical: Any = None
 
     @property
@@ -50,12 +51,15 @@ class Facts:
         return np.outer(self.sizes[0], self.sizes[2]).astype(np.float64)
 
     def part(self, rows: Ints, cols: Ints) -> Facts:
-        """The sizes, formats and ranks for some tile rows of A and some tile columns of B."""
+        """Take the sizes, formats and ranks for some tile rows of A and some tile columns of B."""
+        ranks = None
+        if self.ranks is not None:
+            ranks = self.ranks[0][rows], self.ranks[1][:, cols]
         return replace(
             self,
             sizes=(self.sizes[0][rows], self.sizes[1], self.sizes[2][cols]),
             codes=(self.codes[0][rows], self.codes[1][:, cols]),
-            ranks=self.ranks and (self.ranks[0][rows], self.ranks[1][:, cols]),
+            ranks=ranks,
         )
 
 
@@ -86,27 +90,27 @@ class Method:
         return f"gemm_{self.name.partition(':')[0]}"
 
     def timed_rate(self) -> float | None:
-        """On a GPU worker, its rate relative to float64 if it has one that must be measured."""
+        """Measure its rate relative to float64 on a GPU worker, or give None if it is not timed."""
         return None
 
     def cost(self, rates: Rates) -> float:
-        """The time of one of its flops relative to float64; inf if it cannot be chosen."""
+        """Give the time of one of its flops relative to float64, or inf if it cannot be chosen."""
         return 1 / rates[self.name] if self.name in rates else math.inf
 
     def suits(self, facts: Facts) -> bool:
-        """For a method that runs alone, whether it has its rate on these products."""
+        """Say whether an all-or-nothing method reaches its timed rate on these products."""
         return True
 
     def work(self, facts: Facts) -> Floats | float:
-        """The flops of each product, as a share of those of dense tiles."""
+        """Give the flops of each product, as a share of those of dense tiles."""
         return 1.0
 
     def required_for(self, facts: Facts) -> Mask | None:
-        """The products that must run this way, if any, whatever was chosen for them."""
+        """Mark the products that must run this way, if any, whatever was chosen for them."""
         return None
 
     def squared_error(self, facts: Facts) -> Floats | float:
-        """The expected square of each product's error, beyond that of float64."""
+        """Give the expected square of each product's error, beyond that of float64."""
         return 0.0
 
     def run(self, steps: Sequence[Step], sums: Sums, log_cutoff: float) -> None:

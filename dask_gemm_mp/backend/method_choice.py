@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 
 from dask_gemm_mp.backend.method import Facts, Method, Rates
-from dask_gemm_mp.backend.methods import FORMAT_OF, METHODS, in_format
+from dask_gemm_mp.backend.methods import FORMAT_OF, METHODS, SKIP, in_format
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.formats import FLOAT64, ZERO, Codes
 
@@ -18,79 +18,112 @@ SKIP_SHARES = (0.0, 0.3, 0.6, 0.8, 0.95)
 def choose(
     facts: Facts, rates: Rates, budget: float, margins: tuple[float, float] = (1.0, 1.0)
 ) -> Codes:
-    """The fastest methods whose errors together stay within `budget`, in the Frobenius norm.
+    """Choose the fastest methods whose errors together stay within `budget` (Frobenius norm).
 
-    It takes skips, then steps down the ladder, in order of error for the time that they save. The
-    bound on what is skipped and the expected rounding error add in full, each times its margin.
-    A method that runs alone gets all products instead, if that is within `budget` and faster.
-    Products that a method claims count as exact here; `with_required_methods` then hands them over.
+    Every product starts in float64. Some are skipped, and others then step down a ladder of ever
+    faster and less accurate methods, both in order of error for the time that they save. The bound
+    on what is skipped and the expected rounding error add in full, each times its margin.
+
+    An all-or-nothing method gets all products instead, if that is within `budget` and faster.
+    Products that require a method count as exact here, and `with_required_methods` hands them over.
     """
-    ladder, shape, count = _ladder(rates), facts.bounds.shape, facts.bounds.size
-    volumes = facts.areas[:, None, :] * facts.sizes[1][:, None]
-    for method in METHODS:
-        if (claimed := method.required_for(facts)) is not None:
-            volumes = volumes * np.where(claimed, method.work(facts), 1)
-    volumes, costs = volumes.ravel(), np.array([method.cost(rates) for method in ladder])
-    skip_order, skip_errors = _skips_in_order(facts)
-    skip_errors *= margins[0]
-    errors = np.maximum.accumulate([squared_error(facts, method).ravel() for method in ladder])
-    added = np.diff(errors, axis=0)
-    prices = added / (-np.diff(costs)[:, None] * np.maximum(volumes, 1))
-    step_order = np.argsort(np.maximum.accumulate(prices, axis=0).ravel(), kind="stable")
-    step_products, step_errors = step_order % count, added.ravel()[step_order]
+    skip_margin, rounding_margin = margins
+    count = facts.bounds.size
+    volumes = _count_multiplications(facts).ravel()
+    ladder = _build_ladder(rates)
+    costs = np.array([method.cost(rates) for method in ladder])
+    codes = np.array([method.code for method in ladder], np.uint8)
+    skip_order, skip_errors = _order_skips(facts)
+    skip_errors *= skip_margin
+    step_products, step_errors = _order_steps(facts, ladder, costs, volumes)
 
-    def attempt(share: float) -> tuple[float, Codes]:
-        skips = int(np.searchsorted(skip_errors, share * budget, "right"))
-        kept = np.ones(count, bool)
-        kept[skip_order[:skips]] = False
-        left = (budget - (skip_errors[skips - 1] if skips else 0)) / margins[1]
-        steps = np.searchsorted(np.cumsum(step_errors * kept[step_products]), left**2, "left")
+    def attempt(skip_share: float) -> tuple[float, Codes]:
+        """Give the time and the methods if skips may take this share of the budget."""
+        skips = int(np.searchsorted(skip_errors, skip_share * budget, "right"))
+        runs = np.ones(count, bool)
+        runs[skip_order[:skips]] = False
+        spent = skip_errors[skips - 1] if skips else 0
+        for_rounding = (budget - spent) / rounding_margin
+        # Multiplying by `runs` zeroes the error, the time and the code of a skipped product.
+        running_total = np.cumsum(step_errors * runs[step_products])
+        steps = np.searchsorted(running_total, for_rounding**2, "left")
         rungs = np.bincount(step_products[:steps], minlength=count)
-        codes = np.array([method.code for method in ladder], np.uint8)
-        return (costs[rungs] * kept) @ volumes, codes[rungs] * kept
+        return (costs[rungs] * runs) @ volumes, codes[rungs] * runs
 
-    found = [attempt(share) for share in SKIP_SHARES]
-    for method in (m for m in METHODS if m.all_or_nothing and m.name in rates and m.suits(facts)):
-        if squared_error(facts, method).sum() < (budget / margins[1]) ** 2:
-            codes = np.uint8(method.code) * (facts.bounds.ravel() > 0)
-            found.append((method.cost(rates) * volumes.sum(), codes))
-    return min(found, key=lambda choice: choice[0])[1].reshape(shape)
+    candidates = [attempt(share) for share in SKIP_SHARES]
+    for method in METHODS:
+        if not (method.all_or_nothing and method.name in rates and method.suits(facts)):
+            continue
+        if squared_error(facts, method).sum() < (budget / rounding_margin) ** 2:
+            nonzero = facts.bounds.ravel() > 0
+            everywhere = np.where(nonzero, np.uint8(method.code), np.uint8(SKIP.code))
+            candidates.append((method.cost(rates) * volumes.sum(), everywhere))
+    _, fastest = min(candidates, key=lambda candidate: candidate[0])
+    return fastest.reshape(facts.bounds.shape)
 
 
 def with_required_methods(facts: Facts, methods: Codes) -> Codes:
-    """`methods`, with each product that runs given to the method that claims it, if any does."""
+    """Give each product that runs to the method that it requires, if there is one."""
     for method in METHODS:
-        if (claimed := method.required_for(facts)) is not None:
+        required = method.required_for(facts)
+        if required is not None:
             runs = FORMAT_OF[methods] != ZERO.code
-            methods = np.where(claimed & runs, np.uint8(method.code), methods)
+            methods = np.where(required & runs, np.uint8(method.code), methods)
     return methods
 
 
 def squared_error(facts: Facts, method: Method) -> Floats:
-    """`Method.squared_error` of each product, or 0 where another method claims it."""
+    """Give `Method.squared_error` of each product, or 0 where a product requires its own method."""
     errors = np.broadcast_to(method.squared_error(facts), facts.bounds.shape)
     for other in METHODS:
-        if (claimed := other.required_for(facts)) is not None:
-            errors = errors * ~claimed
+        required = other.required_for(facts)
+        if required is not None:
+            errors = errors * ~required
     return errors
 
 
-def _ladder(rates: Rates) -> list[Method]:
-    """From float64 down, each method that is faster at `rates` than all more accurate ones."""
-    ladder, mixable = [in_format(FLOAT64)], [m for m in METHODS if not m.all_or_nothing]
-    for _, equals in itertools.groupby(reversed(mixable), lambda method: method.digits):
-        fastest = min(equals, key=lambda method: (method.cost(rates), method.code))
+def _count_multiplications(facts: Facts) -> Floats:
+    """Count the multiplications of each product. A required method may need fewer than BLAS."""
+    volumes = facts.areas[:, None, :] * facts.sizes[1][:, None]
+    for method in METHODS:
+        required = method.required_for(facts)
+        if required is not None:
+            volumes = volumes * np.where(required, method.work(facts), 1)
+    return volumes
+
+
+def _build_ladder(rates: Rates) -> list[Method]:
+    """List from float64 down each method that is faster at `rates` than all more accurate ones."""
+    ladder = [in_format(FLOAT64)]
+    mixable = [method for method in reversed(METHODS) if not method.all_or_nothing]
+    for _, equally_accurate in itertools.groupby(mixable, lambda method: method.digits):
+        fastest = min(equally_accurate, key=lambda method: (method.cost(rates), method.code))
         if fastest.cost(rates) < ladder[-1].cost(rates):
             ladder.append(fastest)
     return ladder
 
 
-def _skips_in_order(facts: Facts) -> tuple[np.ndarray, Floats]:
-    """All products in the order to skip them, and the error once each is skipped."""
-    within = np.argsort(facts.bounds, axis=1, kind="stable")
-    totals = np.cumsum(np.take_along_axis(facts.bounds, within, 1), axis=1)
-    added = np.diff(totals**2, axis=1, prepend=0)
+def _order_steps(
+    facts: Facts, ladder: list[Method], costs: Floats, volumes: Floats
+) -> tuple[np.ndarray, Floats]:
+    """Order all steps down the ladder. Give each step's product and the squared error it adds."""
+    errors = np.maximum.accumulate([squared_error(facts, method).ravel() for method in ladder])
+    added_errors = np.diff(errors, axis=0)
+    saved_times = -np.diff(costs)[:, None] * np.maximum(volumes, 1)
+    # A product takes its steps in turn, so no step may be cheaper than the one before it.
+    prices = np.maximum.accumulate(added_errors / saved_times, axis=0)
+    order = np.argsort(prices.ravel(), kind="stable")
+    return order % facts.bounds.size, added_errors.ravel()[order]
+
+
+def _order_skips(facts: Facts) -> tuple[np.ndarray, Floats]:
+    """Give all products in the order to skip them, and the total error once each is skipped."""
+    # Errors add in full within a tile of the result, and in squares between tiles.
+    smallest_first = np.argsort(facts.bounds, axis=1, kind="stable")
+    tile_errors = np.cumsum(np.take_along_axis(facts.bounds, smallest_first, 1), axis=1)
+    added = np.diff(tile_errors**2, axis=1, prepend=0)
     prices = np.maximum.accumulate(added, axis=1) / np.maximum(facts.areas, 1)[:, None, :]
     order = np.argsort(prices.ravel(), kind="stable")
-    numbers = np.take_along_axis(np.arange(added.size).reshape(added.shape), within, 1)
-    return numbers.ravel()[order], np.sqrt(np.cumsum(added.ravel()[order]))
+    numbers = np.arange(added.size).reshape(added.shape)
+    products = np.take_along_axis(numbers, smallest_first, 1).ravel()[order]
+    return products, np.sqrt(np.cumsum(added.ravel()[order]))

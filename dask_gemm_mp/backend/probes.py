@@ -29,32 +29,40 @@ COUNT = 16
 #: This many rows of a tile are rounded to a format, to find out whether all are worth rounding.
 _SAMPLED_ROWS = 16
 
-#: Seeds of the vectors that probe and audit a product, that check updates, of signs, of marks
-#: and of the samples that compress a tile.
-RESULT_SEED, CHECK_SEED, SIGN_SEED, MARK_SEED, RANGE_SEED = range(0x6D70_0001, 0x6D70_0006)
+#: Drawing the rows of Ω for a tile up to this size takes about as long as using them, so they are
+#: cached. That takes at most 16 MiB.
+_CACHED_SIZE = 1024
+
+# Each use of random numbers has its own seed, so that they are independent.
+RESULT_SEED = 0x6D70_0001  #: It probes and audits a product.
+CHECK_SEED = 0x6D70_0002  #: It checks updates.
+SIGN_SEED = 0x6D70_0003  #: It draws random signs.
+MARK_SEED = 0x6D70_0004  #: It takes the fingerprints of tiles.
+RANGE_SEED = 0x6D70_0005  #: It draws the samples that compress a tile.
 #: The seed of a sketch. Stores hold sketches, so it must never change.
 SKETCH_SEED = 0x6D70_0100
 
 
 def vectors(span: Span, seed: int) -> Floats:
-    """The rows of Ω/√p for `span`. They do not depend on how tiles are grouped."""
-    parts = [
-        (_kept_rows if size <= _KEPT_SIZE else _rows)(seed, tile, size)
-        for tile, size in zip(span.tiles, span.sizes, strict=True)
-    ]
+    """Draw the rows of Ω/√p for `span`. They do not depend on how tiles are grouped."""
+    parts = []
+    for tile, size in zip(span.tiles, span.sizes, strict=True):
+        draw = _draw_cached_rows if size <= _CACHED_SIZE else _draw_rows
+        parts.append(draw(seed, tile, size))
     return np.concatenate(parts)
 
 
-def _rows(seed: int, tile: int, size: int) -> Floats:
-    return np.random.default_rng([seed, tile]).standard_normal((size, COUNT)) / COUNT**0.5  # type: ignore[no-any-return]
+def _draw_rows(seed: int, tile: int, size: int) -> Floats:
+    generator = np.random.default_rng([seed, tile])
+    rows: Floats = generator.standard_normal((size, COUNT)) / COUNT**0.5
+    return rows
 
 
-#: Drawing the rows for a small tile takes about as long as using them, so up to 16 MiB are kept.
-_KEPT_SIZE, _kept_rows = 1024, functools.lru_cache(maxsize=128)(_rows)
+_draw_cached_rows = functools.lru_cache(maxsize=128)(_draw_rows)
 
 
 def tile_norms(block: Block) -> Floats:
-    """log2 of each tile's norm: -inf for a zero tile, and NaN for one that is not finite."""
+    """Compute log2 of each tile's norm: -inf for a zero tile, NaN if it is not finite."""
     with meter.timed("check", "norms"):
         return _norms(block)
 
@@ -68,39 +76,50 @@ def _norms(block: Block) -> Floats:
 
 
 def storage_errors(block: Block, dtype: np.dtype[Any], log_most: float = np.inf) -> Floats:
-    """By tile and format code, log2 of the norms of the rounding error and of the rounded tile.
+    """Measure, by tile and format code, log2 of the norms of the error and of the rounded tile.
 
-    They may be inf where a few rows alone have an error above 2**log_most.
+    Both may be inf where a few rows alone have an error above 2**log_most.
     """
     block = Block(block.region, {index: tile.dense() for index, tile in block.tiles.items()})
     find_gpu_extents(block.tiles.values())
-    result, norms = np.full((*block.region.numblocks, len(FORMATS), 2), np.inf), _norms(block)
-    result[:, :, ZERO.code, 0], result[:, :, ZERO.code, 1] = norms, -np.inf
+    norms = _norms(block)
+    result = np.full((*block.region.numblocks, len(FORMATS), 2), np.inf)
+    # Dropping a tile loses all of it, and leaves nothing.
+    result[:, :, ZERO.code, 0] = norms
+    result[:, :, ZERO.code, 1] = -np.inf
+
     trials: list[interface.Trial] = []
     for (at, _), fmt in itertools.product(block.region, STORED):
         if norms[at] == -np.inf or holds(fmt, (tile := block.dense_tile(at)).format):
             result[at][fmt.code] = -np.inf, norms[at]
-        elif not np.isnan(norms[at]):
-            # A GPU tries all formats at once, which is faster than sampling each.
-            doubt = tile.device == "cpu" and norms[at] + np.log2(fmt.roundoff) > log_most
-            if doubt and least_error(tile, fmt) > log_most:
-                continue
+        elif not np.isnan(norms[at]) and not _fails_on_sample(tile, fmt, norms[at], log_most):
             trials.append((at, tile, fmt))
-    for (at, tile, fmt), errors in interface.current().try_formats(trials, dtype):
-        result[at][fmt.code] = np.add(errors, tile.top)
-        if errors[0] == -np.inf and tile.reaches_below(tile.top - 1000):
+
+    for (at, tile, fmt), log_norms in interface.current().try_formats(trials, dtype):
+        result[at][fmt.code] = np.add(log_norms, tile.top)
+        seems_exact = log_norms[0] == -np.inf
+        if seems_exact and tile.reaches_below(tile.top - 1000):
             result[at][fmt.code, 0] = tile.top - 1000  # Some entries are too small to see.
     return result
 
 
+def _fails_on_sample(tile: Tile, fmt: Format, log_norm: float, log_most: float) -> bool:
+    """Say whether a few rows prove that `tile` has an error above 2**log_most in `fmt`."""
+    if tile.device != "cpu":
+        return False  # A GPU tries all formats at once, which is faster than sampling each.
+    may_fail = log_norm + np.log2(fmt.roundoff) > log_most
+    return bool(may_fail and least_error(tile, fmt) > log_most)
+
+
 def least_error(tile: Tile, fmt: Format) -> float:
-    """log2 of a part of a tile's error in `fmt`: that of a few rows, under the whole's scale."""
+    """Give log2 of a lower bound on a tile's error in `fmt`, by rounding only a few rows."""
+    # The rows get the extent of the whole tile, so that they are scaled as it would be.
     rows = Tile(tile.data[:_SAMPLED_ROWS], tile.format, tile.exponent, [tile.extent])
     return log2_norm(scaling.convert(rows, fmt).values() - rows.values())
 
 
 def probe(block: Block, scale: int, x: Sequence[Rows] | None) -> Rows:
-    """``block @ x / 2**scale``, where `x` is Ω unless its rows are given."""
+    """Compute ``block @ x / 2**scale``, where `x` is Ω unless its rows are given."""
     cols = block.region.cols
     with meter.timed("check", "probes"):
         right = vectors(cols, RESULT_SEED) if x is None else _select(x, cols)
@@ -108,7 +127,7 @@ def probe(block: Block, scale: int, x: Sequence[Rows] | None) -> Rows:
 
 
 def probe_with_squares(block: Block, scale: int, x: Sequence[Rows] | None) -> Rows:
-    """`probe`, with one more column: the sum of squares of each row of ``block / 2**scale``."""
+    """Run `probe`, and add a column with the sum of squares of each row of ``block / 2**scale``."""
     rows, values = probe(block, scale, x)
     squares = np.zeros(len(values))
     with meter.timed("check", "probes"), np.errstate(all="ignore"):
@@ -133,17 +152,17 @@ def probe_with_norms(
     scale: int,
     x: Sequence[Rows] | None,
 ) -> tuple[Rows, Floats | None]:
-    """``multiply(block, scale, x)``, and ``norms(block)`` if that is given, in one task."""
+    """Run ``multiply(block, scale, x)``, and ``norms(block)`` if that is given, in one task."""
     return multiply(block, scale, x), None if norms is None else norms(block)
 
 
 def add_rows(parts: Sequence[Rows]) -> Rows:
-    """The sum of parts that cover the same rows."""
+    """Add up parts that cover the same rows."""
     return parts[0][0], np.sum([values for _, values in parts], axis=0)
 
 
 def join_rows(parts: Sequence[Rows], length: int) -> Floats:
-    """The sum of `parts`, each at its place in a matrix of `length` rows."""
+    """Add up `parts`, each at its place in a matrix of `length` rows."""
     out = np.zeros((length, parts[0][1].shape[1]))
     for span, values in parts:
         out[span.entries()] += values
@@ -151,7 +170,11 @@ def join_rows(parts: Sequence[Rows], length: int) -> Floats:
 
 
 def _select(parts: Sequence[Rows], span: Span) -> Floats:
-    by_tile = {t: values[s.packed(n)] for s, values in parts for n, t in enumerate(s.tiles)}
+    """Gather the rows for `span` from `parts`."""
+    by_tile = {}
+    for rows, values in parts:
+        for position, tile in enumerate(rows.tiles):
+            by_tile[tile] = values[rows.packed(position)]
     return np.concatenate([by_tile[tile] for tile in span.tiles])
 
 

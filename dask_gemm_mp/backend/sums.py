@@ -24,7 +24,8 @@ class Sums(abc.ABC):
     """The accumulators of one update. Each backend lays them out as suits its BLAS.
 
     Products of different formats or scales cannot share an array, so a tile may have several.
-    A tile that only gets thin terms needs none, if it may be compressed.
+    A tile that only gets products of factors needs none if it may be compressed. The low-rank
+    kernel then keeps its sum in `held`.
     """
 
     def __init__(self, output_buffers: OutputBuffers, name: str, symmetric: bool) -> None:
@@ -46,30 +47,32 @@ class Sums(abc.ABC):
     def keep_compressed(
         self, dense_formats: Codes, narrow: bool, carried: Mapping[Index, AnyTile]
     ) -> None:
-        """Start from the tiles `carried`, and recompress each with the thin terms that it gets."""
+        """Start from the tiles `carried`, and let products of factors be summed as factors."""
         self.dense_formats = dense_formats
         self.narrow = narrow
         self.carried = carried
         self.held = dict(carried)
 
     def forget(self, rows: Mask) -> None:
-        """Drop what was added to these tile rows, and leave their homes zero and free."""
+        """Drop what was added to these tile rows, and leave their output buffers zero and free."""
         self.forget_dense(rows)
-        gone = {self.region.rows.tiles[r] for r in np.flatnonzero(rows)}
-        self.held = {k: tile for k, tile in self.held.items() if k[0] not in gone}
-        self.held.update((k, tile) for k, tile in self.carried.items() if k[0] in gone)
+        forgotten = {self.region.rows.tiles[r] for r in np.flatnonzero(rows)}
+        self.held = {(i, j): tile for (i, j), tile in self.held.items() if i not in forgotten}
+        for (i, j), tile in self.carried.items():
+            if i in forgotten:
+                self.held[i, j] = tile
 
     @abc.abstractmethod
     def places(self, tiles: Mask) -> dict[Index, Array]:
-        """For each of `tiles`, by its position, a row-major float64 array to add products to."""
+        """Give a row-major float64 array to add products to, for each of `tiles` by position."""
 
     @abc.abstractmethod
     def terms(self, at: Index) -> list[Tile]:
-        """The tiles whose sum is the total at a position, but for any that is `held`."""
+        """List the tiles whose sum is the total at a position, leaving out one that is `held`."""
 
     @abc.abstractmethod
     def forget_dense(self, rows: Mask) -> None:
-        """`forget`, for the `terms`."""
+        """Do the part of `forget` that concerns the accumulators."""
 
 
 @dataclass(frozen=True)
@@ -93,16 +96,19 @@ class Finish:
 
 
 def sum_format(terms: Sequence[Term]) -> Format:
-    """The format to add `terms` in: float32 if all are, and stay in its range; else float64."""
-    exponent = terms[0][1].exponent
-    single = all(
-        tile.format is FLOAT32 and tile.exponent == exponent and 2**-20 <= abs(weight) <= 2**20
-        for weight, tile in terms
-    )
-    return FLOAT32 if single else FLOAT64
+    """Choose float32 to add `terms` in if all are float32 and stay in its range, else float64."""
+    _, first = terms[0]
+    for weight, tile in terms:
+        if tile.format is not FLOAT32 or tile.exponent != first.exponent:
+            return FLOAT64
+        if not 2**-20 <= abs(weight) <= 2**20:
+            return FLOAT64
+    return FLOAT32
 
 
 def product_scale(fmt: Format, exponents: tuple[int, int]) -> tuple[Format, int, float]:
-    """The format and exponent of the sum for operands with these `exponents`, and BLAS's α."""
+    """Give the sum's format and exponent, and BLAS's α, for operands with these `exponents`."""
+    accumulator = FLOAT64 if fmt is FLOAT64 else FLOAT32
     exponent = scaling.sum_exponent(fmt, exponents)
-    return FLOAT64 if fmt is FLOAT64 else FLOAT32, exponent, 2.0 ** (sum(exponents) - exponent)
+    alpha = 2.0 ** (sum(exponents) - exponent)
+    return accumulator, exponent, alpha

@@ -18,7 +18,7 @@ from dask_gemm_mp.tile.placement import Ints
 
 
 def cut(region: Region, blocks: Sequence[Block]) -> Block:
-    """The tiles of `region` among `blocks`, in a block of their own."""
+    """Put the tiles of `region` among `blocks` in a block of their own."""
     found = Block.gather(region, blocks)
     return found if found in blocks else Block.collect(region, found.tiles)
 
@@ -26,67 +26,82 @@ def cut(region: Region, blocks: Sequence[Block]) -> Block:
 def panel(
     region: Region, blocks: Sequence[Block], keep: Mask, narrow: Codes, copies: int, gate: object
 ) -> Block:
-    """The tiles of `region` in `keep`, to send to `copies` workers, narrowed as `narrow` says.
+    """Make the block to send to `copies` workers: the tiles in `keep`, rounded as `narrow` says.
 
     `gate` is not read. As an argument, it makes Dask wait for that task.
     """
     block = Block.gather(region, blocks)
     if block not in blocks or narrow.any() or not keep.all():
-        codes = block.dense_codes * keep
-        codes = np.where((codes != ZERO.code) & (narrow != ZERO.code), narrow, codes)
-        factored = block.factored
-        factored = {
-            index: factored[index] for at, index in region if keep[at] and index in factored
-        }
-        # Copies are fastest in the tiles' own memory order.
-        flip = any(
-            isinstance(t, Tile) and min(t.shape) > 1 and is_column_major(t.data)
-            for t in block.tiles.values()
-        )
-        source = block.T if flip else block
-        timed = functools.partial(meter.timed, "convert", "panels")
-        copy = Block.build(
-            source.region, codes.T if flip else codes, lambda at, _: source.dense_tile(at), timed
-        )
-        block = (copy.T if flip else copy).including(factored)
+        block = _copy_panel(block, keep, narrow)
     return count_transfers(block, copies)
 
 
+def _copy_panel(block: Block, keep: Mask, narrow: Codes) -> Block:
+    """Copy the dense tiles in `keep`, in the format `narrow` unless that is ZERO. Share factors."""
+    codes = np.where(keep, block.dense_codes, np.uint8(ZERO.code))
+    codes = np.where((codes != ZERO.code) & (narrow != ZERO.code), narrow, codes)
+    # Copies are fastest in the tiles' own memory order.
+    by_columns = any(
+        isinstance(tile, Tile) and min(tile.shape) > 1 and is_column_major(tile.data)
+        for tile in block.tiles.values()
+    )
+    if by_columns:
+        copy = _copy_dense(block.T, codes.T, "panels").T
+    else:
+        copy = _copy_dense(block, codes, "panels")
+    factored = block.factored
+    kept = [index for at, index in block.region if keep[at] and index in factored]
+    return copy.including({index: factored[index] for index in kept})
+
+
+def _copy_dense(block: Block, codes: Codes, label: str) -> Block:
+    """Copy `block` into dense tiles in the formats `codes`. The meter times it under `label`."""
+    timed = functools.partial(meter.timed, "convert", label)
+    return Block.build(block.region, codes, lambda at, _: block.dense_tile(at), timed)
+
+
 def count_transfers(block: Block, copies: int, *gates: object) -> Block:
-    """`block` itself, once `copies` transfers of it are on the meter."""
+    """Put `copies` transfers of `block` on the meter, and pass the block on."""
     for tile in block.tiles.values():
         meter.count("bytes", tile.format.name, copies * tile.nbytes)
     return block
 
 
 def convert(region: Region, codes: Codes, blocks: Sequence[Block]) -> Block:
-    """The tiles of `region` among `blocks`, in the formats `codes`."""
-    block = Block.gather(region, blocks)
-    timed = functools.partial(meter.timed, "convert", "result")
-    return Block.build(region, codes, lambda at, _: block.dense_tile(at), timed).with_extents()
+    """Convert the tiles of `region` among `blocks` to the formats `codes`."""
+    return _copy_dense(Block.gather(region, blocks), codes, "result").with_extents()
 
 
 def scale_sides(codes: Codes, room: Ints, rows: Floats, cols: Floats, source: Block) -> Block:
-    """diag(rows)·source·diag(cols) in `codes`. Factors stay so, in float64, if they have `room`."""
-    region, dense, kept = source.region, codes.copy(), {}
+    """Form diag(rows)·source·diag(cols) in the formats `codes`.
 
-    def sides(at: Index) -> tuple[Floats, Floats]:
+    A factored tile stays factored, in float64, if that fits in its `room`, in bytes.
+    """
+    region = source.region
+
+    def scales_at(at: Index) -> tuple[Floats, Floats]:
         return rows[region.rows.packed(at[0])], cols[region.cols.packed(at[1])]
 
     def make(at: Index, _: Index) -> Tile:
-        left, right = map(move, sides(at))
+        left, right = map(move, scales_at(at))
         return Tile.of(source.dense_tile(at).values(np.float64) * left[:, None] * right)
 
+    dense_codes = codes.copy()
+    factored = {}
     for at, index in region:
-        if (tile := source.tiles.get(index)) is None:
-            dense[at] = ZERO.code
-        elif not isinstance(tile, Tile) and 8 * tile.rank * (sum(tile.shape) + 1) <= room[at]:
-            dense[at], kept[index] = ZERO.code, tile.scaled(*sides(at))
-    return Block.build(region, dense, make).including(kept)
+        tile = source.tiles.get(index)
+        if tile is None:
+            dense_codes[at] = ZERO.code
+        elif not isinstance(tile, Tile):
+            float64_bytes = 8 * tile.rank * (sum(tile.shape) + 1)
+            if float64_bytes <= room[at]:
+                dense_codes[at] = ZERO.code
+                factored[index] = tile.scaled(*scales_at(at))
+    return Block.build(region, dense_codes, make).including(factored)
 
 
 def assemble(blocks: Sequence[Block], shape: tuple[int, int], dtype: np.dtype[Any]) -> Any:
-    """The whole matrix, as a NumPy array."""
+    """Assemble the whole matrix as a NumPy array."""
     out = np.zeros(shape, dtype)
     with np.errstate(all="ignore"):
         for block in (b.on("cpu") for b in blocks):
@@ -97,21 +112,25 @@ def assemble(blocks: Sequence[Block], shape: tuple[int, int], dtype: np.dtype[An
 
 
 def diagonal(block: Block, at: Index, offset: int, length: int, dtype: np.dtype[Any]) -> Any:
-    """`length` entries of a diagonal of the tile at a position, as a NumPy array."""
-    rows, cols = (slice(start, start + length) for start in (max(-offset, 0), max(offset, 0)))
-    square = block.dense_tile(at).part(rows, cols)
-    return move(square.holding(square.data.diagonal()[None].copy()).values(dtype)[0], "cpu")
+    """Take `length` entries of a diagonal of the tile at a position, as a NumPy array."""
+    top = max(-offset, 0)
+    left = max(offset, 0)
+    square = block.dense_tile(at).part(slice(top, top + length), slice(left, left + length))
+    as_row = square.holding(square.data.diagonal()[None].copy())
+    return move(as_row.values(dtype)[0], "cpu")
 
 
 def either(region: Region, codes: Codes, second: Mask, *blocks: Sequence[Block]) -> Block:
-    """The tiles that are not ZERO in `codes`, from the first matrix unless marked `second`."""
+    """Take the tiles that are not ZERO in `codes`, from the first matrix unless marked `second`."""
     sources = [Block.gather(region, own) for own in blocks]
-    found = {index: sources[int(second[at])].tiles.get(index) for at, index in region if codes[at]}
-    whole = Block(region, {index: tile for index, tile in found.items() if tile is not None})
-    old, new = (
-        {k: x for k, x in block.tiles.items() if isinstance(x, Tile)}
-        for block in (sources[0], whole)
-    )
-    if sources[0].slab is not None and old == new:  # The dense tiles can stay in their slab.
-        return replace(sources[0], tiles=old).including(whole.factored)
-    return Block.collect(region, whole.tiles)
+    tiles = {}
+    for at, index in region:
+        source = sources[1] if second[at] else sources[0]
+        if codes[at] and index in source.tiles:
+            tiles[index] = source.tiles[index]
+    whole = Block(region, tiles)
+    first = sources[0]
+    if first.slab is not None and first.dense == whole.dense:
+        # The dense tiles can stay in their slab.
+        return replace(first, tiles=first.dense).including(whole.factored)
+    return Block.collect(region, tiles)

@@ -8,17 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.backend.probes import Rows, tile_norms
-from dask_gemm_mp.tile import Block
+from dask_gemm_mp.tile import Block, Tile
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS
 
 
 def formats_and_ranks(block: Block) -> NDArray[np.int32]:
-    """For each tile, its format's code and then its directions in each of `FACTOR_FORMATS`."""
+    """Give each tile's format code, and then its directions in each of `FACTOR_FORMATS`."""
     facts = np.zeros((*block.region.numblocks, 1 + len(FACTOR_FORMATS)), np.int32)
     for at, index in block.region:
-        if tile := block.tiles.get(index):
-            facts[at][0], facts[at][1:] = tile.format.code, getattr(tile, "counts", 0)
+        tile = block.tiles.get(index)
+        if tile is None:
+            continue
+        facts[at][0] = tile.format.code
+        if not isinstance(tile, Tile):
+            facts[at][1:] = tile.counts
     return facts
 
 
@@ -28,14 +32,18 @@ def row_sums(block: Block) -> Rows:
 
 
 def total_norm(parts: Sequence[Floats]) -> np.float64:
-    """The Frobenius norm from the `norm_parts` of all blocks."""
-    logs, special = np.concatenate([p[:-1] for p in parts]), sum(p[-1] for p in parts)
-    return np.float64(special or np.exp2(np.logaddexp2.reduce(2 * logs, initial=-np.inf) / 2))
+    """Compute the Frobenius norm from the `norm_parts` of all blocks."""
+    not_finite = sum(part[-1] for part in parts)
+    if not_finite:
+        return np.float64(not_finite)
+    log_norms = np.concatenate([part[:-1] for part in parts])
+    log_squared_norm = np.logaddexp2.reduce(2 * log_norms, initial=-np.inf)
+    return np.float64(np.exp2(log_squared_norm / 2))
 
 
 def norm_parts(block: Block) -> Floats:
-    """log2 of the norms of the finite tiles, then the sum of the others' magnitudes."""
+    """List log2 of the finite tiles' norms, and last the others' total: NaN, inf, or 0 for none."""
     norms = tile_norms(block)
-    broken = np.argwhere(np.isnan(norms)).tolist()
-    special = sum(float(abs(block.dense_tile((r, c)).values()).sum()) for r, c in broken)
-    return np.append(norms[~np.isnan(norms)], special)
+    positions = np.argwhere(np.isnan(norms)).tolist()
+    not_finite = sum(float(abs(block.dense_tile((r, c)).values()).sum()) for r, c in positions)
+    return np.append(norms[~np.isnan(norms)], not_finite)

@@ -27,9 +27,10 @@ def retile(
     cols: Parts,
     blocks: Sequence[Block],
 ) -> Block:
-    """The new tiles: factors where all parts are and they fit in `room` bytes, and else dense.
+    """Make the tiles of `region` from parts of those in `blocks`.
 
-    Factors that become dense give their values in `dtype`.
+    A tile is factored if all its parts are and it fits in its `room`, in bytes. Factors that become
+    dense give their values in `dtype`.
     """
     old = {index: tile for block in blocks for index, tile in block.tiles.items()}
     tiles: dict[Index, AnyTile] = {}
@@ -47,10 +48,8 @@ def retile(
         if factors is not None and factors.nbytes <= room[at]:
             tiles[i, j] = factors
         else:
-            dense = [
-                (t if isinstance(t, Tile) else Tile.of(t.values(dtype)), to) for t, to in parts
-            ]
-            tiles[i, j] = _merge(dense, shape, FORMATS[codes[at]], dtype)
+            dense = [(_make_dense(tile, dtype), place) for tile, place in parts]
+            tiles[i, j] = _merge_dense(dense, shape, FORMATS[codes[at]], dtype)
     return Block.collect(region, tiles)
 
 
@@ -64,20 +63,27 @@ def _merge_factors(
     return factored[0].merge(parts, shape, below)
 
 
-def _merge(
-    parts: Sequence[tuple[Tile, Any]], shape: tuple[int, int], fmt: Format, dtype: Any
+def _make_dense(tile: AnyTile, dtype: Any) -> Tile:
+    return tile if isinstance(tile, Tile) else Tile.of(tile.values(dtype))
+
+
+def _merge_dense(
+    parts: Sequence[tuple[Tile, Place]], shape: tuple[int, int], fmt: Format, dtype: Any
 ) -> Tile:
-    """One tile in `fmt`, or up to `dtype` if no one scale keeps all of `parts` exact."""
+    """Make one tile in `fmt`, or as wide as `dtype` if no one scale keeps all of `parts` exact."""
     xp = library()
-    if len({(tile.format, tile.exponent) for tile, _ in parts}) == 1 and parts[0][0].format is fmt:
+    first, _ = parts[0]
+    if all(tile.format is fmt and tile.exponent == first.exponent for tile, _ in parts):
         data = xp.zeros(shape, fmt.carrier)
         for tile, place in parts:
             scaling.convert(tile, fmt, data[place])
-        return Tile(data, fmt, parts[0][0].exponent)
+        return Tile(data, fmt, first.exponent)
     values = xp.zeros(shape, np.float64)
     for tile, place in parts:
         tile.write(values[place])
     exact = Tile(values, FLOAT64)
-    candidates = (scaling.convert(exact, narrow) for narrow in (fmt, FLOAT32))
-    same = (t for t in candidates if ((t.values() == values) | xp.isnan(values)).all())
-    return next(same, None) or Tile.of(exact.values(dtype))
+    for narrow in fmt, FLOAT32:
+        candidate = scaling.convert(exact, narrow)
+        if ((candidate.values() == values) | xp.isnan(values)).all():
+            return candidate
+    return Tile.of(exact.values(dtype))

@@ -32,48 +32,58 @@ class Check:
     """The residual of one update: (computed sum − exact sum)·Ω."""
 
     def __init__(self, budget: Budget, region: Region) -> None:
-        self._budget, self._region = budget, region
+        self._budget = budget
+        self._region = region
         omega = probes.vectors(region.cols, probes.CHECK_SEED)
         self._omega = move(omega * budget.weights[1])
         self._error = library().zeros((region.shape[0], probes.COUNT))
 
     def subtract_exact(self, step: Step) -> None:
         """Subtract Σ A(i,l) (B(l,j) Ω(j)) over the products of `step`."""
-        if step[2].any():
-            self._error -= interface.current().probe_products(
-                step, self._omega, self._budget.scales
-            )
+        _, _, mask = step
+        if mask.any():
+            backend = interface.current()
+            self._error -= backend.probe_products(step, self._omega, self._budget.scales)
 
-    def _add_held(self, sign: int, tiles: Mapping[Index, AnyTile]) -> None:
-        if tiles:
-            with meter.timed("check", "updates"):
-                block, scale = Block(self._region, tiles), sum(self._budget.scales)
-                self._error += sign * move(block.apply(move(self._omega, "cpu"), scale))
+    def _add_tiles(self, sign: int, tiles: Mapping[Index, AnyTile]) -> None:
+        """Add ``sign * tiles @ Ω`` to the residual."""
+        if not tiles:
+            return
+        with meter.timed("check", "updates"):
+            block = Block(self._region, tiles)
+            probed = block.apply(move(self._omega, "cpu"), sum(self._budget.scales))
+            self._error += sign * move(probed)
 
     def verdict(self, sums: Sums, before: Floats | None) -> tuple[Floats, Mask]:
-        """The chain's residual after this update, and the tile rows to redo in float64 to reach it.
+        """Give the chain's residual after this update, and the tile rows to redo to reach it.
 
-        `before` is the residual of the chain's earlier updates.
+        `before` is the residual of the chain's earlier updates. A row that is redone in float64
+        adds nothing to it.
         """
-        region, budget = self._region, self._budget
+        budget = self._budget
         self._error += interface.current().probe_sums(sums, self._omega, sum(budget.scales))
-        self._add_held(1, {k: t for k, t in sums.held.items() if t is not sums.carried.get(k)})
-        self._add_held(-1, {k: t for k, t in sums.carried.items() if t is not sums.held.get(k)})
-        before = np.zeros(self._error.shape) if before is None else before
+        # To a compressed sum, this update has added the new tile minus the one that it replaced.
+        new = {k: tile for k, tile in sums.held.items() if tile is not sums.carried.get(k)}
+        replaced = {k: tile for k, tile in sums.carried.items() if tile is not sums.held.get(k)}
+        self._add_tiles(1, new)
+        self._add_tiles(-1, replaced)
+
+        if before is None:
+            before = np.zeros(self._error.shape)
         after = before + move(self._error, "cpu") * budget.weights[0]
+        redo = _pick_rows_to_redo(self._shares_of_budget(before), self._shares_of_budget(after))
+        is_redone = np.repeat(redo, self._region.rows.sizes)[:, None]
+        return np.where(is_redone, before, after), redo
 
-        def squares(residual: Floats) -> Floats:
-            by_row = np.square(residual / budget.error).sum(1)
-            return np.array(
-                [by_row[region.rows.packed(r)].sum() for r in range(region.numblocks[0])]
-            )
-
-        redo = _worst_rows(squares(before), squares(after))
-        return np.where(np.repeat(redo, region.rows.sizes)[:, None], before, after), redo
+    def _shares_of_budget(self, residual: Floats) -> Floats:
+        """For each tile row, give the squared norm of `residual` over the squared budget."""
+        rows = self._region.rows
+        by_row = np.square(residual / self._budget.error).sum(1)
+        return np.array([by_row[rows.packed(r)].sum() for r in range(len(rows.tiles))])
 
 
-def _worst_rows(before: Floats, after: Floats) -> Mask:
-    """The fewest rows whose return to `before` brings the sum of squares down to 1."""
+def _pick_rows_to_redo(before: Floats, after: Floats) -> Mask:
+    """Pick the fewest rows whose return to `before` brings the sum of the shares down to 1."""
     redo = ~np.isfinite(after)
     for row in np.argsort(before - after):
         if np.where(redo, before, after).sum() <= 1:

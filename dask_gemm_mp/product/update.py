@@ -13,11 +13,11 @@ import numpy as np
 
 from dask_gemm_mp.backend import integers, interface
 from dask_gemm_mp.backend.method import Method, Step
-from dask_gemm_mp.backend.methods import FACTORS, FORMAT_OF, IS_CHECKED, NAN_CHECK, methods_in
+from dask_gemm_mp.backend.methods import FACTORS, FORMAT_OF, IS_CHECKED, NAN_CHECK, SKIP, methods_in
 from dask_gemm_mp.backend.sums import Finish, Sums
 from dask_gemm_mp.product.check import Budget, Check
 from dask_gemm_mp.product.finish import finish, partial_sum
-from dask_gemm_mp.tile import Block, Region, Span, parallel
+from dask_gemm_mp.tile import Block, FactoredTile, Region, Span, parallel
 from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.formats import FLOAT32, ZERO, Codes
@@ -54,15 +54,16 @@ class Work:
 
 
 def update(work: Work, a: Tiles, b: Tiles, earlier: Block | None, gate: object = None) -> Block:
-    """The partial sum `earlier` plus the products of `work`. No argument is changed.
+    """Add the products of `work` to the partial sum `earlier`. No argument is changed.
 
     `gate` is not read. As an argument, it makes Dask wait for that task.
     """
     with _resources(work):
         if work.may_overflow:
             integers.check_sum(lambda: _summands(work, a, b, earlier, 1.0))
-        codes = _expected_formats(work, earlier) * _dense_tiles(work, earlier)
-        sums, earlier, residual = _products(work, a, b, earlier, codes)
+        is_dense = _expect_dense(work, earlier)
+        codes = np.where(is_dense, _expect_formats(work, earlier), np.uint8(ZERO.code))
+        sums, earlier, residual = _run_products(work, a, b, earlier, codes)
         return replace(partial_sum(sums, earlier), residual=residual)
 
 
@@ -75,23 +76,27 @@ def update_and_finish(
     earlier: Block | None,
     gate: object = None,
 ) -> Block:
-    """The last `update` of a block that has only one chain."""
+    """Run the last `update` of a block that has only one chain, and `finish` the block."""
     with _resources(work):
         if work.may_overflow:
             addend = spec.beta, [Block.gather(work.region, c)]
             integers.check_sum(
                 lambda: itertools.chain(_summands(work, a, b, earlier, spec.alpha), [addend])
             )
-        dense = spec.exact or _dense_tiles(work, earlier, Block.gather(work.region, c))
-        codes = spec.codes * dense
-        codes = np.maximum(codes, codes.T) if spec.symmetric else codes
-        sums, earlier, _ = _products(work, a, b, earlier, codes)
+        codes = spec.codes.copy()
+        if not spec.exact:
+            is_dense = _expect_dense(work, earlier, Block.gather(work.region, c))
+            codes[~is_dense] = ZERO.code
+        if spec.symmetric:
+            codes = np.maximum(codes, codes.T)
+        sums, earlier, _ = _run_products(work, a, b, earlier, codes)
         return finish(spec, [earlier] if earlier else [], c, sums)
 
 
 def _summands(
     work: Work, a: Tiles, b: Tiles, earlier: Block | None, weight: float
 ) -> Iterator[integers.Summand]:
+    """Yield all that the update adds up, to check that a sum of integers stays exact."""
     for steps in _group_steps(work, a, b):
         for left, right, _ in steps:
             yield weight, [left, right]
@@ -101,70 +106,103 @@ def _summands(
 
 @contextmanager
 def _resources(work: Work) -> Iterator[None]:
+    """Give the update all threads of its worker or one, and let it reuse temporary arrays."""
     with ExitStack() as stack:
         if work.threaded:
             stack.enter_context(parallel.turn())
         else:
-            stack.callback(parallel.current.reset, parallel.current.set(parallel.Threads()))
+            token = parallel.current.set(parallel.Threads())
+            stack.callback(parallel.current.reset, token)
         stack.enter_context(keeping_buffers())
         yield
 
 
-def _expected_formats(work: Work, earlier: Block | None) -> Codes:
-    """The format of each tile of the partial sum, unless its products turn out to need float64."""
-    formats = FORMAT_OF[work.methods].max(1, initial=ZERO.code)
-    formats = np.where(formats == ZERO.code, formats, np.maximum(formats, FLOAT32.code))
+def _expect_formats(work: Work, earlier: Block | None) -> Codes:
+    """Give the format of each tile of the partial sum, unless it turns out to need float64."""
+    widest = FORMAT_OF[work.methods].max(1, initial=ZERO.code)
+    # Products in any narrower format are summed in float32.
+    formats = np.where(widest == ZERO.code, widest, np.maximum(widest, FLOAT32.code))
     before = earlier.dense_codes if earlier else np.zeros(work.region.numblocks, np.uint8)
-    return np.maximum(formats, before)  # type: ignore[no-any-return]
+    codes: Codes = np.maximum(formats, before)
+    return codes
 
 
-def _dense_tiles(work: Work, *addends: Block | None) -> Mask:
-    """The tiles that are expected to be dense, and so get homes."""
+def _expect_dense(work: Work, *addends: Block | None) -> Mask:
+    """Mark the tiles of the sum that are expected to be dense, and so get output buffers."""
     runs = FORMAT_OF[work.methods] != ZERO.code
-    dense = np.zeros(work.region.numblocks, bool) | (runs & (work.methods != FACTORS.code)).any(1)
-    dense |= runs.any(1) & (work.dense_formats is None or work.dense_formats == ZERO.code)
-    for block in filter(None, addends):
-        dense |= block.dense_codes != ZERO.code
-    return dense  # type: ignore[no-any-return]
+    dense = np.zeros(work.region.numblocks, bool)
+    if work.dense_formats is None:
+        dense |= runs.any(1)
+    else:
+        dense |= runs.any(1) & (work.dense_formats == ZERO.code)
+        dense |= (runs & (work.methods != FACTORS.code)).any(1)
+    for block in addends:
+        if block is not None:
+            dense |= block.dense_codes != ZERO.code
+    return dense
 
 
-def _products(
+def _run_products(
     work: Work, a: Tiles, b: Tiles, earlier: Block | None, codes: Codes
 ) -> tuple[list[Sums], Block | None, Floats | None]:
-    """The sums of the products, what they have not taken over of `earlier`, and the residual.
+    """Sum the products of `work`, for a block in the formats `codes`.
 
-    The sums are for a block in the formats `codes`.
+    It gives the sums, the tiles of `earlier` that they have not taken over, and the chain's
+    residual. Products that ``tol`` checks have sums of their own, so that they can be redone.
     """
-    output_buffers, budget = OutputBuffers(work.region, codes), work.budget
-    exact, checked = (
-        interface.current().new_sums(output_buffers, name, work.symmetric)
-        for name in ("sums", "checked sums")
-    )
-    check = Check(budget, work.region) if budget and IS_CHECKED[work.methods].any() else None
+    backend = interface.current()
+    output_buffers = OutputBuffers(work.region, codes)
+    exact = backend.new_sums(output_buffers, "sums", work.symmetric)
+    checked = backend.new_sums(output_buffers, "checked sums", work.symmetric)
     residual = earlier.residual if earlier else None
-    if check and work.dense_formats is not None:
-        carried = earlier.factored if earlier else {}
-        checked.keep_compressed(work.dense_formats * (codes == ZERO.code), work.narrow, carried)
-        if earlier and carried:
-            earlier = Block(
-                work.region, {k: t for k, t in earlier.tiles.items() if k not in carried}
-            )
-    log_cutoff = budget.log_cutoff if budget and check else -math.inf
+
+    check = None
+    log_cutoff = -math.inf
+    if work.budget is not None and IS_CHECKED[work.methods].any():
+        check = Check(work.budget, work.region)
+        log_cutoff = work.budget.log_cutoff
+        if work.dense_formats is not None:
+            # A tile that has an output buffer stays dense.
+            formats = np.where(codes == ZERO.code, work.dense_formats, np.uint8(ZERO.code))
+            earlier, carried = _take_factored(earlier)
+            checked.keep_compressed(formats, work.narrow, carried)
+
     for steps in _group_steps(work, a, b):
-        for method in _methods_of(steps):
+        for method in _list_methods(steps):
             sums = checked if check and method.checked else exact
-            method.run(_own(steps, method), sums, log_cutoff)
+            method.run(_select_products(steps, method), sums, log_cutoff)
         if check:
-            for left, right, own in steps:
-                check.subtract_exact((left, right, IS_CHECKED[own]))
+            for left, right, methods in steps:
+                check.subtract_exact((left, right, IS_CHECKED[methods]))
     if check:
-        residual, redo = check.verdict(checked, residual)
-        checked.forget(redo)
-        for steps in _group_steps(work, a, b) if redo.any() else ():
-            steps = [(left, right, own * redo[:, None, None]) for left, right, own in steps]
-            for method in (m for m in _methods_of(steps) if m.checked):
-                method.run_exactly(_own(steps, method), exact)
+        residual, failed_rows = check.verdict(checked, residual)
+        checked.forget(failed_rows)
+        if failed_rows.any():
+            _redo_exactly(work, a, b, failed_rows, exact)
     return [exact, checked], earlier, residual
+
+
+def _take_factored(block: Block | None) -> tuple[Block | None, dict[Index, FactoredTile]]:
+    """Part a partial sum into a block of its dense tiles, and its factored tiles."""
+    if block is None:
+        return None, {}
+    factored = block.factored
+    if not factored:
+        return block, {}
+    dense = {index: tile for index, tile in block.tiles.items() if index not in factored}
+    return Block(block.region, dense), factored
+
+
+def _redo_exactly(work: Work, a: Tiles, b: Tiles, rows: Mask, sums: Sums) -> None:
+    """Add the checked products of some tile `rows` to `sums`, as accurately as float64."""
+    for group in _group_steps(work, a, b):
+        steps = [
+            (left, right, np.where(rows[:, None, None], methods, np.uint8(SKIP.code)))
+            for left, right, methods in group
+        ]
+        for method in _list_methods(steps):
+            if method.checked:
+                method.run_exactly(_select_products(steps, method), sums)
 
 
 def _group_steps(work: Work, a: Tiles, b: Tiles) -> Iterator[list[_PlannedStep]]:
@@ -221,10 +259,12 @@ def _mark(block: Block, indices: Container[Index]) -> Mask:
     return np.reshape([index in indices for _, index in block.region], block.region.numblocks)
 
 
-def _methods_of(steps: Sequence[tuple[Block, Block, Codes]]) -> list[Method]:
+def _list_methods(steps: Sequence[_PlannedStep]) -> list[Method]:
+    """List the methods that `steps` use, the most accurate first."""
     found = {method for _, _, codes in steps for method in methods_in(codes)}
     return sorted(found, key=lambda method: -method.code)
 
 
-def _own(steps: Sequence[tuple[Block, Block, Codes]], method: Method) -> list[Step]:
+def _select_products(steps: Sequence[_PlannedStep], method: Method) -> list[Step]:
+    """Mark in each step the products that run by `method`."""
     return [(left, right, codes == method.code) for left, right, codes in steps]

@@ -23,9 +23,10 @@ from dask_gemm_mp.tile.scaling import convert, convert_all
 #: A row and a column: of a tile in a matrix (its index), or in a region (its position).
 Index = tuple[int, int]
 
-#: The rows that a thread multiplies by vectors at a time, by whether the block is a transposed
-#: view. There a piece of few rows would be short runs of memory.
-_PIECE_ROWS = {False: 512, True: 2048}
+#: A thread multiplies this many rows by vectors at a time.
+_PIECE_ROWS = 512
+#: A column-major block gets taller pieces, as few rows would be short runs of memory there.
+_COLUMN_MAJOR_PIECE_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,14 @@ class Span:
 
     @classmethod
     def of(cls, chunks: Sequence[int], groups: Iterable[Iterable[int]]) -> list[Span]:
-        """A span for each group of tile numbers on an axis cut into `chunks`."""
+        """Make a span for each group of tile numbers on an axis that is cut into `chunks`."""
         starts = [0, *itertools.accumulate(chunks)]
-        return [
-            cls(tiles, tuple(chunks[t] for t in tiles), tuple(starts[t] for t in tiles))
-            for tiles in (tuple(map(int, group)) for group in groups)
-        ]
+        spans = []
+        for group in groups:
+            tiles = tuple(map(int, group))
+            sizes = tuple(chunks[tile] for tile in tiles)
+            spans.append(cls(tiles, sizes, tuple(starts[tile] for tile in tiles)))
+        return spans
 
     @cached_property
     def offsets(self) -> tuple[int, ...]:
@@ -127,30 +130,33 @@ class Region:
 
 
 class OutputBuffers:
-    """The memory of a block that is being made: a home for each tile.
+    """The memory of a block that is being made, with a buffer for each dense tile.
 
-    Products that have a tile's format are summed in its home, and so never copied.
+    Products that have a tile's format are summed in its buffer, and so are never copied.
     """
 
     def __init__(self, region: Region, codes: Codes, zero: bool = True) -> None:
-        self.region, self.codes = region, codes
-        #: The tiles whose homes no sum has taken.
+        self.region = region
+        self.codes = codes
+        #: This marks the tiles whose buffers no sum has taken yet.
         self.free: Mask = codes != ZERO.code
-        #: As in `Block`, one of these holds all homes.
-        self.packed = self.slab = None
+        # As in `Block`, one of these two arrays holds all the buffers.
+        self.packed: Array = None
+        self.slab: Array = None
         # A slab runs down the tile columns, so that a tile often continues the one above it.
-        wanted = [(r, c) for c, r in np.argwhere(codes.T).tolist()]
-        if codes.flat[0] and (codes == codes.flat[0]).all():
-            self.packed = allocate(region.shape, FORMATS[codes.flat[0]].carrier, zero)
-            places = [self.packed[region.packed(at)] for at in wanted]
+        positions = [(r, c) for c, r in np.argwhere(codes.T).tolist()]
+        first_code = codes.flat[0]
+        if first_code != ZERO.code and (codes == first_code).all():
+            self.packed = allocate(region.shape, FORMATS[first_code].carrier, zero)
+            buffers = [self.packed[region.packed(at)] for at in positions]
         else:
-            parts = [(region.tile_shape(at), FORMATS[codes[at]].carrier) for at in wanted]
-            self.slab, places = slab(parts, zero=zero)
-        #: Each tile's home by its position, in the order of their memory.
-        self.places: dict[Index, Array] = dict(zip(wanted, places, strict=True))
+            parts = [(region.tile_shape(at), FORMATS[codes[at]].carrier) for at in positions]
+            self.slab, buffers = slab(parts, zero=zero)
+        #: This has each tile's buffer by its position, in the order of their memory.
+        self.places: dict[Index, Array] = dict(zip(positions, buffers, strict=True))
 
     def block(self, tiles: Iterable[Tile]) -> Block:
-        """The block of `tiles`, which lie in `places` and come in their order."""
+        """Make the block of `tiles`, which lie in `places` and come in their order."""
         held = dict(zip(map(self.region.index, self.places), tiles, strict=True))
         return Block(self.region, held, self.packed, self.slab)
 
@@ -180,36 +186,43 @@ class Block:
         make: Callable[[Index, Index], Tile],
         around: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> Block:
-        """Copy in ``make(position, index)``, in the formats `codes`.
+        """Make a block whose tiles are copies of ``make(position, index)`` in the formats `codes`.
 
         A CPU converts each tile before the next is made, and a GPU converts all at once. Each of
         the task's threads works inside the context ``around()``.
         """
-        output_buffers, on_cpu = OutputBuffers(region, codes, zero=False), library() is np
+        buffers = OutputBuffers(region, codes, zero=False)
+        on_cpu = library() is np
 
         def fill(positions: list[Index]) -> list[Tile]:
             with around():
                 jobs = (
-                    (make(at, region.index(at)), FORMATS[codes[at]], output_buffers.places[at])
+                    (make(at, region.index(at)), FORMATS[codes[at]], buffers.places[at])
                     for at in positions
                 )
-                return list(itertools.starmap(convert, jobs)) if on_cpu else convert_all(list(jobs))
+                if on_cpu:
+                    return list(itertools.starmap(convert, jobs))
+                return convert_all(list(jobs))
 
-        parts = parallel.each(
-            fill, parallel.batches(list(output_buffers.places)), math.prod(region.shape)
-        )
-        return output_buffers.block(itertools.chain.from_iterable(parts))
+        batches = parallel.batches(list(buffers.places))
+        filled = parallel.each(fill, batches, math.prod(region.shape))
+        return buffers.block(itertools.chain.from_iterable(filled))
 
     @classmethod
     def collect(cls, region: Region, tiles: Mapping[Index, AnyTile]) -> Block:
-        """A block with its own copy of `tiles`, each held as it is."""
+        """Make a block with its own copy of the dense `tiles`. Factored ones are shared."""
         view = cls(region, tiles)
         dense = cls.build(region, view.dense_codes, lambda at, _: view.dense_tile(at))
         return dense.including(view.factored)
 
     def including(self, factored: Mapping[Index, FactoredTile]) -> Block:
-        """This block with `factored` where it has no tiles."""
+        """Give this block with the tiles `factored` added, at indices where it has none."""
         return replace(self, tiles={**self.tiles, **factored}) if factored else self
+
+    @property
+    def dense(self) -> dict[Index, Tile]:
+        """Those of its tiles that are held as arrays of entries."""
+        return {k: tile for k, tile in self.tiles.items() if isinstance(tile, Tile)}
 
     @property
     def factored(self) -> dict[Index, FactoredTile]:
@@ -218,18 +231,20 @@ class Block:
 
     @classmethod
     def gather(cls, region: Region, blocks: Sequence[Block]) -> Block:
-        """A view of the tiles of `region` that are among `blocks`."""
+        """Make a view of the tiles of `region` that are among `blocks`."""
         tiles: dict[Index, AnyTile] = {}
         for block in blocks:
             if block.region == region:
                 return block
             rows = set(region.rows.tiles).intersection(block.region.rows.tiles)
             cols = set(region.cols.tiles).intersection(block.region.cols.tiles)
-            found = (index for index in itertools.product(rows, cols) if index in block.tiles)
-            tiles.update((index, block.tiles[index]) for index in found)
-            runs = region.rows.run_in(block.region.rows), region.cols.run_in(block.region.cols)
-            if block.packed is not None and None not in runs:
-                return cls(region, tiles, block.packed[runs])
+            for index in itertools.product(rows, cols):
+                if index in block.tiles:
+                    tiles[index] = block.tiles[index]
+            row_run = region.rows.run_in(block.region.rows)
+            col_run = region.cols.run_in(block.region.cols)
+            if block.packed is not None and row_run is not None and col_run is not None:
+                return cls(region, tiles, block.packed[row_run, col_run])
         return cls(region, tiles)
 
     @property
@@ -257,19 +272,19 @@ class Block:
         return next((tile.device for tile in self.tiles.values()), None)
 
     def on(self, device: str) -> Block:
-        """This block on `device`. Of several GPUs, "gpu" is this thread's."""
+        """Give this block on `device`. Of several GPUs, "gpu" means that of this thread."""
         if self.device != "gpu":
-            return self if self.device in (None, device) else self._moved(device)
+            return self if self.device in (None, device) else self._copy_to(device)
         ordinal = next(iter(self.tiles.values())).data.device.id
         if device == "gpu" and ordinal == devices.current_gpu():
             return self
         with devices.using_gpu(ordinal):  # Packing it may take a kernel.
-            on_host = self._moved("cpu")
+            on_host = self._copy_to("cpu")
         return on_host.on(device)
 
-    def _moved(self, device: str) -> Block:
+    def _copy_to(self, device: str) -> Block:
         if self.packed is None:
-            from dask_gemm_mp.tile import frames
+            from dask_gemm_mp.tile import frames  # It imports this module in its turn.
 
             header, parts = frames.pack(self)
             return frames.unpack(header, [move(part, device) for part in parts])
@@ -290,9 +305,11 @@ class Block:
         return self
 
     def tile(self, at: Index) -> AnyTile:
-        """The tile at a position as it is held, or dense zeros if it is left out."""
-        found = self.tiles.get(self.region.index(at))
-        return found or Tile.of(library().zeros(self.region.tile_shape(at), np.float32))
+        """Give the tile at a position as it is held, or dense zeros if it is left out."""
+        tile = self.tiles.get(self.region.index(at))
+        if tile is None:
+            return Tile.of(library().zeros(self.region.tile_shape(at), np.float32))
+        return tile
 
     def values(self, at: Index, dtype: Any) -> np.ndarray[Any, Any]:
         """A new NumPy array with the values of the tile at a position."""
@@ -302,48 +319,54 @@ class Block:
         return move(out, "cpu")  # type: ignore[no-any-return]
 
     def apply(self, x: Floats, exponent: int = 0) -> Floats:
-        """``self @ x / 2**exponent`` in float64, for a few vectors `x` on the host.
+        """Compute ``self @ x / 2**exponent`` in float64, for a few vectors `x` on the host.
 
         The task's threads share the rows, in pieces that do not depend on their number.
         """
         if library() is not np and x.shape[1] <= gpu.FEW_VECTORS:
-            return self._apply_on_gpu(x, exponent)
-        region, right, whole = self.region, move(x), self._as_one_tile()
-        out, entries = library().zeros((region.shape[0], x.shape[1])), math.prod(region.shape)
+            out = self._apply_on_gpu(x, exponent)
+        elif (whole := self._as_one_tile()) is not None:
+            out = _apply_in_pieces(whole, x, exponent)
+        else:
+            out = self._apply_by_tiles(x, exponent)
+        on_host: Floats = move(out, "cpu")
+        return on_host
+
+    def _apply_by_tiles(self, x: Floats, exponent: int) -> Array:
+        """Do `apply` with a job for each tile row."""
+        region = self.region
+        entries = math.prod(region.shape)
         bulk = is_bulk(entries, x.shape[1])
-        if whole is not None:
-            height = _PIECE_ROWS[is_column_major(self.packed)] if library() is np else len(out)
-
-            def piece(start: int) -> None:
-                rows = slice(start, start + height)
-                out[rows] = whole.holding(whole.data[rows]).apply(right, exponent, bulk=bulk)
-
-            parallel.each(piece, range(0, len(out), max(height, 1)), entries)
-            return move(out, "cpu")  # type: ignore[no-any-return]
-        places = [(j, region.cols.packed(c)) for c, j in enumerate(region.cols.tiles)]
+        right = move(x)
+        out = library().zeros((region.shape[0], x.shape[1]))
         # Factors read vectors fastest by columns.
         order: Any = "F" if library() is np and self.factored else "K"
-        columns = [
-            (j, right[at].astype(float, order, copy=False), np.isfinite(x[at]).all())
-            for j, at in places
-        ]
+        columns = []
+        for c, j in enumerate(region.cols.tiles):
+            rows = region.cols.packed(c)
+            vectors = right[rows].astype(float, order, copy=False)
+            columns.append((j, vectors, np.isfinite(x[rows]).all()))
 
-        def tile_row(r: int) -> None:
-            i, total, products = region.rows.tiles[r], out[region.rows.packed(r)], []
+        def multiply_row(r: int) -> None:
+            i = region.rows.tiles[r]
+            total = out[region.rows.packed(r)]
+            products = []
             for j, vectors, finite in columns:
-                if (tile := self.tiles.get((i, j))) is not None:
+                tile = self.tiles.get((i, j))
+                if tile is not None:
                     # Factors would turn a column's inf into NaN, as their signs are mixed.
                     products.append((tile if finite else tile.dense(), vectors))
                 elif not finite:
                     total += (0 * vectors).sum(0)  # A zero tile times NaN or inf is NaN.
             add_products(total, products, exponent, bulk)
 
-        parallel.each(tile_row, range(region.numblocks[0]), entries)
-        return move(out, "cpu")  # type: ignore[no-any-return]
+        parallel.each(multiply_row, range(region.numblocks[0]), entries)
+        return out
 
-    def _apply_on_gpu(self, x: Floats, exponent: int) -> Floats:
-        """`apply` with one launch for all dense tiles."""
-        region, right = self.region, move(np.asarray(x, np.float64))
+    def _apply_on_gpu(self, x: Floats, exponent: int) -> Array:
+        """Do `apply` with one launch for all dense tiles."""
+        region = self.region
+        right = move(np.asarray(x, np.float64))
         out = library().zeros((region.shape[0], x.shape[1]))
         products: list[list[tuple[gpu.Term, Array]]] = [[] for _ in region.rows.tiles]
         finite = [np.isfinite(x[region.cols.packed(c)]).all() for c in range(region.numblocks[1])]
@@ -356,14 +379,17 @@ class Block:
             elif tile is not None:
                 out[rows] += tile.apply(right[cols], exponent)
         gpu.add_products([(out[region.rows.packed(r)], row) for r, row in enumerate(products)])
-        return move(out, "cpu")  # type: ignore[no-any-return]
+        return out
 
     def _as_one_tile(self) -> Tile | None:
-        """The packed tiles as one, if they share a scale. Its long rows are faster to read."""
-        tiles = list(self.tiles.values()) if self.packed is not None else []
-        if self.packed is None or len({(tile.format, tile.exponent) for tile in tiles}) != 1:
+        """View the packed tiles as one, if they share a scale. Its long rows are faster to read."""
+        if self.packed is None:
             return None
-        fmt, exponent = tiles[0].format, tiles[0].exponent
+        tiles = self.tiles.values()
+        scales = {(tile.format, tile.exponent) for tile in tiles}
+        if len(scales) != 1:
+            return None
+        [(fmt, exponent)] = scales
         if fmt is not FLOAT64 and library() is not np:
             return None  # A GPU would widen all of it at once.
         if fmt.itemsize >= 4:
@@ -379,6 +405,27 @@ class Block:
         from dask_gemm_mp.tile import frames
 
         return frames.unpack, frames.pack(self.on("cpu"))
+
+
+def _apply_in_pieces(tile: Tile, x: Floats, exponent: int) -> Array:
+    """Do `Block.apply` for a block that is one large `tile`, with a job for each piece of rows."""
+    height, width = tile.shape
+    bulk = is_bulk(height * width, x.shape[1])
+    right = move(x)
+    out = library().zeros((height, x.shape[1]))
+    if library() is not np:
+        piece_rows = max(height, 1)
+    elif is_column_major(tile.data):
+        piece_rows = _COLUMN_MAJOR_PIECE_ROWS
+    else:
+        piece_rows = _PIECE_ROWS
+
+    def multiply_piece(start: int) -> None:
+        rows = slice(start, start + piece_rows)
+        out[rows] = tile.holding(tile.data[rows]).apply(right, exponent, bulk=bulk)
+
+    parallel.each(multiply_piece, range(0, height, piece_rows), height * width)
+    return out
 
 
 def add_products(

@@ -48,8 +48,8 @@ class _Rounding(NamedTuple):
     """How a tile's values become data in a format."""
 
     exponent: int  #: The values are divided by 2 to this power, and rounded to float32.
-    flush: float = 0.0  #: Magnitudes below this then become zero,
-    limit: float = math.inf  #: and finite ones above this become this.
+    flush: float = 0.0  #: Magnitudes below this then become zero.
+    limit: float = math.inf  #: Finite magnitudes above this are clipped to it.
 
 
 def _rounding(tile: Tile, fmt: Format) -> _Rounding:
@@ -63,8 +63,8 @@ def _rounding(tile: Tile, fmt: Format) -> _Rounding:
     least = min(band(tile) + SMALL, top - 1 + KEPT)
     flush = 2.0 ** (least - exponent) if tile.reaches_below(least) else 0.0
     # Finite entries must not round up to 2**top where that is inf once the scale is applied.
-    at_end = top == 1024 or (top == 128 and fmt is not FLOAT32)
-    limit = (1 - fmt.roundoff) * 2.0 ** (top - exponent) if at_end else math.inf
+    may_round_to_inf = top == 1024 or (top == 128 and fmt is not FLOAT32)
+    limit = (1 - fmt.roundoff) * 2.0 ** (top - exponent) if may_round_to_inf else math.inf
     return _Rounding(exponent, flush, limit)
 
 
@@ -112,7 +112,7 @@ def exponent_in(tile: Tile, fmt: Format) -> int:
 
 
 def convert(tile: Tile, fmt: Format, out: Array = None) -> Tile:
-    """`tile` in `fmt`: exactly if `fmt` holds its format, else by the scaling rule.
+    """Convert `tile` to `fmt`: exactly if `fmt` holds its format, else by the scaling rule.
 
     If `out` is given, the new tile's data is written there.
     """
@@ -120,34 +120,40 @@ def convert(tile: Tile, fmt: Format, out: Array = None) -> Tile:
         return tile
     if out is None:
         out = library_of(tile.data).empty_like(tile.data, dtype=fmt.carrier)
-    _write(tile, fmt, out, rounding := _rounding(tile, fmt))
-    return _converted(tile, fmt, out, rounding)
+    rounding = _rounding(tile, fmt)
+    _write(tile, fmt, out, rounding)
+    return _wrap_data(tile, fmt, out, rounding)
 
 
 def convert_all(jobs: Sequence[tuple[Tile, Format, Array]]) -> list[Tile]:
-    """`convert` for each ``(tile, fmt, out)`` on one device. A GPU takes two launches for all."""
+    """Run `convert` on each ``(tile, fmt, out)`` of one device. A GPU takes two launches in all."""
     if not jobs or jobs[0][0].device == "cpu":
         return [convert(*job) for job in jobs]
     find_gpu_extents(tile for tile, fmt, _ in jobs if fmt not in (tile.format, FLOAT64))
     rounded = [(tile, fmt, out, _rounding(tile, fmt)) for tile, fmt, out in jobs]
     gpu.write([_target(*job) for job in rounded])
-    return [_converted(*job) for job in rounded]
+    return [_wrap_data(*job) for job in rounded]
 
 
-def _converted(tile: Tile, fmt: Format, out: Array, rounding: _Rounding) -> Tile:
+def _wrap_data(tile: Tile, fmt: Format, out: Array, rounding: _Rounding) -> Tile:
+    """Make the tile whose data `_write` has put in `out`."""
     return tile.holding(out) if fmt is tile.format else Tile(out, fmt, rounding.exponent)
 
 
 def shifted(tile: AnyTile, power: int, negate: bool) -> AnyTile:
-    """`tile` times ±2**power. Below float64 only its sign bits and its scale change."""
+    """Multiply `tile` by ±2**power. Below float64 only its sign bits and its scale change."""
     if not isinstance(tile, Tile):
         return tile.times(-1.0 if negate else 1.0, power)
-    data, fmt = tile.data, tile.format
+    fmt = tile.format
+    data = tile.data
     if negate:
         unsigned = np.dtype(f"u{fmt.itemsize}")
-        data = (data.view(unsigned) ^ unsigned.type(1 << 8 * fmt.itemsize - 1)).view(fmt.carrier)
+        sign_bit = unsigned.type(1 << (8 * fmt.itemsize - 1))
+        data = (data.view(unsigned) ^ sign_bit).view(fmt.carrier)
     result = Tile(data, fmt, tile.exponent + power, tile.known_extent)
-    return Tile(result.values(), fmt) if fmt is FLOAT64 and power else result
+    if fmt is FLOAT64 and power:
+        return Tile(result.values(), fmt)  # A float64 tile has no scale.
+    return result
 
 
 def storage_error(fmt: Format, entries: Any) -> Any:
@@ -156,8 +162,10 @@ def storage_error(fmt: Format, entries: Any) -> Any:
     It is √(u² + entries·s²), with u the format's roundoff (and float32's, on the way) and s the
     largest error of an entry that underflows, relative to the tile's largest.
     """
-    if fmt is FLOAT64 or not fmt.digits:
-        return np.full(np.shape(entries), float(not fmt.digits))
+    if fmt is FLOAT64:
+        return np.zeros(np.shape(entries))
+    if not fmt.digits:
+        return np.ones(np.shape(entries))  # The whole tile is dropped.
     info = ml_dtypes.finfo(fmt.dtype)
     underflow = max(2.0**KEPT, float(info.smallest_subnormal) * 2.0 ** (1 - int(info.maxexp)))
     roundoff = fmt.roundoff + (FLOAT32.roundoff if fmt is not FLOAT32 else 0)
@@ -175,17 +183,20 @@ def write_operand(tile: Tile, fmt: Format, out: Array) -> None:
 
 
 def operand_target(tile: Tile, fmt: Format, out: Array = None) -> gpu.Target:
-    """`write_operand` as a row of a GPU's table."""
+    """Describe `write_operand` as a row of a GPU's table."""
     return _target(tile, fmt, out, _operand_rounding(tile, fmt))
 
 
 def lifted(tiles: Sequence[Tile]) -> list[Tile]:
-    """`tiles` on a GPU, scaled up exactly if they would enter float16 products with subnormals."""
-    result, targets = list(tiles), []
+    """Scale up, exactly, those `tiles` on a GPU that would have subnormals as float16 operands."""
+    result = list(tiles)
+    targets = []
     for n, tile in enumerate(tiles):
+        # This moves the largest entry to just below 2**15.
         shift = 15 - (tile.top - tile.exponent)
         if holds(FLOAT16, tile.format) and has_half_subnormals(tile) and shift > 0:
-            (peak, floor, finite), exponent = tile.extent, tile.exponent - shift
+            peak, floor, finite = tile.extent
+            exponent = tile.exponent - shift
             data = library_of(tile.data).empty_like(tile.data, FLOAT16.carrier)
             targets.append(gpu.Target(data, FLOAT16, [tile.term(exponent)]))
             extent = Extent(peak * 2.0**shift, floor * 2.0**shift, finite)

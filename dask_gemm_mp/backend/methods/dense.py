@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.backend.method import Facts, Method, Rates, Step
 from dask_gemm_mp.backend.sums import Sums
 from dask_gemm_mp.tile import Block, scaling
-from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.formats import (
     BFLOAT16,
     DIGITS,
@@ -34,7 +33,9 @@ class Dense(Method):
     """Operands are rounded to a format, and their products summed in float32 at least."""
 
     def __init__(self, fmt: Format) -> None:
-        self.name, self.format, self.digits = fmt.short, fmt, fmt.digits
+        self.name = fmt.short
+        self.format = fmt
+        self.digits = fmt.digits
         self.checked = fmt is not FLOAT64
         self.reads = fmt if fmt in (FLOAT64, FLOAT16, BFLOAT16) else FLOAT32
 
@@ -47,9 +48,11 @@ class Dense(Method):
             return 0.0
         factor: Floats | float = (facts.growth * FLOAT32.roundoff) ** 2
         if self.format is not FLOAT32:
-            a, b = (DIGITS[codes] > self.digits for codes in facts.codes)
-            factor += (OPERAND_ROUNDING * self.format.roundoff) ** 2 * (1.0 * a[:, :, None] + b)
-        return facts.typical**2 * factor  # type: ignore[no-any-return]
+            a_rounds, b_rounds = (DIGITS[codes] > self.digits for codes in facts.codes)
+            rounded_operands = a_rounds[:, :, None].astype(float) + b_rounds
+            factor += (OPERAND_ROUNDING * self.format.roundoff) ** 2 * rounded_operands
+        errors: Floats = facts.typical**2 * factor
+        return errors
 
     def run(self, steps: Sequence[Step], sums: Sums, log_cutoff: float) -> None:
         for step in steps:
@@ -60,7 +63,7 @@ class Dense(Method):
 
 
 def stand_in(fmt: Format, rates: Rates) -> Format:
-    """`fmt` if a device with these rates has it, and else the narrowest one there that holds it."""
+    """Give `fmt` if a device with these rates has it, or else its narrowest that holds `fmt`."""
     if fmt.name in rates:
         return fmt
     wider = (f for f in FORMATS if f.name in rates and f.letter and holds(f, fmt))
@@ -78,35 +81,53 @@ def multiply(
 
     A GPU calls `gemm` in place of its own, if that is given.
     """
-    (a, b, mask), device = step, interface.current()
+    a, b, mask = step
     if not mask.any():
         return
-    left = device.pack(a, np.logical_or.reduce(mask, 2), fmt, "a")
-    right = device.pack(b, np.logical_or.reduce(mask, 0), fmt, "b")
+    backend = interface.current()
+    left = backend.pack(a, np.logical_or.reduce(mask, 2), fmt, "a")
+    right = backend.pack(b, np.logical_or.reduce(mask, 0), fmt, "b")
     left.log_cutoff = log_cutoff
-    unsafe = left.scaled_down[:, :, None] | right.scaled_down
-    unsafe &= left.has_tiny[:, :, None] | right.has_tiny
-    flushed = mask & ~unsafe & (left.flushed[:, :, None] | right.flushed)
+
+    # No one scale keeps these two kinds of product within the range of `fmt`.
+    scaled_down = left.scaled_down[:, :, None] | right.scaled_down
+    has_tiny = left.has_tiny[:, :, None] | right.has_tiny
+    underflows = mask & scaled_down & has_tiny
+    flushed = mask & ~underflows & (left.flushed[:, :, None] | right.flushed)
+    in_range = mask & ~(underflows | flushed)
+
     sizes = a.region.rows.sizes, a.region.cols.sizes, b.region.cols.sizes
-    for x, y in itertools.product(*(np.unique(o.exponents).tolist() for o in (left, right))):
-        scaled = (left.exponents == x)[:, :, None] & (right.exponents == y)
-        if (chosen := mask & scaled & ~(unsafe | flushed)).any():
-            device.multiply(left, right, chosen, (x, y), sums, gemm)
+    left_exponents = np.unique(left.exponents).tolist()
+    right_exponents = np.unique(right.exponents).tolist()
+    for x, y in itertools.product(left_exponents, right_exponents):
+        chosen = in_range & (left.exponents == x)[:, :, None] & (right.exponents == y)
+        if chosen.any():
+            backend.multiply(left, right, chosen, (x, y), sums, gemm)
             meter.count("flops", fmt.name, 2 * int(np.einsum("ilj,i,l,j", chosen, *sizes)))
-    # No one scale keeps the other products within the range of `fmt`, so they run wider. Their
-    # tiles are narrowed first, as a sender might have done, so that either may convert them.
-    for rest, narrow, wide in (mask & unsafe, FLOAT32, FLOAT64), (flushed, fmt, FLOAT32):
-        if rest.any():
-            step = _narrowed(a, rest.any(2), narrow), _narrowed(b, rest.any(0), narrow), rest
-            multiply(step, wide, sums)
+    _multiply_wider((a, b, underflows), sums, round_to=FLOAT32, run_in=FLOAT64)
+    _multiply_wider((a, b, flushed), sums, round_to=fmt, run_in=FLOAT32)
 
 
-def _narrowed(block: Block, used: Any, fmt: Format) -> Block:
-    tiles = {
-        index: tile if holds(fmt, tile.format) else scaling.convert(tile, fmt)
-        for at, index in block.region
-        if used[at] and index in block.tiles and (tile := block.dense_tile(at))
-    }
+def _multiply_wider(step: Step, sums: Sums, round_to: Format, run_in: Format) -> None:
+    """Run products in a wider format than planned.
+
+    Their tiles are rounded first, as a sender might have done, so that the bits do not depend on
+    whether the sender or the receiver converts them.
+    """
+    a, b, mask = step
+    if mask.any():
+        left = _round_tiles(a, mask.any(2), round_to)
+        right = _round_tiles(b, mask.any(0), round_to)
+        multiply((left, right, mask), run_in, sums)
+
+
+def _round_tiles(block: Block, used: Mask, fmt: Format) -> Block:
+    """Make a block of the `used` tiles, rounding those that `fmt` does not hold."""
+    tiles = {}
+    for at, index in block.region:
+        if used[at] and index in block.tiles:
+            tile = block.dense_tile(at)
+            tiles[index] = tile if holds(fmt, tile.format) else scaling.convert(tile, fmt)
     return Block(block.region, tiles)
 
 

@@ -25,10 +25,13 @@ from dask_gemm_mp.tile.devices import Array, Floats, library, synchronize
 from dask_gemm_mp.tile.formats import FLOAT64, Format
 from dask_gemm_mp.tile.memory import blas_layout
 
-#: The first cuBLAS that has this arithmetic, that of CUDA 13.0 Update 2, and the first cards.
-_FIRST_VERSION, _FIRST_CAPABILITY = (13, 1), 80
-#: Values of cudaDataType_t, cudaEmulationMantissaControl and cudaEmulationSpecialValuesSupport.
-_R_64F, _FIXED_MANTISSA, _ALL_SPECIAL_VALUES = 1, 1, 0xFFFF
+#: This is the first cuBLAS that has this arithmetic. It came with CUDA 13.0 Update 2.
+_FIRST_VERSION = (13, 1)
+#: Cards need at least this compute capability.
+_FIRST_CAPABILITY = 80
+_R_64F = 1  #: It is a value of cudaDataType_t.
+_FIXED_MANTISSA = 1  #: It is a value of cudaEmulationMantissaControl.
+_ALL_SPECIAL_VALUES = 0xFFFF  #: It is a value of cudaEmulationSpecialValuesSupport.
 #: The side of the product that is timed. Calls that are smaller than that run natively.
 _TIMED_SIDE = 4096
 #: Longer sides are cut, which keeps the workspace at about 3 GiB or less.
@@ -42,11 +45,13 @@ _PEAK = 32
 class FixedPoint(Method):
     """Each entry keeps a sign and ``8·slices - 1`` bits below the scale of its row or column."""
 
-    format, all_or_nothing = FLOAT64, True
+    format = FLOAT64
+    all_or_nothing = True
     note = "some float64 products run in cuBLAS's fixed-point arithmetic"
 
     def __init__(self, slices: int) -> None:
-        self.slices, self.digits = slices, 8 * slices - 1
+        self.slices = slices
+        self.digits = 8 * slices - 1
         self.name = f"fixed:{self.digits}"
 
     def timed_rate(self) -> float | None:
@@ -56,8 +61,10 @@ class FixedPoint(Method):
 
     def suits(self, facts: Facts) -> bool:
         """Tiles that are held as factors would cut the calls into small ones."""
-        has_factors = any((ranks >= 0).any() for ranks in facts.ranks or ())
-        return _is_large(*(int(sizes.sum()) for sizes in facts.sizes)) and not has_factors
+        if facts.ranks is not None and any((ranks >= 0).any() for ranks in facts.ranks):
+            return False
+        m, k, n = (int(sizes.sum()) for sizes in facts.sizes)
+        return _is_large(m, k, n)
 
     def squared_error(self, facts: Facts) -> Floats | float:
         """(4·peak·typical² + slices/2 · peak² · the largest bounds²/k) / 4^bits, for inner size k.
@@ -82,34 +89,58 @@ class FixedPoint(Method):
 
     def gemm(self, a: Array, b: Array, out: Array, fmt: Format, alpha: float = 1.0) -> None:
         """`Backend.gemm` for float64. It runs natively unless this card is known to gain."""
-        (m, k), n = a.shape, b.shape[1]
+        m, k = a.shape
+        n = b.shape[1]
         if not (_is_large(m, k, n) and self.timed_rate()):
             cuda.gemm(a, b, out, fmt, alpha)
             return
-        for rows, inner, cols in itertools.product(*map(_pieces, (m, k, n))):
-            piece = a[rows, inner], b[inner, cols], out[rows, cols]
+        for rows, inner, cols in itertools.product(_cut_side(m), _cut_side(k), _cut_side(n)):
+            left = a[rows, inner]
+            right = b[inner, cols]
             try:
-                self.emulate(*piece, alpha)
+                self.emulate(left, right, out[rows, cols], alpha)
             except MemoryError:  # The plan has not set memory aside for the workspace.
-                cuda.gemm(*piece, fmt, alpha)
+                cuda.gemm(left, right, out[rows, cols], fmt, alpha)
 
     def emulate(self, a: Array, b: Array, out: Array, alpha: float = 1.0) -> None:
         """Queue ``out += alpha * a @ b`` on the current stream, in one call of cuBLAS."""
-        cupy, cublas, (m, k), n = library("gpu"), _bindings(), a.shape, b.shape[1]
+        cupy = library("gpu")
+        cublas = _bindings()
+        m, k = a.shape
+        n = b.shape[1]
         # Left to itself, cuBLAS would ask the driver for memory that CuPy's pool has taken.
         workspace = cupy.empty(_workspace_bytes(m, k, n, self.slices), np.uint8)
         handle = _handle(cublas, cupy.cuda.runtime.getDevice(), threading.get_ident())
         cublas.set_stream(handle, cupy.cuda.get_current_stream().ptr)  # This drops any workspace.
         cublas.set_workspace(handle, workspace.data.ptr, workspace.nbytes)
         cublas.set_fixed_point_emulation_max_mantissa_bit_count(handle, self.digits)
-        (flip_a, lda), (flip_b, ldb), (_, ldc) = map(blas_layout, (a, b, out))
-        weight, one = np.array(alpha, np.float64), np.array(1.0)
+        flip_a, lda = blas_layout(a)
+        flip_b, ldb = blas_layout(b)
+        _, ldc = blas_layout(out)
+        weight = np.array(alpha, np.float64)
+        one = np.array(1.0)
+        # cuBLAS is column-major, so it computes outᵀ += α·bᵀ·aᵀ.
         cublas.gemm_ex(
-            handle, int(flip_b), int(flip_a), n, m, k,
-            weight.ctypes.data, b.data.ptr, _R_64F, ldb, a.data.ptr, _R_64F, lda,
-            one.ctypes.data, out.data.ptr, _R_64F, ldc,
-            cublas.ComputeType.COMPUTE_64F_EMULATED_FIXEDPOINT, cublas.GemmAlgo.DEFAULT,
-        )  # fmt: skip
+            handle,
+            int(flip_b),
+            int(flip_a),
+            n,
+            m,
+            k,
+            weight.ctypes.data,
+            b.data.ptr,
+            _R_64F,
+            ldb,
+            a.data.ptr,
+            _R_64F,
+            lda,
+            one.ctypes.data,
+            out.data.ptr,
+            _R_64F,
+            ldc,
+            cublas.ComputeType.COMPUTE_64F_EMULATED_FIXEDPOINT,
+            cublas.GemmAlgo.DEFAULT,
+        )
 
 
 def _is_large(m: int, k: int, n: int) -> bool:
@@ -117,16 +148,22 @@ def _is_large(m: int, k: int, n: int) -> bool:
     return 3 * m * k * n >= _TIMED_SIDE * max(m * k + k * n + m * n, 1)
 
 
-def _pieces(length: int) -> list[slice]:
-    """Nearly equal parts of a side. They start at even entries, so that they stay aligned."""
-    step = 2 * math.ceil(length / math.ceil(length / _LONGEST_SIDE) / 2)
+def _cut_side(length: int) -> list[slice]:
+    """Cut a side into nearly equal parts. They start at even entries, so that they stay aligned."""
+    parts = math.ceil(length / _LONGEST_SIDE)
+    step = 2 * math.ceil(length / parts / 2)
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
 def _workspace_bytes(m: int, k: int, n: int, slices: int) -> int:
     """The bound of cuBLAS's manual: int8 operands, int32 scales and sums, and a margin."""
-    m, k, n = (unit * math.ceil(side / unit) for side, unit in ((m, 1024), (k, 128), (n, 1024)))
-    return (slices * (m * k + k * n + 4 * m * n) + 4 * (m + n)) * 5 // 4 + 2**27
+    m = 1024 * math.ceil(m / 1024)
+    k = 128 * math.ceil(k / 128)
+    n = 1024 * math.ceil(n / 1024)
+    operands = slices * (m * k + k * n)
+    sums = 4 * slices * m * n
+    scales = 4 * (m + n)
+    return (operands + sums + scales) * 5 // 4 + 2**27
 
 
 def _bindings() -> Any:
@@ -155,10 +192,12 @@ def _handle(cublas: Any, device: int, thread: int) -> int:
 @functools.cache
 def _timed_rates(cublas: Any) -> dict[FixedPoint, float]:
     """Each method's rate over native float64's, by the fastest of three runs that take turns."""
-    cupy, shape = library("gpu"), (_TIMED_SIDE, _TIMED_SIDE)
+    cupy = library("gpu")
+    shape = _TIMED_SIDE, _TIMED_SIDE
     calls = [functools.partial(cuda.gemm, fmt=FLOAT64), *(method.emulate for method in METHODS)]
     try:
-        a, out = cupy.random.default_rng(0).standard_normal(shape), cupy.zeros(shape)
+        a = cupy.random.default_rng(0).standard_normal(shape)
+        out = cupy.zeros(shape)
         times = [[_milliseconds(call, a, out) for call in calls] for _ in range(3)]
     except (MemoryError, cublas.cuBLASError):
         return {}

@@ -17,24 +17,35 @@ from dask_gemm_mp.tile.formats import FLOAT64, ZERO
 class Skip(Method):
     """The product is left out."""
 
-    name, format, digits, checked = "skip", ZERO, 0, False
+    name = "skip"
+    format = ZERO
+    digits = 0
+    checked = False
 
 
 class NanCheck(Method):
     """One tile is zero. The product runs only if the other turns out to hold NaN or inf."""
 
-    name, format, digits, checked = "nan_check", ZERO, 0, False
+    name = "nan_check"
+    format = ZERO
+    digits = 0
+    checked = False
 
     def run(self, steps: Sequence[Step], sums: Sums, log_cutoff: float) -> None:
         for a, b, mask in steps:
-            multiply((a, b, mask & (_not_finite(a)[:, :, None] | _not_finite(b))), FLOAT64, sums)
+            spreads_nan = _mark_not_finite(a)[:, :, None] | _mark_not_finite(b)
+            multiply((a, b, mask & spreads_nan), FLOAT64, sums)
 
 
-def _not_finite(block: Block) -> Mask:
-    flags, tiles = np.zeros(block.region.numblocks, bool), block.with_extents().tiles
+def _mark_not_finite(block: Block) -> Mask:
+    """Mark the tiles that hold NaN or inf."""
+    tiles = block.with_extents().tiles
+    flags = np.zeros(block.region.numblocks, bool)
     for at, index in block.region:
         flags[at] = index in tiles and not tiles[index].extent.finite
     return flags
 
 
-METHODS = SKIP, NAN_CHECK = Skip(), NanCheck()
+SKIP = Skip()
+NAN_CHECK = NanCheck()
+METHODS = (SKIP, NAN_CHECK)
