@@ -113,7 +113,8 @@ def _cut_into_panels(samples: Array) -> list[Array]:
 def _estimate_residuals(squares: Floats) -> Floats:
     """For each rank r, estimate what r samples leave unexplained, from the few that follow them."""
     window = np.full(_TEST_SAMPLES, 1 / _TEST_SAMPLES)
-    return np.sqrt(np.convolve(squares, window, "valid"))
+    residuals: Floats = np.sqrt(np.convolve(squares, window, "valid"))
+    return residuals
 
 
 def _predict_samples(residuals: Floats, threshold: float) -> float:

@@ -141,8 +141,8 @@ class OutputBuffers:
         #: This marks the tiles whose buffers no sum has taken yet.
         self.free: Mask = codes != ZERO.code
         # As in `Block`, one of these two arrays holds all the buffers.
-        self.packed: Array = None
-        self.slab: Array = None
+        self.packed = None
+        self.slab = None
         # A slab runs down the tile columns, so that a tile often continues the one above it.
         positions = [(r, c) for c, r in np.argwhere(codes.T).tolist()]
         first_code = codes.flat[0]

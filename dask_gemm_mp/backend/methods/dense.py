@@ -116,8 +116,8 @@ def _multiply_wider(step: Step, sums: Sums, round_to: Format, run_in: Format) ->
     """
     a, b, mask = step
     if mask.any():
-        left = _round_tiles(a, mask.any(2), round_to)
-        right = _round_tiles(b, mask.any(0), round_to)
+        left = _round_tiles(a, np.logical_or.reduce(mask, 2), round_to)
+        right = _round_tiles(b, np.logical_or.reduce(mask, 0), round_to)
         multiply((left, right, mask), run_in, sums)
 
 
