@@ -35,8 +35,8 @@ def multiply(steps: Sequence[Step], sums: Sums, log_cutoff: float) -> None:
     needs_norms = log_cutoff > -math.inf
     sides: list[_StepSides] = []
     for a, b, mask in steps:
-        left = _make_sides(a, mask.any(2), needs_norms)
-        right = _make_sides(b.T, mask.any(0).T, needs_norms)
+        left = _make_sides(a, np.logical_or.reduce(mask, 2), needs_norms)
+        right = _make_sides(b.T, np.logical_or.reduce(mask, 0).T, needs_norms)
         sides.append((left, right, mask))
 
     partners = _find_factored_partners(sides)

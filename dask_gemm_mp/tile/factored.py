@@ -74,6 +74,9 @@ class FactoredTile(Protocol):
     @property
     def T(self) -> FactoredTile: ...
 
+    def __hash__(self) -> int:
+        """Tiles hash and compare by identity."""
+
     def on(self, device: str) -> FactoredTile: ...
 
     def holding(self, data: Array) -> FactoredTile: ...
