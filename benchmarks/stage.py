@@ -32,7 +32,7 @@ from dask_gemm_mp.backend.methods import FORMAT_OF
 from dask_gemm_mp.matrix import block_tasks, recipes
 from dask_gemm_mp.product import graph
 from dask_gemm_mp.product.update import Work
-from dask_gemm_mp.runtime import workers
+from dask_gemm_mp.runtime import gpu_cards, workers
 from dask_gemm_mp.tile import Region
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, ITEMSIZES
 
@@ -294,7 +294,7 @@ def _finish(spec: Any, partials: list[Payload], c: object) -> Payload:
 
 def _describe(dask_worker: StagedWorker) -> Any:
     rates = dask_worker.rates
-    gpu = rates.gpu and workers._Gpu(rates.gpu, rates.memory, ("float64", "float32"), 1.0)
+    gpu = rates.gpu and gpu_cards.Card(rates.gpu, rates.memory, ("float64", "float32"), 1.0)
     return workers._Facts((dask_worker.name,), gpu)
 
 

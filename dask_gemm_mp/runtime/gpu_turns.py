@@ -12,12 +12,13 @@ from distributed import get_worker
 from dask_gemm_mp.tile import devices
 
 _locks: dict[int, threading.Lock] = {}
-#: Dask hands this on to the tasks of a computation that a task starts, which must not wait for it.
+#: If a task starts a computation, Dask passes this on to the inner tasks. They must not wait for
+#: the lock, as the outer task holds it.
 _has_turn: ContextVar[bool] = ContextVar("dask_gemm_mp_has_turn", default=False)
 
 
 @contextmanager
-def turn(ordinal: int | None) -> Iterator[None]:
+def take_turn(ordinal: int | None) -> Iterator[None]:
     """Enter a GPU once no other task runs on it. A worker takes its own, whatever `ordinal` is."""
     try:
         # A worker of one thread needs no lock, and so can go on while a task waits for others.
@@ -27,7 +28,8 @@ def turn(ordinal: int | None) -> Iterator[None]:
         takes_turns = True
     with devices.using_gpu(ordinal):
         lock = _locks.setdefault(devices.current_gpu(), threading.Lock())
-        with lock if takes_turns and not _has_turn.get() else nullcontext():
+        must_wait = takes_turns and not _has_turn.get()
+        with lock if must_wait else nullcontext():
             previous = _has_turn.set(True)
             try:
                 yield

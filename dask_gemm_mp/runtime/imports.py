@@ -9,19 +9,20 @@ from distributed import Client
 
 def check_cluster(client: Client) -> None:
     """Raise an `ImportError` unless the scheduler and all workers can import the package."""
-    # The function is Python's own, as they might not be able to load one of ours.
-    call = pkgutil.resolve_name, "dask_gemm_mp:__version__"
+    # The function that is sent is Python's own, as a peer might not be able to load one of ours.
+    name = "dask_gemm_mp:__version__"
     try:
-        client.run_on_scheduler(*call)
+        client.run_on_scheduler(pkgutil.resolve_name, name)
     except ImportError as error:
-        raise _missing("the scheduler", error) from error
-    # Other errors come from workers that have just gone.
-    for address, answer in client.run(*call, on_error="return").items():
+        raise _explain_missing_package("the scheduler", error) from error
+    answers = client.run(pkgutil.resolve_name, name, on_error="return")
+    for address, answer in answers.items():
+        # Other errors come from workers that have just gone.
         if isinstance(answer, ImportError):
-            raise _missing(f"the worker {address}", answer) from answer
+            raise _explain_missing_package(f"the worker {address}", answer) from answer
 
 
-def _missing(who: str, error: ImportError) -> ImportError:
+def _explain_missing_package(who: str, error: ImportError) -> ImportError:
     return ImportError(
         f"{who} cannot import dask_gemm_mp ({error}). Install dask-gemm-mp for the scheduler and "
         "all workers, or start them with this program's Python"

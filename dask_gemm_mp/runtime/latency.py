@@ -15,9 +15,9 @@ def shorten_batches(client: Client) -> None:
     """Shorten the waits of `client`, and of its scheduler towards its present peers."""
     assert client.scheduler_comm is not None
     client.scheduler_comm.interval = BATCH_SECONDS
-    client.run_on_scheduler(_on_scheduler)
+    client.run_on_scheduler(_shorten_on_scheduler)
 
 
-def _on_scheduler(dask_scheduler: Scheduler) -> None:
+def _shorten_on_scheduler(dask_scheduler: Scheduler) -> None:
     for stream in (*dask_scheduler.client_comms.values(), *dask_scheduler.stream_comms.values()):
         stream.interval = BATCH_SECONDS

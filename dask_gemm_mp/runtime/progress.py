@@ -33,6 +33,7 @@ class _Line:
         self._width = 0
 
     def count_task(self, key: Any, result: Any, graph: Any, state: Any, worker: Any) -> None:
+        """Dask's threaded scheduler calls this after each task."""
         left = sum(len(state[kind]) for kind in ("ready", "waiting", "running"))
         done = len(state["finished"])
         self.tasks = (done, done + left) if left else (0, 0)
@@ -47,7 +48,8 @@ class _Line:
     def _text(self) -> str:
         done, total = self.tasks
         if futures := self.futures:
-            done, total = sum(future.done() for future in futures), len(futures)
+            done = sum(future.done() for future in futures)
+            total = len(futures)
         share = f", {100 * done // total}% of this step" if total else ""
         return f"{': '.join(self.stages)}{share}, {time.monotonic() - self._start:.0f} s"
 
@@ -86,10 +88,14 @@ def track(futures: Sequence[Future[Any]]) -> Iterator[None]:
 
 @contextmanager
 def _open_line() -> Iterator[_Line]:
+    """Yield the open line, or a new one that a thread draws if a person will see it."""
     line = _line.get()
     delay = setting("progress-after")
-    if line is not None or delay is None or not _is_watched():
-        yield line or _Line()
+    if line is not None:
+        yield line
+        return
+    if delay is None or not _is_watched():
+        yield _Line()  # Nothing draws this one.
         return
     line = _Line()
     ended = threading.Event()
@@ -107,4 +113,6 @@ def _open_line() -> Iterator[_Line]:
 
 def _is_watched() -> bool:
     """Whether a person sees what we print. A log file gets no progress."""
-    return bool(is_kernel() or (sys.stderr and sys.stderr.isatty()))
+    if is_kernel():
+        return True
+    return sys.stderr is not None and bool(sys.stderr.isatty())

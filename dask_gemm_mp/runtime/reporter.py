@@ -23,7 +23,7 @@ MOST_TASKS = 20
 #: A worker that is closing waits no longer than this for the scheduler to take its last report.
 _SECONDS_FOR_LAST_REPORT = 1
 
-#: `Reporter.send` shows its fields. Without a cluster, it has only "totals" and "errors".
+#: `Reporter.send` lists a report's fields. Without a cluster, there are only "totals" and "errors".
 Report = dict[str, Any]
 
 
@@ -31,14 +31,24 @@ Report = dict[str, Any]
 class _Task:
     key: Any
     reading: Reading
+    #: The part of the reading's totals that earlier reports have covered.
     reported: Amounts = field(default_factory=dict)
 
-    def row(self, clock: float, stop: float) -> list[Any]:
-        """Its name, a number that tells it from its namesakes, its ends, and its activities."""
-        index, start = self.key[1:] if isinstance(self.key, tuple) else (), self.reading.start
-        seconds = activities({**self.reported, ("worker", "busy"): stop - start})
+    def row(self, clock_offset: float, stop: float) -> list[Any]:
+        """Describe the task as [name, id, start, stop, seconds by activity].
+
+        The id is the start by the worker's clock, which tells apart tasks of the same name.
+        """
+        index = self.key[1:] if isinstance(self.key, tuple) else ()
         name = " ".join([key_split(self.key), *map(str, index)])
-        return [name, start, clock + start, clock + stop, seconds]
+        start = self.reading.start
+        seconds = activities({**self.reported, ("worker", "busy"): stop - start})
+        return [name, start, clock_offset + start, clock_offset + stop, seconds]
+
+
+def _duration(row: list[Any]) -> Any:
+    _, _, start, stop, _ = row
+    return stop - start
 
 
 class Reporter:
@@ -51,43 +61,58 @@ class Reporter:
     def __init__(self, worker: Worker) -> None:
         #: Whether to report at the end of each task too.
         self.each_task = False
-        #: The two latest edges of profiles' blocks, each with whether a block is open behind it.
+        #: An edge is the start or end of a profile's `with` block. These are the two latest, each
+        #: as its id and whether a block is open after it.
         self.edges: deque[tuple[str, bool]] = deque(maxlen=2)
         #: The latest reports, which may still be on their way.
         self.recent: deque[Report] = deque(maxlen=6)
-        self._worker, self._bytes_sent = worker, gauges.bytes_sent(worker)
+        self._worker = worker
+        self._bytes_sent = gauges.bytes_sent(worker)
         self._tasks: deque[_Task] = deque()
         self._totals: Amounts = defaultdict(float)
         #: Whether the worker is "busy", "waiting" or neither, and since when.
-        self._state, self._since = "", 0.0
+        self._state = ""
+        self._since = 0.0
         #: The first and last moments of those states since the previous report.
         self._span: list[float] = []
         self._last_sent = time.perf_counter()
 
     @classmethod
     def of(cls, worker: Worker) -> Reporter:
-        if TOPIC not in vars(worker) and vars(worker).setdefault(TOPIC, new := cls(worker)) is new:
-            worker.loop.add_callback(new._beat)
+        """Return the worker's reporter, and start one if it has none."""
+        if TOPIC not in vars(worker):
+            new = cls(worker)
+            # Of several threads that get here at once, setdefault lets only one win.
+            if vars(worker).setdefault(TOPIC, new) is new:
+                worker.loop.add_callback(new._send_periodically)
         return vars(worker)[TOPIC]  # type: ignore[no-any-return]
 
     def watch(self, key: Any, reading: Reading) -> None:
         self._tasks.append(_Task(key, reading))
 
-    def _beat(self) -> None:
-        if (worker := self._worker).status not in (Status.closing, Status.closed, Status.failed):
+    def _send_periodically(self) -> None:
+        worker = self._worker
+        if worker.status not in (Status.closing, Status.closed, Status.failed):
             worker.plugins[TOPIC] = self  # type: ignore[assignment]
             period = worker.periodic_callbacks["heartbeat"].callback_time / 1000
-            worker.loop.call_later(period, self._beat)
+            worker.loop.call_later(period, self._send_periodically)
             self.send()
 
     def transition(self, *_: object, **__: object) -> None:
         """Dask calls this whenever a task on the worker changes its state."""
-        now, state = time.perf_counter(), self._worker.state
+        now = time.perf_counter()
+        state = self._worker.state
         if self._state:
             self._totals["worker", self._state] += (now - self._since) * state.nthreads
-            self._span = [self._span[0] if self._span else self._since, now]
-        # A worker gets a task only once its inputs exist, so one that waits has them in transit.
-        self._state = "busy" if state.executing_count else "waiting" if state.waiting else ""
+            first = self._span[0] if self._span else self._since
+            self._span = [first, now]
+        if state.executing_count:
+            self._state = "busy"
+        elif state.waiting:
+            # A worker gets a task only once its inputs exist, so these are in transit.
+            self._state = "waiting"
+        else:
+            self._state = ""
         self._since = now
 
     async def teardown(self, worker: Worker) -> None:
@@ -101,39 +126,58 @@ class Reporter:
     def send(self, even_if_empty: bool = False) -> bool:
         """Report what has happened since the previous report, and return whether anything has."""
         self.transition()
-        worker, now, tasks, errors = self._worker, self._since, [], []
-        clock = time.time() + worker.scheduler_delay - now
-        for task in [self._tasks.popleft() for _ in range(len(self._tasks))]:
-            stop, totals = task.reading.stop, task.reading.so_far()
-            for name, amount in totals.items():
-                self._totals[name] += amount - task.reported.get(name, 0)
-            task.reported = totals
-            tasks.append(task.row(clock, stop or now))
-            if not stop:
-                self._tasks.append(task)
-            elif task.reading.error is not None:
-                errors.append(task.reading.error)
-        self._totals["worker", "sent"] = gauges.bytes_sent(worker) - self._bytes_sent
-        self._bytes_sent = gauges.bytes_sent(worker)
-        rows = [[*name, float(n)] for name, n in self._totals.items() if n]
+        worker = self._worker
+        now = self._since
+        # Adding this to a value of perf_counter gives the time by the scheduler's clock.
+        clock_offset = time.time() + worker.scheduler_delay - now
+        task_rows, errors = self._read_tasks(clock_offset, now)
+        bytes_sent = gauges.bytes_sent(worker)
+        self._totals["worker", "sent"] = bytes_sent - self._bytes_sent
+        self._bytes_sent = bytes_sent
+        totals = [[*name, float(amount)] for name, amount in self._totals.items() if amount]
         report = {
             "sender": worker.id,
             "number": time.perf_counter_ns(),
-            "totals": rows,
+            "totals": totals,
             "errors": errors,
             "name": str(worker.name),
             "threads": worker.state.nthreads,
             "edges": list(self.edges),
-            "covers": [clock + self._last_sent, clock + now],
-            "span": [clock + moment for moment in self._span],
-            "tasks": heapq.nlargest(MOST_TASKS, tasks, lambda task: task[3] - task[2]),
+            "covers": [clock_offset + self._last_sent, clock_offset + now],
+            "span": [clock_offset + moment for moment in self._span],
+            "tasks": heapq.nlargest(MOST_TASKS, task_rows, key=_duration),
         }
-        self._totals, self._span = defaultdict(float), []
+        self._totals = defaultdict(float)
+        self._span = []
         self._last_sent = now
-        if rows or errors or even_if_empty:
+        has_news = bool(totals or errors)
+        if has_news or even_if_empty:
             self.recent.append(report)
             worker.log_event(TOPIC, report)
-        return bool(rows or errors)
+        return has_news
+
+    def _read_tasks(self, clock_offset: float, now: float) -> tuple[list[list[Any]], list[Any]]:
+        """Add the tasks' new amounts to the totals, and stop watching those that have ended.
+
+        It returns a row for each task, and the errors that the ended ones measured.
+        """
+        rows = []
+        errors = []
+        # Other threads may append meanwhile, so this takes only the tasks that are there now.
+        for _ in range(len(self._tasks)):
+            task = self._tasks.popleft()
+            # The end is read first, so that the totals of a task that has ended are complete.
+            stop = task.reading.stop
+            totals = task.reading.so_far()
+            for name, amount in totals.items():
+                self._totals[name] += amount - task.reported.get(name, 0)
+            task.reported = totals
+            rows.append(task.row(clock_offset, stop or now))
+            if not stop:
+                self._tasks.append(task)
+            elif task.reading.error is not None:
+                errors.append(task.reading.error)
+        return rows, errors
 
 
 def start_reporting(dask_worker: Worker) -> None:
@@ -144,20 +188,30 @@ def start_reporting(dask_worker: Worker) -> None:
 def report_now(
     dask_worker: Worker, edge: str = "", in_block: bool = False, each_task: bool | None = None
 ) -> list[Report]:
-    """Have a worker report at once, and return the reports that may not have arrived yet."""
+    """Have a worker report at once, and return the reports that may not have arrived yet.
+
+    `edge` and `in_block` go to `Reporter.edges`. With None, `each_task` stays as it is.
+    """
     reporter = Reporter.of(dask_worker)
     reporter.send()
     if edge:
         reporter.edges.append((edge, in_block))
         # This tells the live page of the edge, and a profile of the workers that did nothing.
         reporter.send(even_if_empty=True)
-    reporter.each_task = reporter.each_task if each_task is None else each_task
-    # Reports of single tasks may outrun `recent`, and they arrive before the tasks' results anyway.
-    return [] if reporter.each_task and not edge else list(reporter.recent)
+    if each_task is not None:
+        reporter.each_task = each_task
+    if reporter.each_task and not edge:
+        # Reports of single tasks may outrun `recent`. They arrive before the tasks' results anyway.
+        return []
+    return list(reporter.recent)
 
 
 def is_new(report: Report, heard: dict[str, int]) -> bool:
-    """Note a report in `heard`, unless it has come before, as an event or from `report_now`."""
-    if new := report["number"] > heard.get(report["sender"], -1):
-        heard[report["sender"]] = report["number"]
-    return bool(new)
+    """Return whether a report is new, and note it in `heard`, the latest number of each sender.
+
+    A report can come twice: once as an event, and once from `report_now`.
+    """
+    if report["number"] <= heard.get(report["sender"], -1):
+        return False
+    heard[report["sender"]] = report["number"]
+    return True

@@ -1,4 +1,7 @@
-"""How blocks travel and spill: as their own frames, so that neither rmm nor numba is needed.
+"""How blocks travel between workers, and spill to disk.
+
+Dask sends an object as a header and a list of frames, which are flat buffers of bytes. Blocks
+supply their own frames, so GPU workers need neither rmm nor numba.
 
 Unpickling a block or one of our tasks imports the package, which registers these serializers.
 """
@@ -21,10 +24,11 @@ from dask_gemm_mp.tile.devices import Array
 
 Header = dict[str, Any]
 
-#: Like Dask's family "cuda", but for blocks alone, as it needs rmm or numba for anything else.
+#: This family of serializers keeps frames on the GPU, like Dask's family "cuda". It takes only
+#: blocks, because anything else would need rmm or numba.
 DEVICE_FAMILY = "gemm-mp-device"
 
-#: Set in the process of a GPU worker. Dask does not tell a deserializer whom it works for.
+#: This is set in a GPU worker's process. Dask does not tell a deserializer whom it works for.
 _gpu_worker = threading.Event()
 
 
@@ -41,42 +45,52 @@ def _is_on_gpu(block: Block) -> bool:
 
 
 def pinned_copies(parts: Sequence[Array]) -> list[Array]:
-    """`parts`, with those on the GPU copied to pinned host memory."""
+    """Return `parts`, with those that are on the GPU copied to pinned host memory."""
+    copies = []
     with devices.beside_tasks():
-        return [p.get(out=_pinned(p.size)) if devices.device_of(p) == "gpu" else p for p in parts]
+        for part in parts:
+            if devices.device_of(part) == "gpu":
+                part = part.get(out=_allocate_pinned(part.size))
+            copies.append(part)
+    return copies
 
 
 def empty_frame(size: int, from_gpu: bool, *, gpu_aware: bool) -> Array:
-    """Memory to receive a frame in, as near to where its block will live as MPI can reach."""
+    """Allocate memory to receive a frame in, as near to its block's device as MPI can reach."""
     if from_gpu and size and _gpu_worker.is_set():
+        # If that memory is full, ordinary host memory will do.
         with suppress(MemoryError), devices.beside_tasks():
-            return devices.library("gpu").empty(size, np.uint8) if gpu_aware else _pinned(size)
+            if gpu_aware:
+                return devices.library("gpu").empty(size, np.uint8)
+            return _allocate_pinned(size)
     return np.empty(size, np.uint8).data
 
 
-def _pinned(size: int) -> Array:
+def _allocate_pinned(size: int) -> Array:
     memory = devices.library("gpu").cuda.alloc_pinned_memory(max(size, 1))
     return np.frombuffer(memory, np.uint8, size)
 
 
 def _pack(block: Block, *, joined: bool) -> tuple[Header, list[Array]]:
     header, parts = frames.pack(block, joined=joined)
-    # As one string of bytes, which msgpack need not walk tile by tile.
+    # The header is pickled into one string of bytes, so that msgpack need not walk it tile by tile.
     return {"block": pickle.dumps(header), "device": block.device}, parts
 
 
 def _unpack(header: Header, parts: Sequence[Array]) -> Block:
+    block_header = pickle.loads(header["block"])
     if header["device"] == "gpu" and _gpu_worker.is_set():
         # An error here would fail the whole transfer. On the host a block can wait for its task.
         with suppress(MemoryError), devices.beside_tasks():
             uploaded = [devices.move(part, "gpu") for part in parts]
-            return frames.unpack(pickle.loads(header["block"]), uploaded)
-    return frames.unpack(pickle.loads(header["block"]), [devices.move(p, "cpu") for p in parts])
+            return frames.unpack(block_header, uploaded)
+    return frames.unpack(block_header, [devices.move(part, "cpu") for part in parts])
 
 
 def _to_host_frames(block: Block) -> tuple[Header, list[memoryview]]:
-    with devices.beside_tasks() if block.device == "gpu" else nullcontext():
-        header, parts = _pack(block, joined=block.device == "gpu")
+    on_gpu = block.device == "gpu"
+    with devices.beside_tasks() if on_gpu else nullcontext():
+        header, parts = _pack(block, joined=on_gpu)
         return header, [memoryview(devices.move(part, "cpu")) for part in parts]
 
 
@@ -103,7 +117,9 @@ def _dump_device_block(block: object) -> tuple[Header, list[Array]]:
     if not isinstance(block, Block):
         raise NotImplementedError
     header, parts = _to_device_frames(block)
-    return {**header, "compression": (False,) * len(parts)}, parts  # Dask then leaves them whole.
+    # Dask leaves a frame whole if it is marked as not to be compressed.
+    header["compression"] = (False,) * len(parts)
+    return header, parts
 
 
 def _load_device_block(header: Header, buffers: Sequence[Any]) -> Block:

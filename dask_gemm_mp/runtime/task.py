@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -30,18 +30,23 @@ URGENT = -1
 class Pin(NamedTuple):
     """Where and when a task should run. The scheduler plugin applies it."""
 
+    #: The worker's name. With None, any worker will do.
     worker: Hashable | None
     device: str
-    concurrent: int  #: The tasks that may share the worker's cores with it.
-    #: URGENT, the round of an update, or None to leave the order to Dask.
+    #: The number of tasks that may run at once on the worker's cores.
+    concurrent: int
+    #: The round of SUMMA that an update belongs to, or URGENT. None leaves the order to Dask.
     round: int | None = None
-    threads: int = 1  #: The threads that it may spread its work on the host over.
-    product: str | None = None  #: The token of the product that the task is part of.
-    ordinal: int | None = None  #: Its GPU, if it runs without a cluster.
+    #: The number of threads that the task may use on the host.
+    threads: int = 1
+    #: The token of the product that the task is part of.
+    product: str | None = None
+    #: The GPU that the task uses, if it runs without a cluster.
+    ordinal: int | None = None
 
 
 class PinnedTask(Task):
-    """A task that carries its placement, which layer annotations lose in optimisation."""
+    """A task that carries its placement. Dask's optimisation would drop a layer's annotations."""
 
     pin: Pin
     __slots__ = ("pin",)
@@ -52,6 +57,7 @@ class PinnedTask(Task):
 
     @property
     def block_fusion(self) -> bool:
+        """Keep Dask from fusing this task with others, which would lose its pin."""
         return True
 
     def copy(self) -> PinnedTask:
@@ -64,16 +70,12 @@ class PinnedTask(Task):
         threads = parallel.Threads(pin.threads, pin.worker)
         inputs = {key: values[key] for key in self.dependencies if key in values}
         with (
-            gpu_turns.turn(pin.ordinal) if on_gpu else nullcontext(),
-            _set(devices.current, "gpu" if on_gpu else "cpu"),
-            _set(parallel.current, threads._replace(number=1) if on_gpu else threads),
-            _set(parallel.host, threads if on_gpu else None),
-            _set(parallel.on_device, _entering_this_gpu() if on_gpu else nullcontext),
+            _enter_gpu(pin, threads) if on_gpu else _enter_cpu(threads),
             events.metered(self.key),
             share_cores(pin.concurrent),
             np.errstate(all="ignore"),
         ):
-            moved = {key: _bring(value) for key, value in inputs.items()}
+            moved = {key: _move_to_task_device(value) for key, value in inputs.items()}
             result = super().__call__(moved)  # type: ignore[no-untyped-call]
             if on_gpu:
                 devices.synchronize()
@@ -90,12 +92,34 @@ def _set(variable: ContextVar[T], value: T) -> Iterator[None]:
         variable.reset(previous)
 
 
-def _entering_this_gpu() -> Callable[[], AbstractContextManager[None]]:
-    return partial(devices.using_gpu, devices.current_gpu())
+@contextmanager
+def _enter_cpu(threads: parallel.Threads) -> Iterator[None]:
+    """Have the kernels in the block run on the CPU, with `threads`."""
+    with (
+        _set(devices.current, "cpu"),
+        _set(parallel.current, threads),
+        _set(parallel.host, None),
+        _set(parallel.on_device, nullcontext),
+    ):
+        yield
 
 
-def _bring(value: Any) -> Any:
-    """An input of the running task, with its tiles on the task's device."""
+@contextmanager
+def _enter_gpu(pin: Pin, host_threads: parallel.Threads) -> Iterator[None]:
+    """Have the kernels in the block run on the task's GPU, to which one thread issues them."""
+    with (
+        gpu_turns.take_turn(pin.ordinal),
+        _set(devices.current, "gpu"),
+        _set(parallel.current, host_threads._replace(number=1)),
+        _set(parallel.host, host_threads),
+        # The task's other threads enter the same GPU by this.
+        _set(parallel.on_device, partial(devices.using_gpu, devices.current_gpu())),
+    ):
+        yield
+
+
+def _move_to_task_device(value: Any) -> Any:
+    """Return an input of the running task, with its tiles on the task's device."""
     device = devices.current.get()
     if devices.device_of(value) == "gpu" and device == "gpu":
         return devices.move(value)
@@ -103,20 +127,24 @@ def _bring(value: Any) -> Any:
 
 
 class _Tasks(MaterializedLayer):
-    """Dask's own layer clones only tasks that are tuples, and would break our references."""
+    """A layer that can be cloned. Dask's own clones only tuples, and would break our references."""
 
     def clone(self, keys: Any, seed: Any, bind_to: Key | None = None) -> tuple[Any, bool]:
-        tasks, bound = {}, False
+        """Rename the tasks in `keys`. Those that depend on none of them wait for `bind_to`."""
+        tasks = {}
+        is_bound = False
         for key, task in self.items():
-            if key in keys:
-                renamed = {old: clone_key(old, seed) for old in task.dependencies & keys}
-                call = Task(None, task.func, *task.args).substitute(renamed)
-                if bind_to is not None and not renamed:
-                    call, bound = Task(None, chunks.bind, call, TaskRef(bind_to)), True
-                key = clone_key(key, seed)
-                task = PinnedTask(key, call.func, *call.args, pin=task.pin)
-            tasks[key] = task
-        return _Tasks(tasks), bound
+            if key not in keys:
+                tasks[key] = task
+                continue
+            renamed = {old: clone_key(old, seed) for old in task.dependencies & keys}
+            call = Task(None, task.func, *task.args).substitute(renamed)
+            if bind_to is not None and not renamed:
+                call = Task(None, chunks.bind, call, TaskRef(bind_to))
+                is_bound = True
+            new_key = clone_key(key, seed)
+            tasks[new_key] = PinnedTask(new_key, call.func, *call.args, pin=task.pin)
+        return _Tasks(tasks), is_bound
 
 
 class Layer:
@@ -125,10 +153,12 @@ class Layer:
     def __init__(
         self, token: str, workers: Workers, *, product: bool = False, concurrent: int | None = None
     ) -> None:
-        self.token, self.workers = token, workers
+        self.token = token
+        self.workers = workers
         self.tasks: dict[Key, Task] = {}
         self._product = token if product else None
-        self._sharers = concurrent or workers.concurrent
+        self._concurrent = concurrent or workers.concurrent
+        #: The graphs that the tasks refer to, by identity, so that each is merged once.
         self._graphs: dict[int, HighLevelGraph] = {}
 
     def key(self, prefix: str, *index: int | str) -> Key:
@@ -143,12 +173,22 @@ class Layer:
         round: int | None = None,
         workers: Workers | None = None,
     ) -> TaskRef:
-        """Add a task for an owner of `workers`, by default the layer's own, or for any worker."""
+        """Add the task ``func(*args)``, and return a reference to its result.
+
+        `owner` is a position in the process grid of `workers`, which are by default the layer's
+        own. With None, the task may run on any worker.
+        """
         workers = workers or self.workers
         worker = None if owner is None else workers.name_of(owner)
         threads = workers.host_threads if workers.device == "gpu" else workers.machine.threads
         pin = Pin(
-            worker, workers.device, self._sharers, round, threads, self._product, workers.ordinal
+            worker=worker,
+            device=workers.device,
+            concurrent=self._concurrent,
+            round=round,
+            threads=threads,
+            product=self._product,
+            ordinal=workers.ordinal,
         )
         self.tasks[key] = PinnedTask(key, func, *args, pin=pin)
         return TaskRef(key)
@@ -158,18 +198,20 @@ class Layer:
         self._graphs.update((id(graph), graph) for graph in graphs)
 
     def graph(self, name: str) -> HighLevelGraph:
+        """Build the graph of this layer, called `name`, on top of the graphs that it needs."""
         layers: dict[str, Any] = {}
         dependencies: dict[str, set[str]] = {}
-        below: set[str] = set()
+        top_layers: set[str] = set()
         for graph in self._graphs.values():
             layers.update(graph.layers)
             dependencies.update(graph.dependencies)
-            below |= {layer for layer, users in graph.dependents.items() if not users}
-        layers[name], dependencies[name] = _Tasks(self.tasks), below - {name}
+            top_layers |= {layer for layer, users in graph.dependents.items() if not users}
+        layers[name] = _Tasks(self.tasks)
+        dependencies[name] = top_layers - {name}
         return HighLevelGraph(layers, dependencies)
 
 
 def listed(items: Iterable[Any]) -> Any:
-    """A list whose references Dask resolves; it does not look inside a plain one."""
+    """Make a list whose references Dask resolves. Dask does not look inside a plain list."""
     items = list(items)
     return List(*items) if items else []

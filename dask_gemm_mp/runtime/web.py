@@ -17,9 +17,10 @@ from distributed.diagnostics import progress_stream
 from distributed.protocol import pickle
 from tornado.ioloop import IOLoop
 
-#: Calling code with this mark brings its own results, and gets no section of totals.
+#: A report shows the code that made it. If that text has this mark, it holds its own results, and
+#: the report gets no section of totals.
 _HAS_RESULTS = "<!-- dask-gemm-mp: results -->"
-#: Dask fixes its navigation over a margin of one row, and in a narrow window it takes two.
+#: Dask leaves a margin of one row for its navigation bar, but in a narrow window the bar takes two.
 _PAGE_TEMPLATE = """{% extends "simple.html" %}
 {% block extra_resources %}
 <style>
@@ -46,8 +47,10 @@ _palettes: list[Mapping[str, str]] = []
 
 def dashboard_prefix(scheduler: Scheduler) -> str | None:
     """The path that the dashboard's pages lie under, or None if there is no Bokeh dashboard."""
-    applications = scheduler.http_application.applications
-    return next((a.prefix for a in applications if "/status" in getattr(a, "app_paths", ())), None)
+    for application in scheduler.http_application.applications:
+        if "/status" in getattr(application, "app_paths", ()):
+            return str(application.prefix)
+    return None
 
 
 def serve_page(
@@ -63,7 +66,7 @@ def serve_page(
     from distributed.dashboard.core import BokehApplication
     from distributed.dashboard.scheduler import template_variables
 
-    def fill(_: Scheduler, extra: dict[str, Any], doc: Any) -> None:
+    def fill_document(_: Scheduler, extra: dict[str, Any], doc: Any) -> None:
         page = make()
         page.update()
         add_periodic_callback(doc, page, period)
@@ -74,7 +77,7 @@ def serve_page(
         doc.theme = BOKEH_THEME
 
     variables = template_variables(scheduler)
-    application = BokehApplication({f"/{name}": fill}, scheduler, prefix, variables)
+    application = BokehApplication({f"/{name}": fill_document}, scheduler, prefix, variables)
     scheduler.http_application.add_application(application)
     application.initialize(IOLoop.current())
     application.start()
@@ -92,24 +95,27 @@ def extend_reports(
 
     It returns a function that undoes this.
     """
-    stock = {name: scheduler.handlers[name] for name in ("get_task_stream", "performance_report")}
+    originals = {
+        name: scheduler.handlers[name] for name in ("get_task_stream", "performance_report")
+    }
 
     async def get_task_stream(**kwargs: Any) -> Any:
         # Asking for an empty task stream is the only sign that a report gives of its beginning.
         if kwargs.get("start") == kwargs.get("stop") == 0:
             await begin()
-        return stock["get_task_stream"](**kwargs)
+        return originals["get_task_stream"](**kwargs)
 
     async def report(start: float, code: str = "", **kwargs: Any) -> Any:
         # Dask's report has no place for custom metrics. Its summary ends with the calling code,
         # unescaped in a <pre>, so a section can break into that.
-        if (html := await section(start)) and _HAS_RESULTS not in code:
+        html = await section(start)
+        if html and _HAS_RESULTS not in code:
             code = f'</pre><div class="gemm-mp">{_SECTION_STYLE}{html}</div><pre>{code}'
-        return await stock["performance_report"](start=start, code=code, **kwargs)
+        return await originals["performance_report"](start=start, code=code, **kwargs)
 
     def undo() -> None:
         if scheduler.handlers.get("performance_report") is report:
-            scheduler.handlers.update(stock)
+            scheduler.handlers.update(originals)
 
     scheduler.handlers.update(get_task_stream=get_task_stream, performance_report=report)
     return undo
@@ -118,7 +124,7 @@ def extend_reports(
 async def run_on_workers(
     scheduler: Scheduler, function: Callable[..., Any], addresses: list[str] | None = None
 ) -> list[Any]:
-    """Like `Client.run`, from the scheduler. Workers that fail are left out."""
+    """Do what `Client.run` does, but from the scheduler. Workers that fail are left out."""
     from distributed.protocol.serialize import _nested_deserialize
 
     message = {"op": "run", "function": pickle.dumps(function)}
@@ -140,7 +146,8 @@ def offline_report(path: str | Path, caller: str) -> Iterator[list[str]]:
     yield results
     text = escape("\n".join([caller, *results]))
     code = f'<span style="white-space: pre-wrap; overflow-wrap: anywhere">{text}</span>'
-    code += _HAS_RESULTS if results else ""
+    if results:
+        code += _HAS_RESULTS
     # Only the asynchronous exit takes the text to show.
     Client.current().sync(report.__aexit__, None, None, None, code=code)
 
@@ -154,19 +161,21 @@ def colour_tasks(colours: Mapping[str, str]) -> Callable[[], None]:
     def undo() -> None:
         _palettes.remove(colours)
         if not _palettes:
-            _colour_by(utils.color_of)
+            _install_colouring(utils.color_of)
 
-    _colour_by(_colour_of)
+    _install_colouring(_colour_of)
     _palettes.append(colours)
     return undo
 
 
 def _colour_of(prefix: str, *args: Any, **kwargs: Any) -> str:
-    ours = next((colours[prefix] for colours in _palettes if prefix in colours), None)
-    return ours or str(utils.color_of(prefix, *args, **kwargs))
+    for colours in _palettes:
+        if prefix in colours:
+            return colours[prefix]
+    return str(utils.color_of(prefix, *args, **kwargs))
 
 
-def _colour_by(function: Callable[..., str]) -> None:
+def _install_colouring(function: Callable[..., str]) -> None:
     # A module that is imported later takes the function from the first, which is always loaded.
     for module, name in _COLOURINGS:
         if hasattr(sys.modules.get(module), name):

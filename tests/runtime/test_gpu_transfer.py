@@ -16,8 +16,8 @@ from distributed.protocol import deserialize, deserialize_bytes, serialize, seri
 import dask_gemm_mp as mp
 from dask_gemm_mp.matrix.block_tasks import assemble
 from dask_gemm_mp.matrix.loading import load
+from dask_gemm_mp.runtime import gpu_cards, workers
 from dask_gemm_mp.runtime import serialize as ours
-from dask_gemm_mp.runtime import workers
 from dask_gemm_mp.tile import Block, Region, Span, devices, maps
 from dask_gemm_mp.tile.formats import FLOAT64
 from support import ALL_SIX, error, fake_cupy, normal, stock_cluster
@@ -262,12 +262,12 @@ def test_a_worker_whose_gpu_fails_is_not_left_out_in_silence(in_process, monkeyp
 )
 def test_a_plan_says_when_transfers_will_dominate(monkeypatch, protocol, compute, size, advice):
     def worker(n):
-        card = workers._Gpu("NVIDIA H100", 80 * 10**9, ("float64", "float32", "float16"), 2)
+        card = gpu_cards.Card("NVIDIA H100", 80 * 10**9, ("float64", "float32", "float16"), 2)
         info = {"name": n, "nthreads": 1, "address": f"{protocol}://127.0.0.1:{n}"}
         return info, workers._Facts((n,), card)
 
     four = workers._cluster_workers([worker(n) for n in range(4)], "gpu")
-    monkeypatch.setattr(workers, "_local", lambda *_: four)
+    monkeypatch.setattr(workers, "_local_workers", lambda *_, **__: four)
     A, B = (mp.standard_normal((size, size), size // 8, seed=n) for n in range(2))
     notes = [note for note in mp.plan(A, B, compute=compute).notes if "transfers" in note]
     assert [note.endswith(advice) for note in notes] == ([True] if advice else [])
