@@ -128,7 +128,15 @@ def test_workers_are_set_up_alike_when_started_restarted_or_added(monkeypatch):
     assert not any(psutil.pid_exists(pid) for pid in pids)
 
 
-def test_an_error_in_the_block_stops_busy_workers_at_once(capfd):
+def test_an_error_in_the_block_stops_busy_workers_at_once(capfd, monkeypatch):
+    close, waits = distributed.Nanny.close, {}
+
+    def note_wait(nanny, timeout=5, **kwargs):
+        # The first call is the one that waits for the worker's tasks, and then kills it.
+        waits.setdefault(nanny.name, timeout)
+        return close(nanny, timeout, **kwargs)
+
+    monkeypatch.setattr(distributed.Nanny, "close", note_wait)
     with leaves_no_trace():
         with (  # noqa: PT012
             pytest.raises(ZeroDivisionError),
@@ -136,13 +144,12 @@ def test_an_error_in_the_block_stops_busy_workers_at_once(capfd):
         ):
             threads, settings = client.nthreads(), worker_settings(client)
             pids = list(client.run(os.getpid).values())
-            busy = client.submit(time.sleep, 60)
+            busy = client.submit(time.sleep, 3600)
             while not client.call_stack():
                 time.sleep(0.01)
             assert not busy.done()
-            raised = time.monotonic()
             raise ZeroDivisionError
-        assert time.monotonic() - raised < 3.5
+        assert waits == {0: 1, 1: 1}
     assert not any(psutil.pid_exists(pid) for pid in pids)
     assert capfd.readouterr().err == ""
     assert list(threads.values()) == [3, 3]
