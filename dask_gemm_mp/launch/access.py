@@ -14,14 +14,14 @@ import dask
 
 from dask_gemm_mp.transport import auth_comm, mpi_comm, secret
 
-#: These check their peers, or have none outside the process.
+#: These protocols check their peers, or have none outside the process.
 _CLOSED_PROTOCOLS = (auth_comm.SCHEME, mpi_comm.SCHEME, "tls", "wss", "inproc")
 #: With any of these, dask-cuda takes UCX.
 _UCX_FLAGS = ("enable_tcp_over_ucx", "enable_infiniband", "enable_nvlink")
 
 
 def choose_protocol(asked: str | None, extra: Mapping[str, Any]) -> str:
-    """The protocol to use in place of `asked`, given the keywords that go to Dask.
+    """Choose the protocol to use in place of `asked`, given the keywords that go to Dask.
 
     TCP always gets the challenge. TLS needs none, as Dask then demands a peer's certificate.
     """
@@ -46,6 +46,7 @@ def _infer_protocol(extra: Mapping[str, Any]) -> str:
     if any(extra.get(flag) for flag in _UCX_FLAGS):
         return "ucx"
     security = extra.get("security")
+    # Dask takes a Security object, a bool, or None for what its configuration says.
     if security is None:
         encrypts = dask.config.get("distributed.comm.require-encryption")
     else:

@@ -1,6 +1,7 @@
 """`cluster` and its arguments.
 
-The launchers use private parts of Dask, so they are imported only when a cluster is started.
+`local` and `mpi` do the starting. They use private parts of Dask, so they are imported only when a
+cluster is started.
 """
 
 from __future__ import annotations
@@ -40,16 +41,14 @@ class ClusterOptions:
         """Raise ValueError now for what Dask would report later, wrapped in other errors."""
         from dask_gemm_mp.launch import dask_internals
 
-        for name in ("n_workers", "threads_per_worker"):
-            n = getattr(self, name)
-            if n is not None and (isinstance(n, bool) or not isinstance(n, Integral) or int(n) < 1):
-                raise ValueError(f"{name} must be a positive integer or None, not {n!r}")
+        _check_count("n_workers", self.n_workers)
+        _check_count("threads_per_worker", self.threads_per_worker)
         check_memory_limit(self.memory_limit)
         if self.device not in ("cpu", "gpu", "auto"):
             raise ValueError(f"device must be 'cpu', 'gpu' or 'auto', not {self.device!r}")
         if self.interface is not None:
             dask_internals.check_interface(self.interface)
-        self.http_address(default_port=0)
+        self.http_address(default_port=0)  # This raises for a malformed address.
         if self.extra.get("asynchronous"):
             raise ValueError("asynchronous=True is not supported; use distributed.LocalCluster")
 
@@ -79,14 +78,23 @@ class ClusterOptions:
         return {**(self.extra.get("resources") or {}), "GPU": 1}
 
 
+def _check_count(name: str, count: object) -> None:
+    if count is None:
+        return
+    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
+        raise ValueError(f"{name} must be a positive integer or None, not {count!r}")
+
+
 def add_preload(role: str, keywords: Mapping[str, Any], module: str) -> list[str]:
-    """The modules that a "worker" or "scheduler" with these keywords preloads, then `module`."""
+    """List what a "worker" or "scheduler" with these keywords preloads, and then `module`."""
     given = keywords.get("preload") or dask.config.get(f"distributed.{role}.preload")
-    return [*([given] if isinstance(given, str) else given), module]
+    if isinstance(given, str):
+        return [given, module]
+    return [*given, module]
 
 
 def cause_of(error: BaseException) -> str:
-    """Why a server did not start. Dask's own message is only "Worker failed to start"."""
+    """Say why a server did not start. Dask's own message is only "Worker failed to start"."""
     while error.__cause__ is not None and isinstance(error, RuntimeError):
         error = error.__cause__
     return f"{type(error).__name__}: {error}"
@@ -135,8 +143,9 @@ def cluster(
     Parameters
     ----------
     n_workers
-        By default one per core on up to four cores and fewer, with more threads, on more; or one
-        per GPU. With ``mpi=True`` it is the number of ranks less two.
+        By default there is one for each core on up to four cores. A larger machine gets fewer
+        workers than cores, each with several threads. On GPUs there is one for each GPU.
+        With ``mpi=True`` it is the number of ranks less two.
     threads_per_worker
         By default the worker's share of the cores, or one on a GPU.
     memory_limit
@@ -181,7 +190,13 @@ def cluster(
     from dask_gemm_mp.launch.mpi import mpi_cluster
 
     options = ClusterOptions(
-        n_workers, threads_per_worker, memory_limit, device, interface, dashboard_address, kwargs
+        n_workers=n_workers,
+        threads_per_worker=threads_per_worker,
+        memory_limit=memory_limit,
+        device=device,
+        interface=interface,
+        dashboard_address=dashboard_address,
+        extra=kwargs,
     )
     start = mpi_cluster if mpi else local_cluster
     with dask.config.set(_dask_settings(profile)), start(options) as client:
@@ -201,9 +216,9 @@ def _dask_settings(profile: bool) -> dict[str, Any]:
         "distributed.worker.profile.enabled": bool(profile),
         # A whole row and column of the grid ask a worker for its panels at once.
         incoming: max(dask.config.get(incoming), 64),
-        # Pinned so that it is put back: a client that is shut down leaves its own value here.
+        # A client that is shut down leaves its own value here. Setting it has it put back.
         "scheduler": dask.config.get("scheduler", None),
-        # A copy, because a scheduler that finds no Bokeh appends to this list.
+        # This is a copy, because a scheduler that finds no Bokeh appends to this list.
         routes: list(dask.config.get(routes)),
         "temporary-directory": dask.config.get("temporary-directory") or make_scratch_folder(),
     }

@@ -24,7 +24,7 @@ def check_interface(name: str) -> None:
 
 
 def memory_limit_in_bytes(limit: str | float | None) -> int:
-    """How a worker with one thread would read `limit`; 0 means no limit."""
+    """Read `limit` as a worker with one thread would. The result 0 means no limit."""
     return parse_memory_limit(limit, nthreads=1, logger=logger) or 0
 
 
@@ -44,7 +44,8 @@ def abandon_tasks(cluster: LocalCluster) -> None:
 
     async def close_nannies() -> None:
         nannies = [worker for worker in cluster.workers.values() if isinstance(worker, Nanny)]
-        await asyncio.gather(*(n.close(timeout=1) for n in nannies), return_exceptions=True)
+        closings = [nanny.close(timeout=1) for nanny in nannies]
+        await asyncio.gather(*closings, return_exceptions=True)
 
     if cluster.status == Status.running:
         cluster.sync(close_nannies)

@@ -11,7 +11,7 @@ _NO_GPU = (34, 35, 100)
 
 
 def probe() -> dict[str, Any]:
-    """Fields of `gpus.Gpus`. This starts the runtime, but makes a context on no GPU."""
+    """Return the fields of `gpus.Gpus`. This starts the runtime, but makes a context on no GPU."""
     try:
         runtime = importlib.import_module("cupy.cuda.runtime")
         ordinals = range(runtime.getDeviceCount())

@@ -29,8 +29,8 @@ class Gpus:
 
     count: int
     amd: bool = False
-    memory: int = 0  #: The bytes of the smallest.
-    #: By ordinal. Unlike ordinals, they are the same in all processes of a node.
+    memory: int = 0  #: The bytes of the smallest GPU.
+    #: The PCI bus id of each ordinal. Unlike ordinals, these are the same in all of a node's ranks.
     bus_ids: tuple[str, ...] = ()
     reason: str = "CuPy finds no device"
     broken: bool = False  #: Whether CuPy failed, and not for lack of a GPU or its driver.
@@ -84,19 +84,27 @@ def _find_own_gpus() -> Gpus:
     if find_spec("cupy") is None:
         return _NO_CUPY
     gpus = Gpus(**gpu_probe.probe())
-    bus_ids = (devices.library("gpu").cuda.runtime.deviceGetPCIBusId(n) for n in range(gpus.count))
+    bus_ids = []
+    for ordinal in range(gpus.count):
+        bus_ids.append(devices.library("gpu").cuda.runtime.deviceGetPCIBusId(ordinal))
     return replace(gpus, bus_ids=tuple(bus_ids))
 
 
 def gather_gpus(job: Job, node: Node, device: str) -> dict[int, Gpus]:
-    """The GPUs that each worker of a job can see, by its rank. Collective."""
-    own = _find_own_gpus() if job.rank in node.workers and device in ("gpu", "auto") else None
+    """Find the GPUs that each worker of a job can see, by its rank. All ranks must call this."""
+    own = None
+    if job.rank in node.workers and device in ("gpu", "auto"):
+        own = _find_own_gpus()
     return {rank: gpus for rank, gpus in enumerate(job.comm.allgather(own)) if gpus}
 
 
 def take_gpu(job: Job, node: Node, device: str, seen: Mapping[int, Gpus]) -> int | None:
-    """Give a worker its GPU of those `seen`, and return its bytes there. None if it gets none."""
-    if (own := seen.get(job.rank)) is None:
+    """Give this rank one of the GPUs `seen`, and return its share of the memory in bytes.
+
+    It returns None if the rank gets no GPU.
+    """
+    own = seen.get(job.rank)
+    if own is None:
         return None
     own.check()
     if device == "gpu":
@@ -113,11 +121,12 @@ def take_gpu(job: Job, node: Node, device: str, seen: Mapping[int, Gpus]) -> int
     devices.assign_gpu(own.bus_ids.index(bus_id))
     if job.link is not None:
         job.link.gpu_aware = mpi_transport.is_gpu_aware(job.mpi, own.amd)
-    return own.memory // list(dealt.values()).count(bus_id)
+    workers_on_gpu = list(dealt.values()).count(bus_id)
+    return own.memory // workers_on_gpu
 
 
 def deal_gpus(seen: Mapping[int, Gpus]) -> dict[int, str]:
-    """The bus id of a GPU for each of a node's workers: the least used of those that it sees."""
+    """Give each of a node's workers the bus id of the least used GPU that it can see."""
     dealt: dict[int, str] = {}
     # Ranks with the least choice go first.
     for rank in sorted(seen, key=lambda rank: (seen[rank].count, rank)):

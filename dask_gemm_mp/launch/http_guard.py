@@ -26,8 +26,9 @@ from tornado.web import RequestHandler
 _ACTIVE_PAGES = re.compile(r"/(hardware(/|$)|proxy/\d+/)")
 #: Under WSL the browser's socket belongs to Windows.
 _SOCKETS_HAVE_OWNERS = sys.platform == "linux" and "microsoft" not in platform.release().lower()
+#: The state of an open connection in /proc/net/tcp.
 _ESTABLISHED = "01"
-_ROOT = 0
+_ROOT_UID = 0
 
 
 class _Refusal(RequestHandler):
@@ -55,14 +56,14 @@ def dask_setup(server: Any) -> None:
 
 
 def _find_objection(request: Any, is_local: bool) -> str | None:
-    """Why the request is refused. With `is_local`, the visitor's user can be looked up."""
+    """Return why the request is refused, if it is. `is_local` says that its user can be known."""
     if _ACTIVE_PAGES.search(request.path):
         return "This page is turned off, because it makes the cluster act for its visitor."
     if _is_from_another_site(request):
         return "The dashboard does not answer other web sites."
     if is_local:
         # Root can read the secret anyway.
-        if _find_peer_user(request.connection.stream.socket) not in (os.geteuid(), _ROOT):
+        if _find_peer_user(request.connection.stream.socket) not in (os.geteuid(), _ROOT_UID):
             return "The dashboard answers only the user who started the cluster."
     elif request.method not in ("GET", "HEAD"):
         return "The dashboard is read-only."
@@ -84,13 +85,13 @@ def _find_peer_user(connection: socket.socket) -> int | None:
     except OSError:
         return None
     # A socket of IPv6 can also connect to an address of IPv4.
-    mapped = [(f"::ffff:{host}", port) for host, port, *_ in ends if "." in host]
-    wanted = [[*map(_format_address, pair), _ESTABLISHED] for pair in (ends, mapped)]
+    ends_as_ipv6 = [(f"::ffff:{host}", port) for host, port, *_ in ends if "." in host]
+    wanted = [[_format_address(end) for end in pair] for pair in (ends, ends_as_ipv6)]
     for table in sorted(Path("/proc/net").glob("tcp*")):
         for line in table.read_text().splitlines():
-            columns = line.split()
-            if columns[1:4] in wanted:
-                return int(columns[7])
+            _, local, remote, state, _, _, _, uid, *_ = line.split()
+            if state == _ESTABLISHED and [local, remote] in wanted:
+                return int(uid)
     return None
 
 

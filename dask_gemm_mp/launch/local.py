@@ -36,11 +36,12 @@ DASHBOARD_PORT = 8787
 
 
 def local_cluster(options: ClusterOptions) -> AbstractContextManager[Client]:
-    """A cluster on the device that `options` asks for."""
+    """Return a context that runs a cluster on the device that `options` asks for."""
     options.check()
     secret.load()
-    on_gpu = options.device == "gpu" or (options.device == "auto" and cuda_is_usable())
-    return _cuda_cluster(options) if on_gpu else _cpu_cluster(options)
+    if options.device == "gpu" or (options.device == "auto" and cuda_is_usable()):
+        return _cuda_cluster(options)
+    return _cpu_cluster(options)
 
 
 @contextmanager
@@ -49,7 +50,8 @@ def _cpu_cluster(options: ClusterOptions) -> Iterator[Client]:
     n_workers, threads = split_cores(CPU_COUNT, options.n_workers, options.threads_per_worker)
     arguments = local_arguments(options) | {"n_workers": n_workers, "threads_per_worker": threads}
     default_class = Worker if options.extra.get("processes") is False else Nanny
-    own_processes = issubclass(options.extra.get("worker_class") or default_class, Nanny)
+    worker_class = options.extra.get("worker_class") or default_class
+    own_processes = issubclass(worker_class, Nanny)
     if not own_processes:
         # Our preload would change the caller's own process for good.
         arguments["preload"] = add_preload("worker", options.extra, HTTP_GUARD)
@@ -57,7 +59,7 @@ def _cpu_cluster(options: ClusterOptions) -> Iterator[Client]:
     with (
         dask.config.set({before_spawning: ONE_ARENA | dask.config.get(before_spawning)}),
         nullcontext() if own_processes else threadpool_limits(1),
-        _running(partial(LocalCluster, **arguments)) as client,
+        _run_cluster(partial(LocalCluster, **arguments)) as client,
     ):
         if not own_processes:
             client.run(limit_task_threads)
@@ -74,8 +76,11 @@ def split_cores(cores: int, n_workers: int | None, threads: int | None) -> tuple
         n_workers = max(1, cores // threads)
     if n_workers is None:
         most = min(cores, max(4, math.isqrt(cores)))
+        # Of counts that leave equally many cores idle, the largest comes first and wins.
         n_workers = min(range(most, 0, -1), key=lambda count: cores % count)
-    return int(n_workers), int(threads or max(1, cores // n_workers))
+    if threads is None:
+        threads = max(1, cores // n_workers)
+    return int(n_workers), int(threads)
 
 
 def local_arguments(options: ClusterOptions) -> dict[str, Any]:
@@ -106,7 +111,10 @@ def local_arguments(options: ClusterOptions) -> dict[str, Any]:
 
 def cuda_is_usable() -> bool:
     """Whether dask-cuda is installed and has a GPU to work with."""
-    return bool(find_spec("dask_cuda") and (gpus := find_gpus()).count and not gpus.amd)
+    if find_spec("dask_cuda") is None:
+        return False
+    gpus = find_gpus()
+    return gpus.count > 0 and not gpus.amd
 
 
 @contextmanager
@@ -124,7 +132,7 @@ def _cuda_cluster(options: ClusterOptions) -> Iterator[Client]:
     arguments.setdefault("device_memory_limit", gpus.spill_limit)
     # dask-cuda overwrites this entry and never puts it back.
     ucx = {"distributed-ucxx": deepcopy(dask.config.get("distributed-ucxx", {}))}
-    with dask.config.set(ucx), _running(partial(LocalCUDACluster, **arguments)) as client:
+    with dask.config.set(ucx), _run_cluster(partial(LocalCUDACluster, **arguments)) as client:
         yield client
 
 
@@ -142,33 +150,36 @@ def _check_gpus(gpus: Gpus, n_workers: int | None) -> None:
 
 
 @contextmanager
-def _running(create: Callable[[], LocalCluster]) -> Iterator[Client]:
+def _run_cluster(create: Callable[[], LocalCluster]) -> Iterator[Client]:
     """Create a cluster, yield its client once all workers are connected, and close both."""
     # A Nanny exports variables in our process whenever it restarts or adds a worker.
-    with _environment_restored(dask_internals.nanny_variables()):
+    with _restore_environment_after(dask_internals.nanny_variables()):
         cluster = _start(create)
         try:
             with Client(cluster) as client:
                 client.wait_for_workers(len(cluster.workers))
                 yield client
         except BaseException:
-            with _quiet():
+            with _silence_dask():
                 dask_internals.abandon_tasks(cluster)
             raise
         finally:
-            with _quiet():
+            with _silence_dask():
                 cluster.close()
 
 
 def _start(create: Callable[[], LocalCluster]) -> LocalCluster:
-    # Raises in a new worker that is importing an unguarded script, where Dask 2026.7 would hang.
+    """Create a cluster. If that is interrupted or fails, no process is left behind."""
+    # A script without `if __name__ == "__main__":` gets here again in each new worker, where Dask
+    # 2026.7 would hang. This call raises there.
     spawn.get_preparation_data("worker")
-    # A thread runs the constructor, which if interrupted leaves processes and no object to close.
-    with _environment_restored(), warnings.catch_warnings(), ThreadPoolExecutor(1) as pool:
+    # An interrupted constructor would leave processes and no object to close. Ctrl-C goes only to
+    # the main thread, so another thread runs the constructor.
+    with _restore_environment_after(), warnings.catch_warnings(), ThreadPoolExecutor(1) as pool:
         os.environ.update(ONE_BLAS_THREAD)  # A Nanny prefers our environment to its own defaults.
         # The scheduler falls back to a free port by itself. Looking first would be a race.
         warnings.filterwarnings("ignore", r"Port \d+ is already in use")
-        starting = pool.submit(_create_deaf_to_interrupts, create)
+        starting = pool.submit(_create_with_sigint_blocked, create)
         try:
             return starting.result()
         except KeyboardInterrupt:
@@ -182,17 +193,17 @@ def _start(create: Callable[[], LocalCluster]) -> LocalCluster:
             raise RuntimeError(f"the cluster failed to start: {cause}") from error
 
 
-def _create_deaf_to_interrupts(create: Callable[[], LocalCluster]) -> LocalCluster:
+def _create_with_sigint_blocked(create: Callable[[], LocalCluster]) -> LocalCluster:
     # Ctrl-C reaches the whole process group, and each worker would print a traceback and be
     # restarted. The cluster's threads, and the processes they spawn, inherit this thread's mask.
     if sys.platform != "win32":
-        resource_tracker.ensure_running()  # Now, as starting it can clear the mask.
+        resource_tracker.ensure_running()  # This comes first, as it can clear the mask.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     return create()
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def _silence_dask() -> Iterator[None]:
     # The level is set on the logger, as a closing cluster resets the levels of its handlers.
     logger = logging.getLogger("distributed")
     level = logger.level
@@ -204,7 +215,7 @@ def _quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _environment_restored(names: Iterable[str] = ()) -> Iterator[None]:
+def _restore_environment_after(names: Iterable[str] = ()) -> Iterator[None]:
     """Put these variables, by default all, back as they were before the block."""
     before = dict(os.environ)
     try:

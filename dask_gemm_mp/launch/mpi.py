@@ -24,7 +24,7 @@ from dask_gemm_mp.launch.gpus import Gpus, gather_gpus, take_gpu
 from dask_gemm_mp.launch.ranks import FIRST_WORKER_RANK, SCHEDULER_RANK, Job, Node
 from dask_gemm_mp.transport import secret
 
-# Generous, because hundreds of ranks import Python packages from one file system.
+# These are generous, because hundreds of ranks import Python packages from one file system.
 START_TIMEOUT = "300s"
 NO_WORKERS_TIMEOUT = "600s"
 
@@ -50,7 +50,7 @@ def mpi_cluster(options: ClusterOptions) -> Iterator[Client]:
         arguments = _prepare_together(job, options, timeout)
         if job.rank != job.client_rank:
             _serve(job, arguments)
-        with _connected(job, arguments, timeout) as client, job.recording_status():
+        with _connect(job, arguments, timeout) as client, job.record_status():
             yield client
 
 
@@ -65,14 +65,18 @@ def _join_job() -> Job:
 
 
 def _prepare_together(job: Job, options: ClusterOptions, timeout: float) -> dict[str, Any]:
-    """This rank's arguments for dask-mpi. If any rank has an error, only the client raises it."""
+    """Build this rank's arguments for dask-mpi, and share the secret. All ranks must call this.
+
+    If any rank has an error, only the client raises it, and the others exit.
+    """
     arguments: dict[str, Any] = {}
     error = None
-    with job.aborting_on_error("join the job"), job.deadline(timeout, "the other ranks"):
-        node, protocols = job.node(), mpi_transport.choose_protocols(job, options.extra)
+    with job.abort_on_error("join the job"), job.deadline(timeout, "the other ranks"):
+        node = job.node()
+        scheduler_protocol, worker_protocol = mpi_transport.choose_protocols(job, options.extra)
         gpus = gather_gpus(job, node, options.device)
         try:
-            arguments = _prepare(job, node, options, gpus, *protocols)
+            arguments = _prepare(job, node, options, gpus, scheduler_protocol, worker_protocol)
         except Exception as own_error:
             error = own_error
         error = job.first_error(error)
@@ -93,23 +97,27 @@ def _prepare(
     node: Node,
     options: ClusterOptions,
     gpus: dict[int, Gpus],
-    protocol: str | None,
-    of_workers: str | None,
+    scheduler_protocol: str | None,
+    worker_protocol: str | None,
 ) -> dict[str, Any]:
+    """The part of the preparation that may raise. It waits for no other rank."""
     options.check()
     _check_ranks(job.size, options.n_workers)
     if job.rank == job.client_rank:
         secret.load()
+    interface = options.interface
     on_one_node = len(node.cores) == job.size
+    if interface is None and on_one_node:
+        interface = _find_loopback_interface()
     # Each worker has an HTTP server too, which would listen wherever the worker does.
     worker_options = {
         **_prepare_worker(job, node, options, gpus),
-        "protocol": choose_protocol(of_workers, options.extra),
+        "protocol": choose_protocol(worker_protocol, options.extra),
         "dashboard_address": f"{LOOPBACK}:0",
     }
     return {
-        "interface": options.interface or (_loopback_interface() if on_one_node else None),
-        "protocol": choose_protocol(protocol, options.extra),
+        "interface": interface,
+        "protocol": choose_protocol(scheduler_protocol, options.extra),
         "dashboard": options.dashboard_address is not None,
         "dashboard_address": options.http_address(default_port=0),
         "worker_options": worker_options,
@@ -129,29 +137,35 @@ def _check_ranks(size: int, n_workers: int | None) -> None:
         )
 
 
-def _loopback_interface() -> str | None:
-    interfaces = psutil.net_if_addrs().items()
-    return next((n for n, found in interfaces if LOOPBACK in (a.address for a in found)), None)
+def _find_loopback_interface() -> str | None:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == LOOPBACK for entry in addresses):
+            return str(name)
+    return None
 
 
 def _prepare_worker(
     job: Job, node: Node, options: ClusterOptions, gpus: dict[int, Gpus]
 ) -> dict[str, Any]:
     """Bind a worker rank to its GPU, if it is to have one, and return its Worker's arguments."""
-    if (rank := job.rank) not in node.workers:
+    if job.rank not in node.workers:
         return {}
+    arguments = {**options.extra, "preload": options.worker_preloads()}
+    memory_share = node.memory(MEMORY_LIMIT)
     gpu_memory = take_gpu(job, node, options.device, gpus)
-    on_gpu = gpu_memory is not None
-    # Dask counts tiles on the GPU against the limit, and so spills them before the GPU is full.
-    memory = min(node.memory(MEMORY_LIMIT), gpu_memory or MEMORY_LIMIT)
-    even_share = options.memory_limit == "auto"
-    return {
-        **options.extra,
-        **({"resources": options.gpu_resources()} if on_gpu else {}),
-        "nthreads": options.threads_per_worker or (1 if on_gpu else node.threads(rank, CPU_COUNT)),
-        "memory_limit": memory if even_share else options.memory_limit,
-        "preload": options.worker_preloads(),
-    }
+    if gpu_memory is None:
+        default_threads = node.threads(job.rank, CPU_COUNT)
+    else:
+        default_threads = 1
+        arguments["resources"] = options.gpu_resources()
+    if gpu_memory:
+        # Dask counts tiles on the GPU against the limit, and so spills them before the GPU is full.
+        memory_share = min(memory_share, gpu_memory)
+    arguments["nthreads"] = options.threads_per_worker or default_threads
+    arguments["memory_limit"] = (
+        memory_share if options.memory_limit == "auto" else options.memory_limit
+    )
+    return arguments
 
 
 def _initialize(job: Job, arguments: dict[str, Any]) -> None:
@@ -164,7 +178,7 @@ def _initialize(job: Job, arguments: dict[str, Any]) -> None:
 
 def _serve(job: Job, arguments: dict[str, Any]) -> NoReturn:
     role = "scheduler" if job.rank == SCHEDULER_RANK else "worker"
-    with job.aborting_on_error(f"run its {role}"):
+    with job.abort_on_error(f"run its {role}"):
         # Launchers send Ctrl-C to all ranks. The client needs the cluster until it has tidied up.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -173,16 +187,16 @@ def _serve(job: Job, arguments: dict[str, Any]) -> NoReturn:
 
 
 @contextmanager
-def _connected(job: Job, arguments: dict[str, Any], timeout: float) -> Iterator[Client]:
+def _connect(job: Job, arguments: dict[str, Any], timeout: float) -> Iterator[Client]:
     n_workers = job.size - FIRST_WORKER_RANK
     awaited = f"the scheduler and {n_workers} worker(s); check interface= or raise death_timeout="
     with ExitStack() as stack:
-        with job.aborting_on_error("connect"), job.deadline(timeout, awaited):
+        with job.abort_on_error("connect"), job.deadline(timeout, awaited):
             _initialize(job, arguments)
             address = dask.config.get("scheduler-address")
             client = stack.enter_context(Client(address))
             stack.callback(_shut_down, client, address)
-            # Also needed to end the job: a worker that finds no scheduler retries for ever.
+            # The job could not end without this. A late worker would seek the scheduler for ever.
             client.wait_for_workers(n_workers)
         yield client
 

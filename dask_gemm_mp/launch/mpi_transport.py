@@ -27,24 +27,32 @@ _NVIDIA_QUERIES = ("MPIX_Query_cuda_support",)
 
 
 def choose_protocols(job: Job, extra: Mapping[str, Any]) -> tuple[str | None, str | None]:
-    """The protocols of the scheduler and of the workers. Sets up `job.link`. Collective."""
+    """Choose the protocols of the scheduler and of the workers. All ranks must call this.
+
+    None stands for the default. If the workers are to use MPI, this also sets up `job.link`.
+    """
     asked = extra.get("protocol")
-    wanted = asked in (None, mpi_comm.SCHEME, f"{mpi_comm.SCHEME}://")
-    everyone = job.comm.allgather((wanted, _obstacle(job.mpi, extra), uuid.uuid4().hex))
-    if not all(wants for wants, _, _ in everyone):
-        return (None, None) if wanted else (asked, asked)
-    if obstacle := next((found for _, found, _ in everyone if found), None):
+    wants_mpi = asked in (None, mpi_comm.SCHEME, f"{mpi_comm.SCHEME}://")
+    answers = job.comm.allgather((wants_mpi, _find_obstacle(job.mpi, extra), uuid.uuid4().hex))
+    wishes, obstacles, random_names = zip(*answers, strict=True)
+    if not wants_mpi:
+        return asked, asked
+    if not all(wishes):
+        return None, None
+    if obstacle := next(filter(None, obstacles), None):
         if job.rank == job.client_rank:
             logger.warning("dask-gemm-mp: tiles go over TCP and not MPI, because %s", obstacle)
         return None, None
-    comm, name = job.comm.Dup(), everyone[0][2]
+    comm = job.comm.Dup()
+    job_name = random_names[0]
     if job.rank >= FIRST_WORKER_RANK:
-        job.link = Link(comm, name, partial(job.aborting_on_error, "move tiles over MPI"))
+        job.link = Link(comm, job_name, partial(job.abort_on_error, "move tiles over MPI"))
     mpi_comm.register(job.link)
     return None, mpi_comm.SCHEME
 
 
-def _obstacle(mpi: Any, extra: Mapping[str, Any]) -> str | None:
+def _find_obstacle(mpi: Any, extra: Mapping[str, Any]) -> str | None:
+    """Say why this rank cannot send tiles over MPI, or return None if it can."""
     level = mpi.Query_thread()
     if level < mpi.THREAD_FUNNELED:
         return "this MPI allows no threads beside its own (MPI_THREAD_SINGLE)"
@@ -56,7 +64,7 @@ def _obstacle(mpi: Any, extra: Mapping[str, Any]) -> str | None:
 
 
 def is_gpu_aware(mpi: Any, amd: bool) -> bool:
-    """Whether this MPI takes the memory of AMD's GPUs, or else of NVIDIA's."""
+    """Return whether this MPI takes device memory: AMD's if `amd`, and otherwise NVIDIA's."""
     if (setting := dask.config.get("gemm-mp.gpu-aware-mpi", None)) is not None:
         return bool(setting)
     if CRAY_GPU_SUPPORT in os.environ:

@@ -12,6 +12,7 @@ import logging
 import os
 import platform
 import threading
+from functools import partial
 
 from distributed import Status, Worker
 from threadpoolctl import threadpool_limits
@@ -54,10 +55,12 @@ _IDLE_SECONDS = 10
 def trim_threshold(memory_limit: int | None) -> int:
     """How many free bytes malloc may keep at the top of a heap.
 
-    Dask counts them as used, so they stay below the tenth of the limit that lies between
-    spilling and pausing.
+    Dask counts those bytes as used. It spills at 0.7 of the limit and pauses at 0.8, so they must
+    stay below the tenth that lies between.
     """
-    return min(_MAX_TRIM_THRESHOLD, memory_limit // 16) if memory_limit else _MAX_TRIM_THRESHOLD
+    if not memory_limit:
+        return _MAX_TRIM_THRESHOLD
+    return min(_MAX_TRIM_THRESHOLD, memory_limit // 16)
 
 
 def dask_setup(worker: Worker) -> None:
@@ -75,11 +78,16 @@ def dask_setup(worker: Worker) -> None:
         threshold = trim_threshold(gauges.memory_limit(worker))
         _keep_freed_memory(libc, threshold)
         _release_when_idle(libc, worker, threshold)
-        gauges.repeat(worker, "release-near-limit", lambda: _release_near_limit(libc, worker), 0.1)
+        gauges.repeat(
+            worker, "release-near-limit", partial(_release_near_limit, libc, worker), seconds=0.1
+        )
 
 
 def limit_task_threads(dask_worker: Worker) -> None:
-    """Give each thread of an idle worker one BLAS thread, where each has a limit of its own."""
+    """Give each thread of an idle worker one BLAS thread.
+
+    Some BLAS libraries keep a limit for each thread, so every thread must set its own.
+    """
     barrier = threading.Barrier(dask_worker.state.nthreads, timeout=5)
 
     def limit() -> None:

@@ -51,7 +51,8 @@ class Node:
         users = Counter(core for worker in self.workers for core in self.cores[worker])
         own = self.cores[rank]
         share = sum(Fraction(1, users[core]) for core in own)
-        return max(1, int(share * Fraction(min(usable, len(own)), len(own))))
+        allowed_by_quota = Fraction(min(usable, len(own)), len(own))
+        return max(1, int(share * allowed_by_quota))
 
     def memory(self, total: int) -> int:
         """A worker's share of `total` bytes. The scheduler and the client need theirs too."""
@@ -65,37 +66,42 @@ class Job:
         # This import initialises MPI, which merely importing our package must not do.
         from mpi4py import MPI
 
-        self.mpi, self.comm = MPI, MPI.COMM_WORLD
+        self.mpi = MPI
+        self.comm = MPI.COMM_WORLD
         self.rank: int = self.comm.Get_rank()
         self.size: int = self.comm.Get_size()
         # Even a job that is too small for a cluster needs a rank to say so.
         self.client_rank = min(CLIENT_RANK, self.size - 1)
         self.status = 1
-        #: A worker's, if tiles go over MPI.
+        #: Only a worker has a link, and only if tiles go over MPI.
         self.link: Link | None = None
         self._thread = threading.get_ident()
 
     def node(self) -> Node:
-        """Find the ranks that share this one's node. Collective."""
+        """Find the ranks that share this one's node. All ranks must call this."""
         shared = self.comm.Split_type(self.mpi.COMM_TYPE_SHARED)
         node = Node(dict(shared.allgather((self.rank, frozenset(cores())))))
         shared.Free()
         return node
 
     def first_error(self, error: Exception | None) -> Exception | None:
-        """The client's error if it has one, else that of the lowest rank with one. Collective."""
+        """Return the client's error, or else that of the lowest rank that has one.
+
+        All ranks must call this, each with its own error or None.
+        """
         errors: list[Exception | None] = self.comm.allgather(error)
-        rank = next((r for r in (self.client_rank, *range(self.size)) if errors[r]), None)
-        if rank is None:
-            return None
-        if rank == self.client_rank:
-            return error or errors[rank]
-        return RuntimeError(f"rank {rank} cannot start: {errors[rank]}")
+        if errors[self.client_rank]:
+            # A rank's own exception is better than a copy, as it has its traceback.
+            return error or errors[self.client_rank]
+        for rank, found in enumerate(errors):
+            if found:
+                return RuntimeError(f"rank {rank} cannot start: {found}")
+        return None
 
     def release_others_at_exit(self) -> None:
         """On the client: let the other ranks go when the script ends.
 
-        Not sooner, as a launcher may kill the client when another rank exits with an error.
+        They must not go sooner, as a launcher may kill the client when a rank exits with an error.
         """
 
         def release_unless_finalized() -> None:
@@ -113,17 +119,21 @@ class Job:
         sys.exit(self._share_status())
 
     @contextmanager
-    def recording_status(self) -> Iterator[None]:
+    def record_status(self) -> Iterator[None]:
         """Note how the block ends. Any exception but SystemExit leaves the status at 1."""
         try:
             yield
         except SystemExit as stop:
-            self.status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+            # As in Python itself, None means 0, and a message means 1.
+            if isinstance(stop.code, int):
+                self.status = stop.code
+            else:
+                self.status = 0 if stop.code is None else 1
             raise
         self.status = 0
 
     @contextmanager
-    def aborting_on_error(self, action: str) -> Iterator[None]:
+    def abort_on_error(self, action: str) -> Iterator[None]:
         """Abort the job if the block raises."""
         try:
             yield
@@ -146,6 +156,7 @@ class Job:
         self._share_status(give_up=time.monotonic() + _CLOSING_SECONDS)
 
     def _share_status(self, give_up: float = float("inf")) -> int:
+        """Wait for all ranks, and return the client's status."""
         # MPI_Finalize needs every transfer to be over. A rank enters the barrier when its peers
         # have seen all that it sent, so after the barrier no message is still to show up.
         self._wait(lambda: True, give_up)
@@ -155,11 +166,17 @@ class Job:
 
     def _wait(self, done: Callable[[], bool], give_up: float) -> None:
         """Wait until `done`, and until this rank has no transfer in flight."""
-        while not done() or (self.link and self.link.busy):
+        while not done() or self._is_transferring():
             if time.monotonic() > give_up:
                 self._abort(f"waited {_CLOSING_SECONDS} s for the other ranks to close")
-            if not (self.link and self.link.poll() and self.link.busy):
-                time.sleep(0.001 if self.link and self.link.busy else 0.02)
+            moved = self.link is not None and self.link.poll()
+            if not self._is_transferring():
+                time.sleep(0.02)
+            elif not moved:
+                time.sleep(0.001)
+
+    def _is_transferring(self) -> bool:
+        return self.link is not None and self.link.busy
 
     def _abort(self, message: str) -> NoReturn:
         sys.stdout.flush()

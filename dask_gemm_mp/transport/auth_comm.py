@@ -8,9 +8,10 @@ directions:
     client → server   HMAC(secret, "client", both nonces, server's host and port)
     server → client   HMAC(secret, "server", both nonces, server's host and port), or zeros
 
-Until then only these fixed numbers of bytes are read, and nothing is decoded. The role keeps a
-proof from being sent back to its author. The address keeps whoever takes over a closed port from
-passing a proof on to a live one. Afterwards the stream is Dask's own, so tiles lose no bandwidth.
+Until then, each end reads only these fixed numbers of bytes, and decodes nothing. A proof includes
+its author's role, so that it cannot be sent back to that author. It includes the server's address,
+so that someone who takes over a closed port cannot pass the proof on to a live one. After the
+challenge the stream is Dask's own, so tiles lose no bandwidth.
 
 Dask finds the backend by an entry point, so a client need not import this package.
 """
@@ -32,8 +33,8 @@ from dask_gemm_mp.transport import secret
 
 SCHEME = "tcp-auth"
 _GREETING = b"gemm-mp1"
-#: The bytes of a nonce, and of a proof.
-_SIZE = 32
+#: The length of a nonce, and of a proof.
+_TOKEN_BYTES = 32
 
 
 def register() -> None:
@@ -49,11 +50,11 @@ def _prove(role: bytes, nonces: bytes, server: tuple[Any, ...]) -> bytes:
 async def _challenge_server(stream: IOStream) -> bool:
     """Prove that we hold the secret, and return whether the server does."""
     server = stream.socket.getpeername()
-    nonce = secrets.token_bytes(_SIZE)
+    nonce = secrets.token_bytes(_TOKEN_BYTES)
     await stream.write(_GREETING + nonce)
-    nonces = nonce + await stream.read_bytes(_SIZE)
+    nonces = nonce + await stream.read_bytes(_TOKEN_BYTES)
     await stream.write(_prove(b"client", nonces, server))
-    proof = await stream.read_bytes(_SIZE)
+    proof = await stream.read_bytes(_TOKEN_BYTES)
     return hmac.compare_digest(proof, _prove(b"server", nonces, server))
 
 
@@ -62,20 +63,23 @@ async def _challenge_client(stream: IOStream) -> bool:
     server = stream.socket.getsockname()
     if await stream.read_bytes(len(_GREETING)) != _GREETING:
         return False
-    nonce = secrets.token_bytes(_SIZE)
-    nonces = await stream.read_bytes(_SIZE) + nonce
+    nonce = secrets.token_bytes(_TOKEN_BYTES)
+    nonces = await stream.read_bytes(_TOKEN_BYTES) + nonce
     await stream.write(nonce)
-    proof = await stream.read_bytes(_SIZE)
+    proof = await stream.read_bytes(_TOKEN_BYTES)
     is_right = hmac.compare_digest(proof, _prove(b"client", nonces, server))
-    await stream.write(_prove(b"server", nonces, server) if is_right else bytes(_SIZE))
+    if is_right:
+        await stream.write(_prove(b"server", nonces, server))
+    else:
+        await stream.write(bytes(_TOKEN_BYTES))
     return is_right
 
 
 class AuthComm(TCP):
     """A stream that runs the challenge before its first message.
 
-    That message is Dask's handshake, which has no time-out. Connecting has one, which a worker
-    that is busy for long would miss.
+    That message is Dask's handshake, which has no time-out. The challenge cannot be part of
+    connecting, because that has a time-out, which a worker that is busy for long would miss.
     """
 
     is_server = False
@@ -121,9 +125,10 @@ class AuthListener(TCPListener):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         TCPListener.__init__(self, *args, **kwargs)
-        # A worker on all interfaces goes by the one that faces its scheduler. Dask sees to that
-        # only for its own schemes.
-        if not self.ip and (scheduler := dask.config.get("scheduler-address", None)):
+        # A worker that listens on all interfaces must advertise the one that faces its scheduler.
+        # Dask sees to that only for its own schemes.
+        scheduler = dask.config.get("scheduler-address", None)
+        if not self.ip and scheduler:
             self.default_host = get_ip(get_address_host(scheduler))
 
     async def on_connection(self, comm: Any, handshake_overrides: Any = None) -> None:

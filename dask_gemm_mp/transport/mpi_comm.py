@@ -1,8 +1,8 @@
 """Dask's comm backend ``mpi://``: TCP, except for large messages between the workers of one job.
 
-Those go over MPI, and the TCP stream only says when one is next. Every other peer gets exactly
-``tcp-auth://``, whose challenge all must pass. MPI4Dask (Shafi and others) first put MPI behind
-Dask's comm API.
+Those go over MPI. In place of each, the TCP stream carries None, which keeps all messages in order.
+Any other peer gets exactly ``tcp-auth://``, and every peer must pass its challenge. MPI4Dask (Shafi
+and others) first put MPI behind Dask's comm API.
 
 Dask finds the backend by an entry point, so a process outside the job needs no MPI.
 """
@@ -27,7 +27,7 @@ from dask_gemm_mp.transport.auth_comm import AuthBackend, AuthComm, AuthConnecto
 from dask_gemm_mp.transport.mpi_link import Inbox, Link
 
 SCHEME = "mpi"
-#: A message of fewer bytes arrives sooner over the stream, which wakes its reader.
+#: A message of fewer bytes arrives sooner over TCP, which wakes its reader. MPI must be polled.
 _LARGE_MESSAGE = 2**15
 #: How long the last message of a closed connection may take to arrive.
 _GRACE_SECONDS = 1
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 
 def register(link: Link | None) -> None:
-    """Let this process reach ``mpi://`` addresses: through `link` if it is a worker's."""
+    """Let this process reach ``mpi://`` addresses. Only a job's workers have a `link`."""
     registry.backends[SCHEME] = MPIBackend()
     MPIComm.link = link
 
@@ -46,7 +46,9 @@ class MPIComm(AuthComm):
     _inbox: Inbox
 
     def handshake_info(self) -> dict[str, Any]:
-        info, link = super().handshake_info(), self.link
+        """Tell the peer our job, our rank, and the inbox that this connection reads from."""
+        info = super().handshake_info()
+        link = self.link
         # A task may run an event loop of its own, on a thread that must not call MPI.
         if link is not None and link.thread == threading.get_ident():
             number, self._inbox = link.open()
@@ -54,37 +56,46 @@ class MPIComm(AuthComm):
         return info
 
     def _shared_link(self) -> Link | None:
-        """The link, once the handshake has shown that the peer is a worker of the same job."""
-        own, peer = self.local_info.get(SCHEME), self.remote_info.get(SCHEME)
-        return self.link if own and peer and own[0] == peer[0] else None
+        """Return the link if the handshake has shown that the peer is a worker of the same job."""
+        own = self.local_info.get(SCHEME)
+        peer = self.remote_info.get(SCHEME)
+        if not own or not peer:
+            return None
+        own_job, _, _ = own
+        peer_job, _, _ = peer
+        return self.link if own_job == peer_job else None
 
     async def write(self, msg: Any, serializers: Any = None, on_error: str = "message") -> Any:
-        if (link := self._shared_link()) is None:
+        link = self._shared_link()
+        if link is None:
             return await super().write(msg, serializers, on_error)
         frames = await self._to_frames(msg, serializers, on_error)
-        size, gpu = sum(map(nbytes, frames)), [device_of(frame) == "gpu" for frame in frames]
-        if size < _LARGE_MESSAGE and not any(gpu):
+        size = sum(map(nbytes, frames))
+        on_gpu = [device_of(frame) == "gpu" for frame in frames]
+        if size < _LARGE_MESSAGE and not any(on_gpu):
             return await TCP.write(self, frames)
-        if any(gpu) and not link.gpu_aware:
+        if any(on_gpu) and not link.gpu_aware:
             frames = await offload(serialize.pinned_copies, frames)
-        elif any(gpu):
+        elif any(on_gpu):
             with beside_tasks():
                 pass  # MPI needs the GPU's context on this thread, and this call makes it current.
         _, rank, inbox = self.remote_info[SCHEME]
         # Nothing may suspend between these two, or another write could get ahead on one path.
         await TCP.write(self, None)
-        sent = link.send(rank, inbox, frames, gpu)
-        await self._while_open(link, sent.wait)
+        sent = link.send(rank, inbox, frames, on_gpu)
+        await self._wait_while_open(link, sent.wait)
         return size
 
     async def read(self, deserializers: Any = None) -> Any:
-        if (link := self._shared_link()) is None:
+        link = self._shared_link()
+        if link is None:
             return await super().read(deserializers)
-        small = await TCP.read(self)
-        if small is None:
-            frames = await self._while_open(link, self._inbox.get)
+        small_frames = await TCP.read(self)
+        if small_frames is None:
+            frames = await self._wait_while_open(link, self._inbox.get)
         else:
-            frames = [bytearray(frame) for frame in small]  # As over TCP, arrays are writable.
+            # The copy makes the arrays writable, as they are over plain TCP.
+            frames = [bytearray(frame) for frame in small_frames]
         return await from_frames(frames, self.deserialize, deserializers, self.allow_offload)
 
     def abort(self) -> None:
@@ -92,7 +103,7 @@ class MPIComm(AuthComm):
         self._inbox = Inbox()  # This frees what has come, and the link drops what is yet to come.
 
     async def _to_frames(self, msg: Any, serializers: Any, on_error: str) -> list[Array]:
-        """Whole and uncompressed frames, as Dask would copy split ones to merge them."""
+        """Serialize into whole, uncompressed frames. Dask would copy split ones to merge them."""
         peers = {"sender": self.local_info, "recipient": self.remote_info}
         frames = await to_frames(
             msg,
@@ -104,10 +115,10 @@ class MPIComm(AuthComm):
         )
         return [f if device_of(f) == "gpu" else ensure_memoryview(f) for f in frames]
 
-    async def _while_open(self, link: Link, wait: Callable[[], Awaitable[T]]) -> T:
-        """The result of `wait`, unless the stream closes. MPI itself never reports a lost peer."""
+    async def _wait_while_open(self, link: Link, wait: Callable[[], Awaitable[T]]) -> T:
+        """Await `wait()`, but raise if the stream closes. MPI itself never reports a lost peer."""
         try:
-            with link.awaited():
+            with link.expect_message():
                 while True:
                     was_closed = self.closed()
                     with suppress(TimeoutError):

@@ -25,9 +25,15 @@ from dask_gemm_mp.runtime import serialize
 from dask_gemm_mp.tile.devices import Array
 
 Inbox = asyncio.Queue[list[Array]]
+#: A header has an entry for each frame. That is the bytes of a small frame. For any other, it is
+#: the frame's length and whether it comes from a GPU.
+_Entry = bytes | tuple[int, bool]
+#: An open request of MPI, and what to call when it completes.
+_Pending = tuple[Any, Callable[[], None] | None]
 
-_HEADER, _FRAME = 0, 1
-#: Counts have 32 bits before MPI 4, so a longer frame goes in pieces.
+_HEADER_TAG = 0
+_FRAME_TAG = 1
+#: Counts have 32 bits before MPI 4, so a frame of more bytes goes in pieces.
 _PIECE = 2**30
 #: A host frame below this many bytes goes inside the header.
 _SMALL_FRAME = 1024
@@ -55,16 +61,22 @@ class Link:
     ) -> None:
         from mpi4py import MPI
 
-        self.job, self.rank, self.thread = job, comm.Get_rank(), threading.get_ident()
+        self.job = job
+        self.rank: int = comm.Get_rank()
+        #: The only thread that may call MPI.
+        self.thread = threading.get_ident()
         #: Whether MPI reads and writes device memory.
         self.gpu_aware = False
-        self._comm, self._guard, self._status = comm, guard, MPI.Status()
+        self._comm = comm
+        self._guard = guard
+        self._status = MPI.Status()
         self._inboxes: WeakValueDictionary[int, Inbox] = WeakValueDictionary()
-        self._numbers = itertools.count()
-        #: For each peer and kind, the open requests in order, and what to call after each. A
+        self._inbox_numbers = itertools.count()
+        #: The open requests, in order, for each peer and kind: "out", "headers" or "frames". A
         #: request of mpi4py holds on to its buffer.
-        self._queues: dict[tuple[int, str], deque[tuple[Any, Any]]] = defaultdict(deque)
-        self._waiters, self._last_progress = 0, 0.0
+        self._queues: dict[tuple[int, str], deque[_Pending]] = defaultdict(deque)
+        self._waiters = 0
+        self._last_progress = 0.0
         self._next_poll: asyncio.Handle | None = None
 
     @property
@@ -72,8 +84,9 @@ class Link:
         return bool(self._queues)
 
     def open(self) -> tuple[int, Inbox]:
-        """A new inbox and its number. Once it is dropped, so are the messages for it."""
-        number, inbox = next(self._numbers), Inbox()
+        """Make an inbox, and return its number and it. Messages for a dropped inbox are lost."""
+        number = next(self._inbox_numbers)
+        inbox = Inbox()
         self._inboxes[number] = inbox
         self._poll_soon()
         return number, inbox
@@ -81,23 +94,27 @@ class Link:
     def send(
         self, rank: int, inbox: int, frames: Sequence[Array], gpu: list[bool]
     ) -> asyncio.Event:
-        """Start to send 1-D frames of bytes, of which those marked in `gpu` come from a GPU."""
-        sent, queue = asyncio.Event(), self._queues[rank, "out"]
-        parts = [
-            (nbytes(frame), from_gpu) if from_gpu or nbytes(frame) >= _SMALL_FRAME else bytes(frame)
-            for frame, from_gpu in zip(frames, gpu, strict=True)
+        """Start to send 1-D frames of bytes, of which those marked in `gpu` come from a GPU.
+
+        It returns an event that is set when the whole message has gone.
+        """
+        sent = asyncio.Event()
+        queue = self._queues[rank, "out"]
+        entries = [
+            _make_entry(frame, from_gpu) for frame, from_gpu in zip(frames, gpu, strict=True)
         ]
         with self._guard():
             # This send completes only once the peer has seen it, which `Job` needs in order to end.
-            requests = [self._comm.issend((inbox, parts), rank, _HEADER)]
-            requests += [self._comm.Isend(piece, rank, _FRAME) for piece in _pieces(frames, parts)]
+            requests = [self._comm.issend((inbox, entries), rank, _HEADER_TAG)]
+            for piece in _cut_pieces(frames, entries):
+                requests.append(self._comm.Isend(piece, rank, _FRAME_TAG))
         queue.extend((request, None) for request in requests[:-1])
         queue.append((requests[-1], sent.set))
         self._poll_soon()
         return sent
 
     @contextmanager
-    def awaited(self) -> Iterator[None]:
+    def expect_message(self) -> Iterator[None]:
         """Poll often while the block waits, though its message may not have shown up yet."""
         self._waiters += 1
         self._poll_soon()
@@ -110,43 +127,54 @@ class Link:
         """Let MPI work without waiting for any peer, and return whether anything moved."""
         with self._guard():
             start = time.thread_time()
-            message = self._comm.improbe(tag=_HEADER, status=self._status)
+            message = self._comm.improbe(tag=_HEADER_TAG, status=self._status)
             moved = time.thread_time() - start > _WORKING_SECONDS
             while message is not None:
                 self._receive_header(message, self._status.Get_source())
-                message, moved = self._comm.improbe(tag=_HEADER, status=self._status), True
+                moved = True
+                message = self._comm.improbe(tag=_HEADER_TAG, status=self._status)
             for key in list(self._queues):
                 moved |= self._advance(key)
         return moved
 
     def _advance(self, key: tuple[int, str]) -> bool:
-        queue, start = self._queues[key], time.thread_time()
+        """Finish the completed requests at the front of a queue. Return whether data moved."""
+        queue = self._queues[key]
+        start = time.thread_time()
         before = len(queue)
-        while queue and queue[0][0].Test():
-            if then := queue.popleft()[1]:
-                then()
+        while queue:
+            request, on_completion = queue[0]
+            if not request.Test():
+                break
+            queue.popleft()
+            if on_completion is not None:
+                on_completion()
         if not queue:
             del self._queues[key]
         return len(queue) < before or time.thread_time() - start > _WORKING_SECONDS
 
     def _receive_header(self, message: Any, rank: int) -> None:
         header = bytearray(self._status.Get_count())
-        then = partial(self._receive_frames, rank, header)
-        self._queues[rank, "headers"].append((message.Irecv(header), then))
+        on_completion = partial(self._receive_frames, rank, header)
+        self._queues[rank, "headers"].append((message.Irecv(header), on_completion))
 
     def _receive_frames(self, rank: int, header: bytearray) -> None:
         from mpi4py import MPI
 
-        number, parts = MPI.pickle.loads(header)
-        frames = [
-            bytearray(part)
-            if isinstance(part, bytes)
-            else serialize.empty_frame(*part, gpu_aware=self.gpu_aware)
-            for part in parts
-        ]
+        number, entries = MPI.pickle.loads(header)
+        frames = [self._make_frame(entry) for entry in entries]
         queue = self._queues[rank, "frames"]
-        queue.extend((self._comm.Irecv(x, rank, _FRAME), None) for x in _pieces(frames, parts))
+        for piece in _cut_pieces(frames, entries):
+            queue.append((self._comm.Irecv(piece, rank, _FRAME_TAG), None))
+        # A null request is always complete, so this delivers as soon as the pieces have come.
         queue.append((MPI.Request(), partial(self._deliver, number, frames)))
+
+    def _make_frame(self, entry: _Entry) -> Array:
+        """Copy a small frame out of its header, or allocate room for a large one."""
+        if isinstance(entry, bytes):
+            return bytearray(entry)
+        size, from_gpu = entry
+        return serialize.empty_frame(size, from_gpu, gpu_aware=self.gpu_aware)
 
     def _deliver(self, number: int, frames: list[Array]) -> None:
         if (inbox := self._inboxes.get(number)) is not None:
@@ -164,13 +192,25 @@ class Link:
         quiet = time.perf_counter() - self._last_progress
         if not (self.busy or self._waiters):
             pause = _IDLE_PAUSE
+        elif quiet < _EAGER_SECONDS:
+            pause = 0
         else:
-            pause = 0 if quiet < _EAGER_SECONDS else min(quiet / 10, _LONGEST_PAUSE)
+            pause = min(quiet / 10, _LONGEST_PAUSE)
         self._next_poll = asyncio.get_running_loop().call_later(pause, self._keep_polling)
 
 
-def _pieces(frames: Sequence[Array], parts: Sequence[Any]) -> Iterator[Array]:
-    """Views of what follows a header, in the order in which both ends post them."""
-    for frame, part in zip(frames, parts, strict=True):
-        if not isinstance(part, bytes):
-            yield from (frame[start : start + _PIECE] for start in range(0, part[0], _PIECE))
+def _make_entry(frame: Array, from_gpu: bool) -> _Entry:
+    size = nbytes(frame)
+    if from_gpu or size >= _SMALL_FRAME:
+        return size, from_gpu
+    return bytes(frame)
+
+
+def _cut_pieces(frames: Sequence[Array], entries: Sequence[_Entry]) -> Iterator[Array]:
+    """Yield views of the frames that follow a header, in the order in which both ends post them."""
+    for frame, entry in zip(frames, entries, strict=True):
+        if isinstance(entry, bytes):
+            continue
+        size, _ = entry
+        for start in range(0, size, _PIECE):
+            yield frame[start : start + _PIECE]

@@ -22,13 +22,14 @@ _held: dict[Path, bytes] = {}
 
 
 def locate() -> Path:
-    """The file of the secret."""
+    """Return the path of the secret's file."""
     return Path(os.path.expanduser(dask.config.get(SETTING, None) or _DEFAULT_FILE))
 
 
 def get() -> bytes:
-    """The secret of this process. The file is read once, so a running cluster does not need it."""
-    return _held.get(locate()) or load()
+    """Return the secret. The file is read only once, so a running cluster does not need it."""
+    secret = _held.get(locate())
+    return load() if secret is None else secret
 
 
 def hold(secret: bytes) -> None:
@@ -46,7 +47,7 @@ def load() -> bytes:
     if os.path.exists(path) or dask.config.get(SETTING, None):
         secret = _read(path)
     else:
-        # This key is random, and the worker processes that we start inherit it.
+        # No file could be made. This key is random, and the workers that we start inherit it.
         secret = bytes(multiprocessing.current_process().authkey)
     hold(secret)
     return secret
@@ -56,7 +57,9 @@ def is_private(status: os.stat_result) -> bool:
     """Whether a file belongs to this user and is closed to others. Windows has no modes."""
     if sys.platform == "win32":
         return True
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    is_ours = status.st_uid == os.geteuid()
+    is_open_to_others = status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    return is_ours and not is_open_to_others
 
 
 def _create(path: Path) -> None:
