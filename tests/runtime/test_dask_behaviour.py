@@ -68,7 +68,7 @@ def test_an_openmp_limit_reaches_our_pool_and_dasks_threads():
     script = """if True:
         import sklearn.cluster, threadpoolctl
         import dask_gemm_mp as mp
-        from dask_gemm_mp import parallel
+        from dask_gemm_mp.tile import parallel
 
         def limits(_=None):
             found = threadpoolctl.threadpool_info()
