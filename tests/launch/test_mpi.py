@@ -185,7 +185,7 @@ def test_each_gpu_worker_gets_its_own_device_after_mpi_has_started_the_runtime()
     job = run_script(
         """
         import dask_gemm_mp as mp
-        from dask_gemm_mp import devices
+        from dask_gemm_mp.tile import devices
         from support import fake_cupy
 
         fake_cupy.install("mi250", count=3)
