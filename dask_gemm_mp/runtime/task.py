@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +22,7 @@ from dask_gemm_mp.runtime.workers import Workers, claim_gpu
 from dask_gemm_mp.tile import Block, devices, parallel
 
 T = TypeVar("T")
+_EnterDevice = Callable[[], AbstractContextManager[None]]
 
 #: In place of a round, this marks short tasks that others wait for. They go before all arithmetic.
 URGENT = -1
@@ -95,11 +96,12 @@ def _set(variable: ContextVar[T], value: T) -> Iterator[None]:
 @contextmanager
 def _enter_cpu(threads: parallel.Threads) -> Iterator[None]:
     """Have the kernels in the block run on the CPU, with `threads`."""
+    enter_nothing: _EnterDevice = nullcontext
     with (
         _set(devices.current, "cpu"),
         _set(parallel.current, threads),
         _set(parallel.host, None),
-        _set(parallel.on_device, nullcontext),
+        _set(parallel.on_device, enter_nothing),
     ):
         yield
 
@@ -113,9 +115,13 @@ def _enter_gpu(pin: Pin, host_threads: parallel.Threads) -> Iterator[None]:
         _set(parallel.current, host_threads._replace(number=1)),
         _set(parallel.host, host_threads),
         # The task's other threads enter the same GPU by this.
-        _set(parallel.on_device, partial(devices.using_gpu, devices.current_gpu())),
+        _set(parallel.on_device, _bind_current_gpu()),
     ):
         yield
+
+
+def _bind_current_gpu() -> _EnterDevice:
+    return partial(devices.using_gpu, devices.current_gpu())
 
 
 def _move_to_task_device(value: Any) -> Any:
