@@ -155,7 +155,9 @@ class ThinSum:
         widest = max((len(x) for x, _ in self._terms), default=0)
         return widest if 2 * widest <= most_rank(*self.shape) else 0
 
-    def tile(self, allowed: float, most_bytes: int, narrow: bool = False) -> AnyTile | None:
+    def tile(
+        self, allowed: float, most_bytes: int, narrow: bool = False
+    ) -> Tile | LowRankTile | None:
         """Give the sum within about `allowed`: None for zero, factors under `most_bytes`, or dense.
 
         With `narrow`, no direction is in float64.
