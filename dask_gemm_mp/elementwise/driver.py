@@ -295,9 +295,14 @@ def _exact_diagonal(term: _Term) -> Floats | None:
     """The diagonal of a term that has no other entries and has lost nothing. This may block."""
     if error_of(term.matrix) is not None:
         return None
-    if term.diagonal is None and term.matrix.table.structure == "diagonal":
+    if term.diagonal is not None:
+        return term.diagonal
+    # A term such as ``np.diag(v)`` may have no zero tiles, but it is cheap to look at.
+    recipe = term.matrix.recipe
+    is_cheap = recipe is not None and term.matrix.made_alone and not recipe.costly
+    if is_cheap or term.matrix.table.structure == "diagonal":
         return _read_diagonal(term.matrix)
-    return term.diagonal
+    return None
 
 
 # What all operators share

@@ -27,7 +27,7 @@ UNITS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 79])
 def test_seeded_cases_are_right_and_only_a_wrong_one_warns(seed):
     assert likelihoods.check(seed) == ("warned" if seed == 11 else "right")
 
