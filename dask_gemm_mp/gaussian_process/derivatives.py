@@ -53,10 +53,11 @@ def _ask_kernel(kernel: kernels.Kernel, a: Any, b: Any) -> BlockAndDerivatives:
         return value, []
     if b is None:
         points = a
-        block = np.s_[:, :]
+        first_column = 0
     else:
         points = np.concatenate([a, b])
-        block = np.s_[: len(a), len(a) :]
+        first_column = len(a)
+    block = np.s_[: len(a), first_column:]
     value, gradient = kernel(points, eval_gradient=True)
     by_parameter = np.ascontiguousarray(np.moveaxis(gradient[block], 2, 0))
     return value[block], list(by_parameter)
