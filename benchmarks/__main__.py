@@ -47,6 +47,7 @@ SUITES: dict[str, Callable[[int], Iterator[Figure]]] = {
     "factors-dense": partial(factors.product, factors.N, 2, False, 4.0),
     "factors-3d": partial(factors.product, factors.N, 3, True, 2.0),
     "factors-large": partial(factors.product, factors.LARGE, 2, True, 30.0),
+    "factors-points": factors.whole_job,
     "factors-symmetric": factors.symmetric,
     "factors-chain": factors.chain,
     "factors-result": factors.result_bytes,

@@ -14,7 +14,6 @@ import subprocess
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +26,7 @@ from distributed import futures_of
 from threadpoolctl import threadpool_limits
 
 import dask_gemm_mp as mp
-from benchmarks.factors import exponential, once, ordered_points, resident_bytes
+from benchmarks.factors import exponential, once, ordered_points, resident_bytes, upper_triangle
 from benchmarks.harness import WORKERS, Figure, Timing, forget, held, speed, venue
 
 RANGE, NUGGET, TOL = 0.1, 0.01, 1e-8
@@ -38,13 +37,7 @@ SYSTEM_PYTHON = "/usr/bin/python3"
 
 def _lower_triangle(points: Any) -> Any:
     """K in Fortran's order, which LAPACK factors in place."""
-    k = np.zeros((len(points), len(points)))
-
-    def fill(start: int) -> None:
-        k[start : start + 64, start:] = KERNEL(points[start : start + 64], points[start:])
-
-    with ThreadPoolExecutor(WORKERS) as pool:
-        list(pool.map(fill, range(0, len(k), 64)))
+    k = upper_triangle(RANGE, points)
     k[np.diag_indices(len(k))] += NUGGET
     return k.T
 

@@ -107,6 +107,37 @@ def product(n: int, dimension: int, stored: bool, target: float, repeat: int) ->
     yield speed("factors", f"K₁K₂, {dimension}-D, n={n}, {source}", ours, peer, target)
 
 
+def upper_triangle(length: float, points: Any) -> Any:
+    """A peer's kernel matrix. Like ours, it is evaluated only on and above the diagonal."""
+    k = np.zeros((len(points), len(points)))
+
+    def fill(start: int) -> None:
+        k[start : start + 64, start:] = exponential(
+            length, points[start : start + 64], points[start:]
+        )
+
+    with ThreadPoolExecutor(WORKERS) as pool:
+        list(pool.map(fill, range(0, len(k), 64)))
+    return k
+
+
+def whole_job(repeat: int, n: int = LARGE) -> Iterator[Figure]:
+    """K₁K₂ with the making of both matrices. The peer is not charged for their lower triangles."""
+    points, product_alone = ordered_points(n, 2), _numpy(n, repeat)
+    making = min(
+        once(lambda: [upper_triangle(r, points) for r in RANGES[2]])[1].seconds
+        for _ in range(repeat)
+    )
+    peer = replace(product_alone, seconds=product_alone.seconds + making)
+    with venue("mp.cluster"):
+        ours = fastest(
+            lambda: mp.gemm(*_pair(n, tol=STORED_TOL), tol=TOL),
+            lambda c: _error(c, *_exact(n)),
+            repeat,
+        )
+    yield speed("factors", f"K₁K₂, 2-D, n={n}, from the points", ours, peer)
+
+
 def symmetric(repeat: int, n: int = N) -> Iterator[Figure]:
     """Only the probes show that this result is symmetric, so the peer is NumPy's ``gemm``."""
     peer, kernel = _numpy(n, repeat), functools.partial(exponential, RANGES[2][0])

@@ -1,7 +1,7 @@
 """Whole fits of a Matérn kernel's variance, length and noise on uniform random 2-D points.
 
 The data are a draw from such a model. Both regressors start from the kernels' defaults, on both
-cores, and each runs once. The error is by how much a fit's log-likelihood is below the better one.
+cores, and each runs once. The error is by how much a fit's log-likelihood is below the best one.
 """
 
 from __future__ import annotations
@@ -33,18 +33,21 @@ def measurements(n: int) -> tuple[Any, Any, Any]:
 
 
 def fit(n: int, target: float, repeat: int) -> Iterator[Figure]:
+    """The fit with ``tol=None`` shows how much of the gain is compression, and how much is not."""
     x, _, y = measurements(n)
     with venue("mp.cluster"):
         model, ours = once(lambda: GaussianProcessRegressor(START).fit(x, y))
+        dense_model, dense = once(lambda: GaussianProcessRegressor(START, tol=None).fit(x, y))
     with threadpool_limits(WORKERS):
         original = sklearn.gaussian_process.GaussianProcessRegressor(START)
         _, peer = once(lambda: original.fit(x, y))
-    values = model.log_marginal_likelihood_value_, original.log_marginal_likelihood_value_
-    ours.error, peer.error = (max(values) - value for value in values)
-    name = f"Fit, n={n}, to {values[0]:.3f}, against scikit-learn's to {values[1]:.3f}"
+    values = [fitted.log_marginal_likelihood_value_ for fitted in (model, dense_model, original)]
+    ours.error, dense.error, peer.error = (max(values) - value for value in values)
+    name = f"Fit, n={n}, to {values[0]:.3f}, against scikit-learn's to {values[2]:.3f}"
     figure = speed("regressor", name, ours, peer, target)
-    figure.detail = {"log-likelihood": values[0], "peer's log-likelihood": values[1]}
+    figure.detail = {"log-likelihood": values[0], "peer's log-likelihood": values[2]}
     yield figure
+    yield speed("regressor", f"The same fit against ours with tol=None, n={n}", ours, dense)
 
 
 def memory(repeat: int, n: int = 32768, new: int = 10_000) -> Iterator[Figure]:
