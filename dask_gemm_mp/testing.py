@@ -31,18 +31,31 @@ def points(n: int, *, order: str = "morton", seed: int = 0) -> NDArray[np.float6
     >>> mp.testing.points(16).shape
     (16, 2)
     """
+    _check_points(n, order)
+    generator = np.random.default_rng(maps.check_seed(seed))
+    side = math.isqrt(n - 1) + 1
+    cells = np.stack(np.divmod(np.arange(n), side), axis=1)
+    xy: NDArray[np.float64] = (cells + 0.5 + generator.uniform(-0.4, 0.4, (n, 2))) / side
+    if order == "random":
+        return generator.permutation(xy)
+    return xy[np.argsort(_find_morton_keys(xy), kind="stable")]
+
+
+def _check_points(n: int, order: str) -> None:
     if order not in ("morton", "random"):
         raise ValueError(f"order must be 'morton' or 'random', not {order!r}")
     if not isinstance(n, int | np.integer) or n < 1:
         raise ValueError(f"n must be a positive integer, not {n!r}")
-    generator, side = np.random.default_rng(maps.check_seed(seed)), math.isqrt(n - 1) + 1
-    cells = np.stack(np.divmod(np.arange(n), side), axis=1)
-    xy = (cells + 0.5 + generator.uniform(-0.4, 0.4, (n, 2))) / side
-    if order == "random":
-        return generator.permutation(xy)
+
+
+def _find_morton_keys(xy: NDArray[np.float64]) -> NDArray[np.int64]:
+    """Interleave the first 16 binary digits of each point's x and y."""
     x, y = (xy * 2**16).astype(np.int64).T
-    keys = sum(((x >> bit & 1) << 1 | (y >> bit & 1)) << 2 * bit for bit in range(16))
-    return xy[np.argsort(keys, kind="stable")]  # type: ignore[no-any-return]
+    keys = np.zeros(len(xy), np.int64)
+    for bit in range(16):
+        keys |= ((x >> bit) & 1) << (2 * bit + 1)
+        keys |= ((y >> bit) & 1) << (2 * bit)
+    return keys
 
 
 def covariance(
@@ -71,9 +84,11 @@ def covariance(
         raise ValueError(f"kernel must be one of {_KERNELS}, not {kernel!r}")
     if not 0 < range < math.inf:
         raise ValueError(f"range must be a positive number, not {range!r}")
-    points(1 if isinstance(n, int) and n > 0 else n, order=order, seed=seed)  # Checks them here.
-    tile = functools.partial(_covariance_tile, int(n), kernel, float(range), order, seed)
-    return from_function(tile, (n, n), chunks, precision, tol=tol, seed=seed)
+    # The workers make the points, but a wrong argument should raise here.
+    _check_points(n, order)
+    maps.check_seed(seed)
+    make_tile = functools.partial(_covariance_tile, int(n), kernel, float(range), order, seed)
+    return from_function(make_tile, (n, n), chunks, precision, tol=tol, seed=seed)
 
 
 _cached_points = functools.lru_cache(maxsize=2)(points)
@@ -102,9 +117,10 @@ def relative_error(
 ) -> float:
     """An estimate of ‖result − exact‖ / ‖exact‖ for exact = αAB + βC, from random probes.
 
-    It reads each matrix once, on the workers, and works in float64, so it reads no lower than
-    about 1e-15. With 16 probes it is within a factor of 2 in 99% of cases at worst, and usually
-    within a few percent. It is NaN if a matrix holds NaN or inf.
+    A probe is a random vector that both sides are multiplied by. The workers read each matrix
+    once. They work in float64, so an error below about 1e-15 cannot be measured. With 16 probes,
+    the estimate is usually within a few percent. For the worst matrices it is within a factor of 2
+    in 99% of cases. It is NaN if a matrix holds NaN or inf.
 
     Examples
     --------
@@ -116,10 +132,14 @@ def relative_error(
     result, A, B = (asarray(x) for x in (result, A, B))
     if A.shape[1] != B.shape[0] or result.shape != (A.shape[0], B.shape[1]):
         raise ValueError(f"shape {result.shape} is not the product of {A.shape} and {B.shape}")
-    omega = np.random.default_rng(seed).standard_normal((result.shape[1], probes))
+    vectors = np.random.default_rng(seed).standard_normal((result.shape[1], probes))
     with np.errstate(all="ignore"):
-        exact = alpha * A.matvec(B.matvec(omega)) if alpha else np.zeros((len(A), probes))
+        # As in BLAS, a term whose factor is zero is not read, so a NaN in it does no harm.
+        exact = alpha * A.matvec(B.matvec(vectors)) if alpha else np.zeros((len(A), probes))
         if C is not None and beta:
-            exact += beta * asarray(C).matvec(omega)
-        error = log2_norm(result.matvec(omega) - exact)
-        return 0.0 if error == -math.inf else float(np.exp2(error - log2_norm(exact)))
+            exact += beta * asarray(C).matvec(vectors)
+        # The norms are taken as logarithms, so that they neither overflow nor underflow.
+        log2_error = log2_norm(result.matvec(vectors) - exact)
+        if log2_error == -math.inf:
+            return 0.0
+        return float(np.exp2(log2_error - log2_norm(exact)))

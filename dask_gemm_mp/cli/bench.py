@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import json
-import os
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import click
 from distributed import Client
 
-from dask_gemm_mp.cli import connect, flags, limits
-from dask_gemm_mp.cli.cases import BASELINE, PURE, Percent, Study, parse_size, shares
+from dask_gemm_mp.cli import connect, flags, limits, results
+from dask_gemm_mp.cli.cases import BASELINE, PURE, Arithmetic, Case, Percent, Study, parse_size
 from dask_gemm_mp.cli.printing import show
 from dask_gemm_mp.cli.result_file import ResultFile
-from dask_gemm_mp.cli.sweep import BenchRow, Sweep, warm_up
+from dask_gemm_mp.cli.sweep import Sweep, warm_up
 from dask_gemm_mp.display import plots, text
 from dask_gemm_mp.runtime.workers import find_workers, hosts
 
@@ -23,75 +21,22 @@ MIXES = ("100D:0S", "80D:20S", "50D:50S", "20D:80S", "0D:100S")
 
 #: Without ``--repeat``, the sizes share this time for their rounds.
 _SECONDS = 50.0
-#: Each heading of the tables, with the key in a row and how to write its value.
-_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "mix": ("mix", str),
-    "workers": ("workers", str),
-    "nodes": ("nodes", str),
-    "grid": ("grid", "{0[0]}x{0[1]}".format),
-    "n": ("size", str),
-    "tiles": ("chunks", str),
-    "seconds": ("seconds", "{:.3f}".format),
-    "median": ("median_seconds", "{:.3f}".format),
-    "spread": ("spread", "{:.0%}".format),
-    "Gflop/s": ("gflops", "{:.1f}".format),
-    "efficiency": ("efficiency", "{:.1%}".format),
-    "by node": ("node_efficiency", "{:.1%}".format),
-    "of BLAS": ("share_of_blas", "{:.1%}".format),
-    "speed-up": ("speedup", "{:.2f}".format),
-    "of ideal": ("share_of_ideal", "{:.2f}".format),
-    "of NumPy": ("share_of_numpy", "{:.2f}".format),
-    "bytes moved": ("bytes_moved", text.size),
-    "error": ("error", "{:.1e}".format),
-    "ran": ("ran", str),
-}
-#: These are the same in all rows, unless workers are compared.
-_OF_A_STEP = ("workers", "nodes", "grid", "n", "tiles")
-_PICTURES = ("png", "pdf", "svg")
-
-
-def _save(
-    rows: Sequence[BenchRow], json_file: ResultFile | None, plot_file: ResultFile | None
-) -> None:
-    if json_file is not None and rows:
-        with json_file.write() as draft, open(draft, "w") as file:
-            print(json.dumps(rows, indent=2), file=file)
-    if plot_file is not None and rows:
-        figure = plots.scaling_figure(rows) if "scaling" in rows[0] else _mixes_figure(rows)
-        with plot_file.write() as draft:
-            figure.savefig(draft, format=_picture_format(plot_file.path))
-
-
-def _mixes_figure(rows: Sequence[BenchRow]) -> Any:
-    def colours(row: BenchRow) -> Mapping[str, float]:
-        if not row["tol"]:
-            return shares(row["mix"])
-        return {name: n / sum(row["flops"].values()) for name, n in row["flops"].items()}
-
-    numpy_gflops = {row["size"]: row["numpy_gflops"] for row in rows}
-    return plots.bench_figure(rows, numpy_gflops, {row["mix"]: colours(row) for row in rows})
-
-
-def _picture_format(path: str) -> str:
-    extension = os.path.splitext(path)[1].lower().removeprefix(".")
-    if extension not in _PICTURES:
-        raise ValueError(f"cannot tell what to draw to {path}; end its name in .png, .pdf or .svg")
-    return extension
+_LIST_OPTIONS = ("--mix", "--size", "--tol")
 
 
 class _ListsAfterOptions(click.Command):
-    """Reads ``--mix A B`` as ``--mix A --mix B``, which click cannot; likewise other lists."""
+    """A command that reads ``--mix A B`` as ``--mix A --mix B``, which click cannot do itself."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        spelled: list[str] = []
+        expanded: list[str] = []
         option = ""
         for word in args:
             if word.startswith("-"):
                 option = word.partition("=")[0]
-            elif option in ("--mix", "--size", "--tol") and spelled[-1] != option:
-                spelled.append(option)
-            spelled.append(word)
-        return super().parse_args(ctx, spelled)
+            elif option in _LIST_OPTIONS and expanded[-1] != option:
+                expanded.append(option)
+            expanded.append(word)
+        return super().parse_args(ctx, expanded)
 
 
 @click.command(cls=_ListsAfterOptions)
@@ -142,96 +87,108 @@ def bench(
     """Time products of random matrices: mixes beside NumPy, or a scaling study."""
     flags.refuse_reuse("--report", report, json_path, plot)
     flags.refuse_reuse("--plot", plot, json_path)
-    where = flags.take_cluster(values)
-    sizes, mixes, tols = map(values.pop, ("size", "mix", "tol"))
-    if not mixes and values["scaling"]:
-        mixes = [] if tols else [PURE["float32"]]
-    elif not mixes:
-        mixes = [BASELINE] if tols else MIXES
-    study = Study(tuple(dict.fromkeys([*mixes, *tols])), device=where.device, **values)
-
+    cluster_flags = flags.take_cluster(values)
+    sizes = values.pop("size")
+    asked = _choose_arithmetic(values.pop("mix"), values.pop("tol"), values["scaling"])
+    study = Study(asked, device=cluster_flags.device, **values)
     json_file = None if json_path is None else ResultFile(json_path, overwrite)
     plot_file = None if plot is None else ResultFile(plot, overwrite)
     report_file = None if report is None else ResultFile(report, overwrite)
 
-    def prepare() -> None:
+    def check_files() -> None:
         """Raise now what saving would raise after the run."""
-        if plot is not None:
+        if plot_file is not None:
             plots.require_matplotlib()
-            _picture_format(plot)
+            results.find_picture_format(plot_file.path)
         for file in (json_file, plot_file):
             if file is not None:
                 file.check()
         connect.check_report(report_file)
 
-    with where.prepared(prepare) as (client, _):
+    with cluster_flags.prepare_and_connect(check_files) as (client, _):
         show(connect.describe(client))
         sweeps = _set_up(client, study, sizes)
-        with connect.reporting(report_file) as tables:
-            for sweep in sweeps:
-                try:
-                    # A job may be killed at any moment, so each result is saved at once.
-                    for is_shown in _showing_progress(study, sweep, _SECONDS / len(sweeps)):
-                        rows = [row for each in sweeps for row in each.rows()]
-                        _save(rows, json_file, plot_file if is_shown else None)
-                finally:
-                    if rows := sweep.rows():
-                        tables.append(_table(rows))
-                        click.echo(tables[-1])
+        with connect.record_report(report_file) as tables:
+            tables.extend(_run_sweeps(study, sweeps, json_file, plot_file))
+
+
+def _choose_arithmetic(
+    mixes: Sequence[str], tols: Sequence[float], scaling: str | None
+) -> tuple[Arithmetic, ...]:
+    """The mixes and tolerances that get a row, each once, with the defaults filled in."""
+    if not mixes and not tols:
+        mixes = [PURE["float32"]] if scaling else MIXES
+    elif not mixes and not scaling:
+        mixes = [BASELINE]
+    return tuple(dict.fromkeys([*mixes, *tols]))
 
 
 def _set_up(client: Client, study: Study, sizes: Sequence[int | Percent]) -> list[Sweep]:
     """Lay out the cases of each size, print what limits them, and warm up."""
-    workers, host_of = find_workers(study.device), hosts(client)
-    nodes: dict[object, list[Hashable]] = {}
+    workers = find_workers(study.device)
+    host_of = hosts(client)
+    names_by_host: dict[object, list[Hashable]] = {}
     for name in workers.names:
-        nodes.setdefault(host_of[name], []).append(name)
-    memory = workers.machine.memory
-    by_size = dict.fromkeys(tuple(study.cases(n, list(nodes.values()), memory)) for n in sizes)
-    largest = max((cases[-1] for cases in by_size), key=lambda case: case.size)
+        names_by_host.setdefault(host_of[name], []).append(name)
+    nodes = list(names_by_host.values())
+
+    cases_by_size: list[list[Case]] = []
+    for size in sizes:
+        cases = study.make_cases(size, nodes, workers.machine.memory)
+        if cases not in cases_by_size:
+            cases_by_size.append(cases)
+    largest = max((cases[-1] for cases in cases_by_size), key=lambda case: case.size)
+
     rates = limits.measure(client, study.device, largest)
     show(limits.describe(rates, largest))
-    for cases in by_size:
-        show(limits.verdicts(study, cases, rates, workers))
+    for cases in cases_by_size:
+        show(limits.diagnose(study, cases, rates, workers))
     warm_up(client, study, largest)
-    return [Sweep(client, study, cases, rates) for cases in by_size]
+    return [Sweep(client, study, cases, rates) for cases in cases_by_size]
 
 
-def _showing_progress(study: Study, sweep: Sweep, seconds: float) -> Iterator[bool]:
-    """Run `sweep`, with a line for each run of a scaling study, and else for each round.
+def _run_sweeps(
+    study: Study,
+    sweeps: Sequence[Sweep],
+    json_file: ResultFile | None,
+    plot_file: ResultFile | None,
+) -> list[str]:
+    """Run each sweep and print its table, even after a failure. Return the tables."""
+    tables = []
+    for sweep in sweeps:
+        start = time.perf_counter()
+        try:
+            for case in sweep.run(_SECONDS / len(sweeps)):
+                progress = _describe_progress(study, sweep, case, time.perf_counter() - start)
+                # A job may be killed at any moment, so a result is saved before it is announced.
+                rows = [row for each in sweeps for row in each.make_rows()]
+                if rows and json_file is not None:
+                    results.save_json(rows, json_file)
+                if progress is None:
+                    continue
+                if rows and plot_file is not None:
+                    results.save_plot(rows, plot_file)
+                show([("progress", progress)])
+        finally:
+            if rows := sweep.make_rows():
+                tables.append(results.format_table(rows))
+                click.echo(tables[-1])
+    return tables
 
-    After each run it yields whether a line follows, so that what is shown has been saved.
+
+def _describe_progress(study: Study, sweep: Sweep, case: Case, elapsed: float) -> str | None:
+    """The line to print now that `case` has run, if any.
+
+    A scaling study prints a line for each run. Any other prints one at the end of each round.
     """
-    start = time.perf_counter()
-    for case in sweep.run(seconds):
-        runs = sweep.runs[case]
-        line = f"round {len(runs)} {time.perf_counter() - start:6.1f} s"
-        if study.scaling:
-            line += (
-                f"  {case.label}, n = {case.size} on {text.counted(len(case.workers), 'worker')}: "
-                f"{runs[-1].seconds:.3f} s, {2e-9 * case.size**3 / runs[-1].seconds:.1f} Gflop/s"
-            )
-        ends_round = all(len(other) == len(runs) for other in sweep.runs.values())
-        yield (is_shown := bool(study.scaling) or ends_round)
-        if is_shown:
-            show([("progress", line)])
-
-
-def _table(rows: Sequence[BenchRow]) -> str:
-    first = rows[0]
-    product = "AB + C" if first["with_c"] else "AB"
-    columns = {h: c for h, c in _COLUMNS.items() if any(row.get(c[0]) is not None for row in rows)}
-    if "scaling" in first:
-        title = f"{first['scaling'].capitalize()} scaling of {product}"
-    else:
-        columns = {heading: c for heading, c in columns.items() if heading not in _OF_A_STEP}
-        is_capped = first["numpy_size"] != first["size"]
-        title = (
-            f"{product}, n = {first['size']}, tiles of {first['chunks']}, "
-            f"grid {first['grid'][0]}x{first['grid'][1]}; "
-            f"NumPy in float64 on this host: {first['numpy_gflops']:.1f} Gflop/s"
-        ) + is_capped * f" (capped at n = {first['numpy_size']})"
-    cells = ([("" if r[k] is None else write(r[k])) for k, write in columns.values()] for r in rows)
-    lines = [[*columns], *cells]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(["", title, *(text.table_line(line, widths) for line in lines)])
+    runs = sweep.runs[case]
+    line = f"round {len(runs)} {elapsed:6.1f} s"
+    if study.scaling:
+        seconds = runs[-1].seconds
+        workers = text.counted(len(case.workers), "worker")
+        return (
+            f"{line}  {case.label}, n = {case.size} on {workers}: "
+            f"{seconds:.3f} s, {2e-9 * case.size**3 / seconds:.1f} Gflop/s"
+        )
+    ends_round = all(len(other) == len(runs) for other in sweep.runs.values())
+    return line if ends_round else None

@@ -14,11 +14,11 @@ from dask_gemm_mp.tile import maps
 from dask_gemm_mp.tile.formats import parse_format
 from dask_gemm_mp.tile.placement import Grid, fit_grid
 
-#: The products whose times make up the ideal of a mix, by the format that each runs in.
+#: The mix that has only one format, by that format. Their times give the ideal time of other mixes.
 PURE = {"float64": "100D:0S", "float32": "0D:100S"}
 BASELINE = PURE["float64"]
 
-#: By default, tiles are made small enough that each format's share is this near to the mix.
+#: By default, tiles are made so small that each format's real share is this close to the one asked.
 _SHARE_TOLERANCE = 0.02
 
 #: A mix, or a ``tol`` for float64 operands.
@@ -53,6 +53,7 @@ class Case(NamedTuple):
     size: int
     chunks: int
     workers: tuple[Hashable, ...]
+    #: The number of nodes that the workers are on.
     nodes: int
     asked_grid: Grid | None
 
@@ -88,38 +89,60 @@ class Study:
 
     @property
     def timed(self) -> list[Arithmetic]:
-        """What is asked for and, unless workers are compared, the pure products to compare with."""
+        """Everything that runs: what was asked for, and the pure products that it is compared with.
+
+        A scaling study compares numbers of workers, so it needs no pure products.
+        """
         if self.scaling:
             return list(self.asked)
-        needs_both = any(mix != BASELINE and has_ideal(mix) for mix in self.asked)
-        return list(dict.fromkeys([BASELINE, *self.asked, *(PURE.values() if needs_both else ())]))
+        timed = [BASELINE, *self.asked]
+        if any(mix != BASELINE and has_ideal(mix) for mix in self.asked):
+            timed.extend(PURE.values())
+        return list(dict.fromkeys(timed))
 
     @property
     def matrices(self) -> int:
-        """The number that the workers hold: A, B, perhaps C, and the result."""
-        return 3 + self.with_c
+        """The number of matrices that the workers hold: A, B, perhaps C, and the result."""
+        return 4 if self.with_c else 3
 
-    def cases(self, size: int | Percent, nodes: Nodes, memory: int | None) -> list[Case]:
+    @property
+    def entry_bytes(self) -> float:
+        """The bytes that all matrices together take for each of n² entries, in the widest mix."""
+        return self.matrices * max(map(bytes_per_entry, self.timed))
+
+    def make_cases(self, size: int | Percent, nodes: Nodes, memory: int | None) -> list[Case]:
         """The products for one ``--size``, on workers that have `memory` bytes each."""
-        # The fullest nodes come first, so that a step spans as few as it can.
+        # The fullest nodes come first, so that a step uses as few nodes as it can.
         nodes = sorted(nodes, key=len, reverse=True)
-        places = [(name, node) for node, names in enumerate(nodes) for name in names]
-        counts = self._counts(len(places), len(nodes[0]))
+        names = [name for node in nodes for name in node]
+        node_numbers = [number for number, node in enumerate(nodes) for _ in node]
+        counts = self._choose_worker_counts(len(names), on_one_node=len(nodes[0]))
         if isinstance(size, Percent):
-            size = self._filling(size, memory and memory * counts[0])
-        side = self.chunks or self._default_side(size, counts[-1])
+            size = self._find_size_to_fill(size, memory, workers=counts[0])
+        base_chunks = self.chunks or self._choose_chunks(size, counts[-1])
+
         cases = []
         for count in counts:
-            n, chunks = self._grown(size, side, count) if self.scaling == "weak" else (size, side)
+            n = size
+            chunks = base_chunks
+            if self.scaling == "weak":
+                n, chunks = self._grow_with_workers(size, base_chunks, count)
             if math.ceil(n / chunks) ** 3 > MOST_TILE_PRODUCTS:
                 raise ValueError(f"n = {n} makes too many tiles of {chunks}; give larger --chunks")
-            names, spanned = zip(*places[:count], strict=True)
-            where = names, len(set(spanned)), self.grid if count == counts[-1] else None
-            cases += [Case(arithmetic, n, chunks, *where) for arithmetic in self.timed]
+            for arithmetic in self.timed:
+                case = Case(
+                    arithmetic,
+                    size=n,
+                    chunks=chunks,
+                    workers=tuple(names[:count]),
+                    nodes=len(set(node_numbers[:count])),
+                    asked_grid=self.grid if count == counts[-1] else None,
+                )
+                cases.append(case)
         return cases
 
-    def _counts(self, available: int, on_one_node: int) -> list[int]:
-        """The numbers of workers to run on."""
+    def _choose_worker_counts(self, available: int, on_one_node: int) -> list[int]:
+        """The number of workers in each step, in rising order."""
         most = math.prod(self.grid) if self.grid else available
         if self.grid and most > available:
             grid = "x".join(map(str, self.grid))
@@ -128,57 +151,67 @@ class Study:
             return [most]
         if most < 2:
             raise ValueError("--scaling needs at least 2 workers, and has 1 to run on")
-        steps = {on_one_node, most, *(4**power for power in range(most.bit_length()))}
-        return sorted(count for count in steps if count <= most)
+        powers_of_four = [4**power for power in range(most.bit_length())]
+        counts = {on_one_node, most, *powers_of_four}
+        return sorted(count for count in counts if count <= most)
 
-    def _filling(self, share: Percent, memory: int | None) -> int:
-        """The size at which the matrices fill a `share` of `memory`, in the widest mix."""
+    def _find_size_to_fill(self, share: Percent, memory: int | None, workers: int) -> int:
+        """The size at which the matrices fill a `share` of `workers` times `memory` bytes."""
         if not memory:
             raise ValueError(f"--size {share.value:g}% needs workers that have a memory limit")
-        entry = self.matrices * max(map(bytes_per_entry, self.timed))
-        return self._in_whole_tiles(max(1, math.isqrt(int(share.value / 100 * memory / entry))))
+        entries = int(share.value / 100 * (memory * workers) / self.entry_bytes)
+        return self._round_to_tiles(max(1, math.isqrt(entries)))
 
-    def _default_side(self, size: int, workers: int) -> int:
-        side = chunks_for(size, [mix for mix in self.asked if isinstance(mix, str)])
+    def _choose_chunks(self, size: int, workers: int) -> int:
+        """The side of a tile without ``--chunks``, for a study on up to `workers`."""
+        mixes = [mix for mix in self.asked if isinstance(mix, str)]
+        side = fit_chunks_to_mixes(size, mixes)
         if self.scaling == "weak":
             return side
         # Each row and column of the largest grid needs a tile.
-        return min(side, max(1, size // max(self.grid or fit_grid(workers, (size, size)))))
+        grid = self.grid or fit_grid(workers, (size, size))
+        return min(side, max(1, size // max(grid)))
 
-    def _grown(self, size: int, side: int, workers: int) -> tuple[int, int]:
-        """The size and tiles with which each of `workers` holds what one holds at `size`."""
+    def _grow_with_workers(self, size: int, chunks: int, workers: int) -> tuple[int, int]:
+        """The size and tile side at which each of `workers` holds what one holds at `size`."""
         n = math.isqrt(size**2 * workers)
-        if math.isqrt(workers) ** 2 == workers:
-            return n, side
-        return self._in_whole_tiles(n), self.chunks or self._default_side(n, workers)
+        is_square = math.isqrt(workers) ** 2 == workers
+        if is_square:
+            return n, chunks
+        return self._round_to_tiles(n), self.chunks or self._choose_chunks(n, workers)
 
-    def _in_whole_tiles(self, size: int) -> int:
-        """`size` without a last, partial tile of ``--chunks``, if that takes under an eighth."""
-        return size - size % self.chunks if self.chunks and size >= 8 * self.chunks else size
+    def _round_to_tiles(self, size: int) -> int:
+        """Round `size` down to a multiple of ``--chunks``, if it has at least eight such tiles."""
+        if self.chunks and size >= 8 * self.chunks:
+            return size - size % self.chunks
+        return size
 
 
-def shares(arithmetic: Arithmetic) -> Mapping[str, float]:
+def find_shares(arithmetic: Arithmetic) -> Mapping[str, float]:
     """The share of the operands' tiles that is asked for in each format."""
-    codes = maps.resolve(arithmetic if isinstance(arithmetic, str) else BASELINE, (100, 10))
-    return {name: n / codes.size for name, n in legend.tile_counts(codes).items()}
+    mix = arithmetic if isinstance(arithmetic, str) else BASELINE
+    codes = maps.resolve(mix, (100, 10))
+    return {name: count / codes.size for name, count in legend.tile_counts(codes).items()}
 
 
 def bytes_per_entry(arithmetic: Arithmetic) -> float:
-    return sum(parse_format(name).itemsize * share for name, share in shares(arithmetic).items())
+    shares = find_shares(arithmetic)
+    return sum(parse_format(name).itemsize * share for name, share in shares.items())
 
 
 def has_ideal(arithmetic: Arithmetic) -> bool:
-    return isinstance(arithmetic, str) and shares(arithmetic).keys() <= PURE.keys()
+    """Whether this is a mix of float64 and float32 only, so that `PURE` gives its ideal time."""
+    return isinstance(arithmetic, str) and find_shares(arithmetic).keys() <= PURE.keys()
 
 
-def chunks_for(size: int, mixes: Sequence[str]) -> int:
+def fit_chunks_to_mixes(size: int, mixes: Sequence[str]) -> int:
     """The default side of a tile, halved until whole tiles can make up each of `mixes`."""
 
     def fits(mix: str, side: int) -> bool:
-        asked, got = shares(mix), standard_normal((size, size), side, mix).precision.shares
+        actual = standard_normal((size, size), side, mix).precision.shares
         return all(
-            name in got and abs(got[name] - share) <= _SHARE_TOLERANCE
-            for name, share in asked.items()
+            name in actual and abs(actual[name] - share) <= _SHARE_TOLERANCE
+            for name, share in find_shares(mix).items()
         )
 
     side = standard_normal((size, size)).chunksize[0]

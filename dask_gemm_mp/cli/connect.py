@@ -43,16 +43,21 @@ class ClusterFlags(NamedTuple):
     protocol: str | None = None
 
     @contextmanager
-    def prepared(self, prepare: Callable[[], T]) -> Iterator[tuple[Client, T]]:
-        """Call `prepare`, then `connect`, and yield both results. Bad input so starts no cluster.
+    def prepare_and_connect(self, prepare: Callable[[], T]) -> Iterator[tuple[Client, T]]:
+        """Yield a client and the result of `prepare`, which checks the command's input.
 
-        Under MPI `prepare` runs second, so that only one rank does its work and reports an error.
+        `prepare` runs first, so that bad input starts no cluster. Under MPI it runs second, so
+        that only the client's rank does that work and reports an error.
         """
-        if not self.mpi and self.scheduler is None:
+        if self.mpi:
+            with self.connect() as client:
+                yield client, prepare()
+            return
+        if self.scheduler is None:
             refuse_several_ranks()
-        early = [] if self.mpi else [prepare()]
+        prepared = prepare()
         with self.connect() as client:
-            yield client, early[0] if early else prepare()
+            yield client, prepared
 
     @contextmanager
     def connect(self) -> Iterator[Client]:
@@ -99,22 +104,26 @@ def describe(client: Client) -> list[tuple[str, str]]:
     rows = [("workers", f"{len(threads)}, with {sum(threads.values())} threads in all")]
     rows += _note_shared_cores(client, threads)
     if page := dashboard.add_page(client):
-        return [*rows, ("dashboard", client.dashboard_link), ("live page", page)]
-    return [*rows, ("dashboard", "none; it needs dask-gemm-mp[dashboard] on the scheduler")]
+        rows.append(("dashboard", client.dashboard_link))
+        rows.append(("live page", page))
+    else:
+        rows.append(("dashboard", "none; it needs dask-gemm-mp[dashboard] on the scheduler"))
+    return rows
 
 
 def _note_shared_cores(client: Client, threads: dict[str, int]) -> list[tuple[str, str]]:
     """A note on the most crowded host, if its workers have more threads than they have cores."""
     threads_on: Counter[str] = Counter()
     cores_on: defaultdict[str, set[int]] = defaultdict(set)
-    for address, (host, own) in client.run(_find_cores, on_error="ignore").items():
+    for address, (host, worker_cores) in client.run(_find_cores, on_error="ignore").items():
         threads_on[host] += threads.get(address, 0)
-        cores_on[host].update(own)
+        cores_on[host].update(worker_cores)
     crowded = [host for host in threads_on if threads_on[host] > len(cores_on[host])]
     if not crowded:
         return []
     host = max(crowded, key=lambda host: threads_on[host] / len(cores_on[host]))
-    busy, available = threads_on[host], len(cores_on[host])
+    busy = threads_on[host]
+    available = len(cores_on[host])
     line = (
         f"{busy} threads of workers share {text.counted(available, 'core')} on {host}, "
         f"so together they can reach about {available / busy:.0%} efficiency; start fewer workers"
@@ -127,7 +136,7 @@ def _find_cores() -> tuple[str, tuple[int, ...]]:
 
 
 def check_report(file: ResultFile | None) -> None:
-    """Raise now what `reporting` would raise after the run."""
+    """Raise now what `record_report` would raise after the run."""
     if file is None:
         return
     if find_spec("bokeh") is None:
@@ -139,10 +148,11 @@ def check_report(file: ResultFile | None) -> None:
 
 
 @contextmanager
-def reporting(file: ResultFile | None) -> Iterator[list[str]]:
-    """Save Dask's performance report of the block to `file`, if one is given and all goes well.
+def record_report(file: ResultFile | None) -> Iterator[list[str]]:
+    """Save Dask's performance report of the block to `file`, if there is one.
 
-    Text that the block adds to the yielded list is shown in place of the totals of its products.
+    A block that fails leaves no report. If the block adds text to the yielded list, the report
+    shows that text in place of the totals of the block's products.
     """
     if file is None:
         yield []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import click
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from dask_gemm_mp.array.creation import standard_normal
 from dask_gemm_mp.array.matmul import plan as plan_product
+from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.cli import flags
 from dask_gemm_mp.cli.input_files import InputFiles
 from dask_gemm_mp.cli.printing import show
@@ -33,36 +35,47 @@ def describe_file(
         opened.generation.check_complete(opened.manifest)
         rows = [("path", opened.generation.store.path), ("kind", "dask_gemm_mp store")]
     else:
-        name = [] if opened.name is None else [("name", opened.name)]
-        rows = [("path", opened.path), *name, ("kind", f"{opened.kind} of {opened.dtype.name}")]
-    array = as_array(opened, chunks, tol=tol)
+        rows = [("path", opened.path)]
+        if opened.name is not None:
+            rows.append(("name", opened.name))
+        rows.append(("kind", f"{opened.kind} of {opened.dtype.name}"))
+    return rows + _describe_matrix(as_array(opened, chunks, tol=tol))
+
+
+def _describe_matrix(array: MixedArray) -> list[tuple[str, str]]:
     shares = ", ".join(f"{share:.1%} {name}" for name, share in array.precision.shares.items())
-    of_float64 = f" ({array.nbytes / (8 * array.size):.1%} of float64)" if array.size else ""
-    return [
-        *rows,
+    rows = [
         ("shape", "{} x {}".format(*array.shape)),
         ("dtype", array.dtype.name),
         ("tiles", "{} x {}, of up to {} x {}".format(*array.numblocks, *array.chunksize)),
         ("precision", shares),
-        *([("factors", factors)] if (factors := text.ranks(array.ranks)) else []),
-        ("bytes", text.size(array.nbytes) + of_float64),
-        *_drawing(array.precision, array.ranks),
     ]
+    if factors := text.ranks(array.ranks):
+        rows.append(("factors", factors))
+    size = text.size(array.nbytes)
+    if array.size:
+        size += f" ({array.nbytes / (8 * array.size):.1%} of float64)"
+    rows.append(("bytes", size))
+    return rows + _draw_map(array.precision, array.ranks)
 
 
-def _drawing(precision: maps.PrecisionMap, ranks: NDArray[np.int64]) -> list[tuple[str, str]]:
-    """The letter of each tile's format, or its rank, unless they are all the same letter."""
+def _draw_map(precision: maps.PrecisionMap, ranks: NDArray[np.int64]) -> list[tuple[str, str]]:
+    """Lines with the letter of each dense tile's format, and the rank of each other tile.
+
+    There are none if all tiles would have the same letter.
+    """
     if len(precision.shares) == 1 and (ranks < 0).all():
         return []
-    steps = [-(-count // _LARGEST_DRAWING) for count in precision.shape]
-    sample = np.s_[:: steps[0], :: steps[1]]
-    codes, ranks = maps.codes_of(precision)[sample], ranks[sample]
-    cells = np.where(ranks < 0, np.array([f.letter for f in FORMATS])[codes], ranks.astype(str))
+    row_step, column_step = (math.ceil(tiles / _LARGEST_DRAWING) for tiles in precision.shape)
+    codes = maps.codes_of(precision)[::row_step, ::column_step]
+    ranks = ranks[::row_step, ::column_step]
+    letters = np.array([fmt.letter for fmt in FORMATS])
+    cells = np.where(ranks < 0, letters[codes], ranks.astype(str))
     width = max(map(len, cells.flat), default=0)
     lines = [" ".join(cell.rjust(width) for cell in row) for row in cells]
-    if max(steps) > 1:
-        lines.append("(one tile of every {} x {})".format(*steps))
-    return [("" if number else "map", line) for number, line in enumerate(lines)]
+    if row_step > 1 or column_step > 1:
+        lines.append(f"(one tile of every {row_step} x {column_step})")
+    return [("map" if number == 0 else "", line) for number, line in enumerate(lines)]
 
 
 @click.command()
@@ -77,25 +90,40 @@ def _drawing(precision: maps.PrecisionMap, ranks: NDArray[np.int64]) -> list[tup
 @flags.arithmetic
 @click.option("--grid", type=flags.GRID, metavar="PxQ", help="The workers, such as 8x8.")
 @flags.device
-def plan(files: Any, size: int | None, shape: Any, chunks: int | None, **values: Any) -> None:
+def plan(
+    files: tuple[str, ...],
+    size: int | None,
+    shape: tuple[int, int, int] | None,
+    chunks: int | None,
+    transpose_a: bool,
+    transpose_b: bool,
+    **values: Any,
+) -> None:
     """Print what a product would do, without a cluster.
 
     Give --size, --shape, or two files.
     """
     flags.check_arithmetic(values)
-    transposes = values.pop("transpose_a"), values.pop("transpose_b")
     labels = flags.take_labels(values)
-    if sum(map(bool, (files, size, shape))) != 1 or len(files) not in (0, 2):
+    given = [source for source in (files, size, shape) if source]
+    if len(given) != 1 or len(files) not in (0, 2):
         raise click.UsageError("give one of --size N, --shape M K N, or two files")
-    if files:
-        operands = InputFiles(files[0], files[1], None, *transposes, labels)
+    if size is not None:
+        shape = size, size, size
+
+    if shape is None:
+        operands = InputFiles(
+            files[0], files[1], transpose_a=transpose_a, transpose_b=transpose_b, labels=labels
+        )
         click.echo(plan_product(*operands.arrays(chunks, **values), **values))
-    elif values["tol"] or values["atol"] or any(transposes):
+        return
+    if values["tol"] or values["atol"] or transpose_a or transpose_b:
         raise click.UsageError("--tol and the transposes depend on the data, so give two files")
-    else:  # This is the product that `bench` would run.
-        sides, mix = shape or (size or 0,) * 3, values["precision"]
-        a, b = (standard_normal(sides[n : n + 2], chunks, mix, seed=n) for n in (0, 1))
-        click.echo(plan_product(a, b, seed=2, **values))
+    # The seeds are those of `bench`, so this is the product that it would run.
+    m, k, n = shape
+    a = standard_normal((m, k), chunks, values["precision"], seed=0)
+    b = standard_normal((k, n), chunks, values["precision"], seed=1)
+    click.echo(plan_product(a, b, seed=2, **values))
 
 
 @click.command()

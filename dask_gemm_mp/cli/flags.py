@@ -5,7 +5,6 @@ Values go through the library's own checks as they are parsed, so a wrong one st
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import re
@@ -28,46 +27,63 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
     """A value that a function makes from text, or refuses with a ValueError."""
 
     def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
-        self.name, self._parse = name, parse
+        self.name = name
+        self._parse = parse
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not isinstance(value, str):
+            return value
         try:
-            return self._parse(value) if isinstance(value, str) else value
+            return self._parse(value)
         except ValueError as error:
             self.fail(str(error), param, ctx)
 
 
-def _checked(name: str, check: Callable[[str], object]) -> Parsed:
-    """Text that stays as it is, unless `check` refuses it."""
-    return Parsed(name, lambda text: (check(text), text)[1])
+def _make_text_type(name: str, check: Callable[[str], object]) -> Parsed:
+    """An option type whose text stays as it is, unless `check` refuses it."""
+
+    def parse(text: str) -> str:
+        check(text)
+        return text
+
+    return Parsed(name, parse)
 
 
-def _precision(text: str) -> None:
+def _check_mix(text: str) -> None:
     if maps.resolve(text, (1, 1)).item() == parse_format("zero").code:
         raise ValueError("the format 'zero' would drop every tile")
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
+def _parse_finite(text: str) -> float:
+    number = float(text)
+    if not math.isfinite(number):
         raise ValueError(f"{text} is not a finite number")
     return number
 
 
-def _grid(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"\s*([1-9]\d*)\s*[xX×,]\s*([1-9]\d*)\s*", text)):
+def _parse_grid(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([1-9]\d*)\s*[xX×,]\s*([1-9]\d*)\s*", text)
+    if match is None:
         raise ValueError(f"{text!r} is not two positive integers, as in 8x8")
     return int(match[1]), int(match[2])
 
 
-MIX = _checked("mix", _precision)
-MEMORY = _checked("size", check_memory_limit)
-NUMBER = Parsed("number", _finite)
-GRID = Parsed("PxQ", _grid)
+MIX = _make_text_type("mix", _check_mix)
+MEMORY = _make_text_type("size", check_memory_limit)
+NUMBER = Parsed("number", _parse_finite)
+GRID = Parsed("PxQ", _parse_grid)
 TOLERANCE = Parsed("number", lambda text: check_tol(float(text)))
 
 
-def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda command: functools.reduce(lambda f, add: add(f), reversed(decorators), command)
+def _combine(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """One decorator that adds several options, which the help then lists in this order."""
+
+    def decorate(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
 
 
 chunks = click.option(
@@ -83,11 +99,11 @@ device = click.option(
     help="Where products run. By default on GPUs if there are any.",
 )
 report = click.option("--report", metavar="FILE", help="Save Dask's performance report, as HTML.")
-transposes = _all_of(
+transposes = _combine(
     click.option("--transpose-a", is_flag=True, help="Use the transpose of A."),
     click.option("--transpose-b", is_flag=True, help="Use the transpose of B."),
 )
-labels = _all_of(
+labels = _combine(
     click.option(
         "--header/--no-header", default=None, help="Whether tables start with a row of names."
     ),
@@ -106,7 +122,7 @@ labels = _all_of(
         help="Read empty cells as NaN, or skip empty rows and outer columns.",
     ),
 )
-arithmetic = _all_of(
+arithmetic = _combine(
     click.option(
         "--precision",
         "--mix",
@@ -115,7 +131,7 @@ arithmetic = _all_of(
     ),
     click.option(
         "--compute",
-        type=_checked("format", lambda text: ProductOptions(compute=text).checked()),
+        type=_make_text_type("format", lambda text: ProductOptions(compute=text).checked()),
         help="The format of tile products: output, operands, tf32 or a format.",
     ),
     click.option("--tol", type=TOLERANCE, help="Choose all formats to meet this relative error."),
@@ -127,7 +143,7 @@ arithmetic = _all_of(
         help="Who narrows a tile that travels. By default the receiver.",
     ),
 )
-cluster = _all_of(
+cluster = _combine(
     click.option("--scheduler", metavar="ADDRESS", help="Use this cluster, and start none."),
     click.option("--workers", type=POSITIVE, metavar="N", help="Worker processes to start."),
     click.option("--memory-limit", type=MEMORY, help="For each worker, such as 4GiB."),
@@ -143,10 +159,14 @@ cluster = _all_of(
 
 
 def refuse_together(values: dict[str, Any], name: str, *others: str, reason: str) -> None:
+    """Raise if the option `name` was given along with one of `others`."""
     for other in others:
         if values[name] and values[other]:
-            first, second = (f"--{option.replace('_', '-')}" for option in (name, other))
-            raise click.UsageError(f"{first} {reason}, so it cannot go with {second}")
+            raise click.UsageError(f"{_spell(name)} {reason}, so it cannot go with {_spell(other)}")
+
+
+def _spell(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def check_arithmetic(values: dict[str, Any]) -> None:
@@ -165,14 +185,15 @@ def take_labels(values: dict[str, Any]) -> Labels:
 
 def take_cluster(values: dict[str, Any]) -> ClusterFlags:
     """Remove the options that `cluster` adds from `values`, and return them."""
-    own = "workers", "memory_limit", "mpi", "interface"
-    refuse_together(values, "scheduler", *own, reason="names a cluster that is running")
+    for_new_cluster = "workers", "memory_limit", "mpi", "interface"
+    refuse_together(values, "scheduler", *for_new_cluster, reason="names a cluster that is running")
     if values["protocol"] and not values["mpi"]:
         raise click.UsageError("--protocol needs --mpi")
-    return ClusterFlags(*map(values.pop, ClusterFlags._fields))
+    return ClusterFlags(**{name: values.pop(name) for name in ClusterFlags._fields})
 
 
 def refuse_reuse(option: str, path: str | None, *others: str | None) -> None:
     """Refuse an extra output, such as a report, that would replace another file of the command."""
-    if path and os.path.realpath(path) in map(os.path.realpath, filter(None, others)):
+    in_use = [os.path.realpath(other) for other in others if other]
+    if path and os.path.realpath(path) in in_use:
         raise click.UsageError(f"{option} names {path}, which this command also uses otherwise")

@@ -12,6 +12,9 @@ from dask_gemm_mp.storage.readers import Labels
 from dask_gemm_mp.storage.store import Store
 from dask_gemm_mp.tile.maps import Chunks
 
+#: The axes of a product of an m x k matrix and a k x n matrix.
+_M, _K, _N = range(3)
+
 
 class InputFile(NamedTuple):
     """An open file, and the part that it plays in the product."""
@@ -19,7 +22,7 @@ class InputFile(NamedTuple):
     label: str
     opened: Opened
     transposed: bool
-    #: Which of the product's axes (m, k, n) the rows and columns of the file lie along.
+    #: The axes of the product that the file's rows and columns lie along.
     axes: tuple[int, int]
 
     @property
@@ -28,7 +31,9 @@ class InputFile(NamedTuple):
         return (cols, rows) if self.transposed else (rows, cols)
 
     def __str__(self) -> str:
-        return f"{self.label} ({self.shape[0]} x {self.shape[1]}{', transposed' * self.transposed})"
+        rows, cols = self.shape
+        note = ", transposed" if self.transposed else ""
+        return f"{self.label} ({rows} x {cols}{note})"
 
 
 class InputFiles:
@@ -43,43 +48,49 @@ class InputFiles:
         transpose_b: bool = False,
         labels: Labels | None = None,
     ) -> None:
-        opened = cache(partial(open_any, labels=labels))
-        left = InputFile(a, opened(a), transpose_a, (1, 0) if transpose_a else (0, 1))
-        right = InputFile(b, opened(b), transpose_b, (2, 1) if transpose_b else (1, 2))
-        self.members = [left, right]
-        (m, k), (rows, n) = left.shape, right.shape
+        # A file that is named twice is opened once.
+        open_once = cache(partial(open_any, labels=labels))
+        left = InputFile(a, open_once(a), transpose_a, axes=(_K, _M) if transpose_a else (_M, _K))
+        right = InputFile(b, open_once(b), transpose_b, axes=(_N, _K) if transpose_b else (_K, _N))
+        self.files = [left, right]
+        m, k = left.shape
+        rows, n = right.shape
         self.shape = m, k, n
         if k != rows:
             raise ValueError(
                 f"cannot multiply {left} by {right}: the inner dimensions {k} and {rows} differ"
             )
         if c is not None:
-            self.members.append(addend := InputFile(c, opened(c), False, (0, 2)))
+            addend = InputFile(c, open_once(c), transposed=False, axes=(_M, _N))
             if addend.shape != (m, n):
                 raise ValueError(f"cannot add {addend} to a product of {m} x {n}")
+            self.files.append(addend)
 
     def arrays(self, chunks: int | None, **options: Any) -> list[MixedArray]:
-        """The operands for `gemm`'s `options`. One file gives one array, as X.T @ X needs."""
+        """The operands of a `gemm` with these `options`.
+
+        A file that is named twice becomes one array, so that `gemm` sees that X.T @ X is symmetric.
+        """
         for_tol = bool(options.get("tol") or options.get("atol"))
         loaded: dict[tuple[str, Chunks], MixedArray] = {}
         arrays = []
-        for member in self.members:
-            tiles = self._tiles(member, chunks, for_tol)
-            key = member.opened.token, tiles
+        for file in self.files:
+            tiles = self._choose_tiles(file, chunks, for_tol)
+            key = file.opened.token, tiles
             if key not in loaded:
-                loaded[key] = as_array(member.opened, tiles, options.get("precision"))
-            arrays.append(loaded[key].T if member.transposed else loaded[key])
+                loaded[key] = as_array(file.opened, tiles, options.get("precision"))
+            arrays.append(loaded[key].T if file.transposed else loaded[key])
         return arrays
 
-    def _tiles(self, member: InputFile, chunks: int | None, for_tol: bool) -> Chunks:
-        if chunks is None and isinstance(member.opened, Store):
-            return member.opened.manifest.chunks
-        # Other files can be tiled freely, so they take a store's tiles, which then stay whole.
-        of_stores = {
-            axis: sizes
-            for other in self.members
-            if isinstance(other.opened, Store)
-            for axis, sizes in zip(other.axes, other.opened.manifest.chunks, strict=True)
-        }
-        wanted = chunks or tuple(of_stores.get(axis, "auto") for axis in member.axes)
-        return resolve_chunks(wanted, member.opened.shape, for_tol)
+    def _choose_tiles(self, file: InputFile, chunks: int | None, for_tol: bool) -> Chunks:
+        if chunks is not None:
+            return resolve_chunks(chunks, file.opened.shape, for_tol)
+        if isinstance(file.opened, Store):
+            return file.opened.manifest.chunks
+        # Any other file can be cut freely. It follows the stores, so that their tiles stay whole.
+        sizes_by_axis: dict[int, tuple[int, ...]] = {}
+        for other in self.files:
+            if isinstance(other.opened, Store):
+                sizes_by_axis.update(zip(other.axes, other.opened.manifest.chunks, strict=True))
+        wanted = tuple(sizes_by_axis.get(axis, "auto") for axis in file.axes)
+        return resolve_chunks(wanted, file.opened.shape, for_tol)

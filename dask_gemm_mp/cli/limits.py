@@ -14,15 +14,15 @@ from distributed.worker import get_data_from_worker
 
 from dask_gemm_mp.array.creation import standard_normal
 from dask_gemm_mp.backend import interface
-from dask_gemm_mp.cli.cases import Case, Study, bytes_per_entry, shares
-from dask_gemm_mp.cli.sweep import Rates, persisted, release
+from dask_gemm_mp.cli.cases import Case, Study, bytes_per_entry, find_shares
+from dask_gemm_mp.cli.sweep import Rates, persist_and_wait, release
 from dask_gemm_mp.display import text
 from dask_gemm_mp.runtime.task import Pin, PinnedTask
 from dask_gemm_mp.runtime.workers import Workers, find_workers, only
 from dask_gemm_mp.tile import devices, parallel
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
 
-#: A rate is the best of this many tries, of which the first also connects or loads.
+#: A rate is the best of this many tries, because the first also opens connections or loads code.
 _TRIES = 3
 #: Dask's default share of a worker's memory at which it starts to spill.
 _SPILLS_AT = 0.6
@@ -31,54 +31,68 @@ _LEAST_SECONDS = 0.25
 
 
 def measure(client: Client, device: str, largest: Case) -> Rates:
-    """The rates of the first worker of a case, and to its last, which is on another node if any."""
+    """Measure BLAS on the first worker of `largest`, and the transport from there to its last.
+
+    The last worker is on another node if the case has several.
+    """
+    first = largest.workers[0]
+    last = largest.workers[-1]
     infos = client.scheduler_info(n_workers=-1)["workers"]
-    address = {info["name"]: address for address, info in infos.items()}[largest.workers[0]]
-    with only({largest.workers[0], largest.workers[-1]}):
+    address_of = {info["name"]: address for address, info in infos.items()}
+    address = address_of[first]
+    with only({first, last}):
         pair = find_workers(device)
         threads = 1 if pair.device == "gpu" else pair.machine.threads
-        pin = Pin(largest.workers[0], pair.device, pair.concurrent, threads=threads)
+        pin = Pin(first, pair.device, pair.concurrent, threads=threads)
         side = max(1, pair.block_size.side // 2)
-        blas = client.submit(_blas_rates, pin, side, workers=[address], pure=False).result()
-        rate = _swap_rate(client, pair) if pair.names[1:] else None
-    return Rates(blas, parse_address(address)[0], rate)
+        blas = client.submit(_measure_blas, pin, side, workers=[address], pure=False).result()
+        transport_rate = _measure_transport(client, pair) if len(pair.names) > 1 else None
+    scheme, _ = parse_address(address)
+    return Rates(blas_gflops=blas, transport=scheme, transport_rate=transport_rate)
 
 
-def _blas_rates(pin: Pin, side: int) -> dict[str, float]:
-    """On a worker: its Gflop/s in plain GEMMs, with the threads and device that our tasks get."""
-    tasks = (PinnedTask(f.name, _blas_rate, f, side, pin=pin) for f in (FLOAT64, FLOAT32))
-    return {str(task.key): task() for task in tasks}
+def _measure_blas(pin: Pin, side: int) -> dict[str, float]:
+    """This worker's Gflop/s in plain GEMMs, with the threads and device that our tasks get."""
+    rates = {}
+    for fmt in (FLOAT64, FLOAT32):
+        task = PinnedTask(fmt.name, _measure_gemm, fmt, side, pin=pin)
+        rates[fmt.name] = task()
+    return rates
 
 
-def _blas_rate(fmt: Format, side: int) -> float:
+def _measure_gemm(fmt: Format, side: int) -> float:
+    """The Gflop/s of all of this task's threads, while each runs a GEMM of its own."""
     a = devices.move(np.random.default_rng(0).standard_normal((side, side), fmt.dtype))
-    outs = [a.copy() for _ in range(parallel.current.get().number)]
+    outputs = [a.copy() for _ in range(parallel.current.get().number)]
     seconds = math.inf
     for _ in range(_TRIES):
         start = time.perf_counter()
-        parallel.each(lambda out: interface.current().gemm(a, a, out, fmt), outs)
+        parallel.each(lambda out: interface.current().gemm(a, a, out, fmt), outputs)
         if devices.current.get() == "gpu":
             devices.synchronize()
         seconds = min(seconds, time.perf_counter() - start)
-    return 2e-9 * side**3 * len(outs) / seconds
+    return 2e-9 * side**3 * len(outputs) / seconds
 
 
-def _swap_rate(client: Client, pair: Workers) -> float:
+def _measure_transport(client: Client, pair: Workers) -> float:
     """The GB/s at which each of two workers fetches a block from the other, both at once."""
     side = pair.block_size.side
-    blocks = persisted(standard_normal((side, 2 * side), side))
-    holders = {key: held[0] for key, held in client.who_has(futures_of(blocks)).items()}
-    both = list(set(holders.values()))
-    if len(both) < 2:
+    blocks = persist_and_wait(standard_normal((side, 2 * side), side))
+    holders = [(key, held_by[0]) for key, held_by in client.who_has(futures_of(blocks)).items()]
+    addresses = list({address for _, address in holders})
+    if len(addresses) < 2:
         raise RuntimeError("cannot time the transport, as one worker holds both of its blocks")
-    tries = [client.run(_fetch, list(holders.items()), workers=both) for _ in range(_TRIES)]
+    seconds = math.inf
+    for _ in range(_TRIES):
+        seconds_by_worker = client.run(_time_fetch, holders, workers=addresses)
+        seconds = min(seconds, max(seconds_by_worker.values()))
     release(client, [blocks])
-    return 1e-9 * blocks.nbytes / 2 / min(float(max(seconds.values())) for seconds in tries)
+    return 1e-9 * blocks.nbytes / 2 / seconds
 
 
-async def _fetch(holders: Sequence[tuple[Any, str]], dask_worker: Worker) -> float:
-    """The seconds of the call by which Dask gets a task's input from another worker."""
-    ((key, peer),) = (held for held in holders if held[1] != dask_worker.address)
+async def _time_fetch(holders: Sequence[tuple[Any, str]], dask_worker: Worker) -> float:
+    """Time the fetching of the other worker's block, by the call that Dask uses for inputs."""
+    [(key, peer)] = [(key, holder) for key, holder in holders if holder != dask_worker.address]
     start = time.perf_counter()
     reply = await get_data_from_worker(dask_worker.rpc, [key], peer, who=dask_worker.address)
     if reply["status"] != "OK" or key not in reply["data"]:
@@ -88,52 +102,76 @@ async def _fetch(holders: Sequence[tuple[Any, str]], dask_worker: Worker) -> flo
 
 def describe(rates: Rates, largest: Case) -> list[tuple[str, str]]:
     blas = ", ".join(f"{rate:,.1f} Gflop/s in {name}" for name, rate in rates.blas_gflops.items())
-    moved = "unused, as there is one worker"
-    if rates.transport_rate is not None:
+    if rates.transport_rate is None:
+        speed = "unused, as there is one worker"
+    else:
         nodes = "two nodes" if largest.nodes > 1 else "one node"
-        moved = f"{rates.transport_rate:.3g} GB/s each way between two workers on {nodes}"
-    return [("BLAS", f"{blas}, on one worker"), ("transport", f"{rates.transport}, {moved}")]
+        speed = f"{rates.transport_rate:.3g} GB/s each way between two workers on {nodes}"
+    return [("BLAS", f"{blas}, on one worker"), ("transport", f"{rates.transport}, {speed}")]
 
 
-def _blas_seconds(case: Case, rates: Rates, workers: Workers) -> float:
-    """The time of a worker's arithmetic. A ``tol`` is taken to allow float32."""
-    gflops = rates.blas_gflops
-    # Narrower formats run as float32, or as much faster than float64 as the planner assumes.
-    assumed = {name: gain * gflops["float64"] for name, gain in workers.machine.device.rates}
-    known, formats = assumed | dict(gflops), shares("float32" if case.tol else case.arithmetic)
-    work = sum(share / known.get(name, gflops["float32"]) for name, share in formats.items())
-    return 2e-9 * case.size**3 * work / len(case.workers)
+def _estimate_blas_seconds(case: Case, rates: Rates, workers: Workers) -> float:
+    """The time of one worker's arithmetic. A ``tol`` is assumed to allow float32."""
+    measured = rates.blas_gflops
+    # A format that was not measured has the speed-up over float64 that the planner assumes for it.
+    # If the planner has none, the format runs as float32.
+    gflops = {name: speedup * measured["float64"] for name, speedup in workers.machine.device.rates}
+    gflops.update(measured)
+    shares = find_shares("float32" if case.tol else case.arithmetic)
+    seconds_per_gflop = sum(
+        share / gflops.get(name, measured["float32"]) for name, share in shares.items()
+    )
+    return 2e-9 * case.size**3 * seconds_per_gflop / len(case.workers)
 
 
-def needed_rate(case: Case, rates: Rates, workers: Workers) -> float:
+def _find_used_grid(case: Case) -> tuple[int, int]:
+    """The numbers of rows and columns of the grid that hold any tile."""
+    rows, columns = case.grid
+    return min(rows, case.tiles), min(columns, case.tiles)
+
+
+def estimate_needed_rate(case: Case, rates: Rates, workers: Workers) -> float:
     """The GB/s that bring a worker its panels of A and B in the time of its arithmetic."""
-    # Each tile of A goes to the Q - 1 others in its row of the grid, and B's to P - 1.
-    copies = sum(min(lines, case.tiles) - 1 for lines in case.grid)
+    # On a P x Q grid, each tile of A goes to Q - 1 other workers, and each tile of B to P - 1.
+    p, q = _find_used_grid(case)
+    copies = (q - 1) + (p - 1)
     received = copies * bytes_per_entry(case.arithmetic) * case.size**2 / len(case.workers)
-    return 1e-9 * received / _blas_seconds(case, rates, workers)
+    return 1e-9 * received / _estimate_blas_seconds(case, rates, workers)
 
 
-def verdicts(
+def diagnose(
     study: Study, cases: Sequence[Case], rates: Rates, workers: Workers
 ) -> Iterator[tuple[str, str]]:
-    """For each number of workers in `cases`, what the transport must carry, and what idles them."""
+    """Yield labelled lines that say what will limit the rate, for each number of workers."""
     for count in dict.fromkeys(len(case.workers) for case in cases):
-        own = [case for case in cases if len(case.workers) == count]
-        case = max(own, key=lambda case: needed_rate(case, rates, workers))
-        where = f"n = {case.size} on {text.counted(count, 'worker')}"
-        if rates.transport_rate and (needed := needed_rate(case, rates, workers)):
-            line = f"{where} needs {needed:.3g} GB/s for each at {case.label}"
-            if (share := rates.transport_rate / needed) >= 1:
-                yield "traffic", line
-            else:
-                advice = (
-                    f"for at most {share:.0%} of the time; n = {case.size / share:.0f} would do"
-                )
-                yield "too slow", f"{line}, so the transport keeps them busy {advice}"
-        if (seconds := min(_blas_seconds(one, rates, workers) for one in own)) < _LEAST_SECONDS:
-            yield "too short", f"{where} takes BLAS {seconds:.2g} s, so Dask's overhead will show"
-        if idle := count - math.prod(min(lines, case.tiles) for lines in case.grid):
-            yield "too few", f"{where} leaves {idle} without a tile; give smaller --chunks"
-        held = study.matrices * case.size**2 * max(map(bytes_per_entry, study.timed)) / count
-        if (memory := workers.machine.memory) and held > _SPILLS_AT * memory:
-            yield "too large", f"{where} fills {held / memory:.0%} of memory, so Dask will spill"
+        step = [case for case in cases if len(case.workers) == count]
+        # The cases of a step differ only in their mix. This one needs the fastest transport.
+        case = max(step, key=lambda case: estimate_needed_rate(case, rates, workers))
+        subject = f"n = {case.size} on {text.counted(count, 'worker')}"
+
+        needed = estimate_needed_rate(case, rates, workers)
+        if rates.transport_rate and needed:
+            yield _judge_traffic(subject, case, needed, rates.transport_rate)
+
+        seconds = min(_estimate_blas_seconds(each, rates, workers) for each in step)
+        if seconds < _LEAST_SECONDS:
+            yield "too short", f"{subject} takes BLAS {seconds:.2g} s, so Dask's overhead will show"
+
+        idle = count - math.prod(_find_used_grid(case))
+        if idle:
+            yield "too few", f"{subject} leaves {idle} without a tile; give smaller --chunks"
+
+        held = study.entry_bytes * case.size**2 / count
+        memory = workers.machine.memory
+        if memory and held > _SPILLS_AT * memory:
+            yield "too large", f"{subject} fills {held / memory:.0%} of memory, so Dask will spill"
+
+
+def _judge_traffic(subject: str, case: Case, needed: float, available: float) -> tuple[str, str]:
+    line = f"{subject} needs {needed:.3g} GB/s for each at {case.label}"
+    share = available / needed
+    if share >= 1:
+        return "traffic", line
+    # The arithmetic grows as n³ and the traffic as n², so the needed rate falls as 1/n.
+    advice = f"for at most {share:.0%} of the time; n = {case.size / share:.0f} would do"
+    return "too slow", f"{line}, so the transport keeps them busy {advice}"

@@ -33,7 +33,7 @@ class Failure(click.ClickException):
     """An error that click prints on one line."""
 
     def __init__(self, message: str, exit_code: int = 1) -> None:
-        super().__init__(_one_line(message))
+        super().__init__(_to_one_line(message))
         self.exit_code = exit_code  # type: ignore[misc]
 
 
@@ -46,16 +46,20 @@ class OneLineGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         with_mpi = "--mpi" in ctx.args
-        if not ctx.params["debug"]:  # This silences Dask until the command ends.
-            ctx.call_on_close(partial(logging.disable, logging.root.manager.disable))
+        if not ctx.params["debug"]:
+            # Dask's log stays silent until the command ends.
+            previous_level = logging.root.manager.disable
+            ctx.call_on_close(partial(logging.disable, previous_level))
             logging.disable(logging.CRITICAL)
         try:
-            with _signals_raise(), _warnings_in_one_line():
+            with _raise_on_signals(), _print_warnings_in_one_line():
                 return super().invoke(ctx)
         except click.UsageError as error:
             # Under MPI every rank parses the options, and only the first reports a wrong one.
-            if (with_mpi or isinstance(error, SeveralRanks)) and not is_first_rank():
-                ctx.exit(0)  # A launcher that saw this rank fail might kill the one that explains.
+            on_every_rank = with_mpi or isinstance(error, SeveralRanks)
+            if on_every_rank and not is_first_rank():
+                # If this rank failed, the launcher might kill the first before it has explained.
+                ctx.exit(0)
             raise Failure(error.format_message(), error.exit_code) from None
         except Stopped as stop:
             number = signal.Signals(stop.args[0])
@@ -68,7 +72,7 @@ class OneLineGroup(click.Group):
             raise Failure(_explain(error)) from None
 
 
-def _one_line(message: str) -> str:
+def _to_one_line(message: str) -> str:
     return mask_credentials(" ".join(message.split()))
 
 
@@ -85,36 +89,44 @@ def _explain(error: Exception) -> str:
 
 
 @contextmanager
-def _signals_raise() -> Iterator[None]:
-    """The first signal raises. Repeats leave the clean-up alone, unless it seems to be stuck."""
-    first: float | None = None
+def _raise_on_signals() -> Iterator[None]:
+    """Make the first signal raise `Stopped`.
+
+    Further signals are ignored while the clean-up runs, and end the process if it seems stuck.
+    """
+    first_signal_at: float | None = None
 
     def stop(number: int, _: object) -> None:
-        nonlocal first
+        nonlocal first_signal_at
         if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
-            return  # This rank serves an MPI client, which needs it until it has cleaned up.
-        if first is None:
-            first = time.monotonic()
+            # This is an MPI rank that serves the client, which needs it for its own clean-up.
+            return
+        if first_signal_at is None:
+            first_signal_at = time.monotonic()
             raise Stopped(number)
-        if time.monotonic() > first + _SECONDS_TO_CLEAN_UP:
+        if time.monotonic() > first_signal_at + _SECONDS_TO_CLEAN_UP:
             os._exit(128 + number)
 
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+    # Windows has no SIGHUP. Under nohup it is ignored, and must stay so.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
-    may_set = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, stop) for number in numbers if may_set}
+    previous_handlers = {}
+    # Only the main thread may set handlers.
+    if threading.current_thread() is threading.main_thread():
+        for number in numbers:
+            previous_handlers[number] = signal.signal(number, stop)
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
 
 @contextmanager
-def _warnings_in_one_line() -> Iterator[None]:
+def _print_warnings_in_one_line() -> Iterator[None]:
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        click.echo(f"Warning: {_one_line(str(message))}", err=True)
+        click.echo(f"Warning: {_to_one_line(str(message))}", err=True)
 
     with warnings.catch_warnings():
         warnings.simplefilter("default", AccuracyWarning)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 
-#: A user's name may be a token, so it goes with the password. That may hold "@" or "/", but a
-#: colon that only digits follow starts a port.
+#: This matches a URL's user and password. The user is masked too, because it may be a token.
+#: A password may hold "@" or "/". A colon with only digits after it starts a port, not a password.
 _USER = re.compile(r"(?<=://)(?:[^/:?\s]*:(?!:|\d*/)(?:(?!://)\S)*|[^/?\s]*)@")
-#: Services name their signatures as they please, so all of a query or a fragment goes. The
-#: punctuation of a sentence around the URL stays.
+#: This matches a URL's whole query or fragment, because each service has its own name for the
+#: signature in it. It leaves out punctuation that belongs to the sentence around the URL.
 _QUERY = re.compile(r"""(://[^?#\s]*[?#])\S+?(?=[.,:;'")]*(?:\s|$))""")
 
 
 def mask_credentials(text: str) -> str:
     """`text` with *** for the user, the password and the query of each URL in it."""
-    return _QUERY.sub(r"\1***", _USER.sub("***@", text))
+    without_users = _USER.sub("***@", text)
+    return _QUERY.sub(r"\1***", without_users)

@@ -19,15 +19,17 @@ def show(rows: Iterable[tuple[str, str]]) -> None:
         click.echo(f"{label:<10} {mask_credentials(value)}")
 
 
-def progress(futures: list[distributed.Future[Any]]) -> None:
+def show_progress(futures: list[distributed.Future[Any]]) -> None:
     """Until `futures` end, draw Dask's bar on a terminal, or else print a line for each tenth."""
     if sys.stderr.isatty():
         with redirect_stdout(sys.stderr):
             distributed.progress(futures, notebook=False)
         return
-    start, total = time.perf_counter(), len(futures)
+    start = time.perf_counter()
+    total = len(futures)
     for done, future in enumerate(distributed.as_completed(futures), 1):
         if future.status != "finished":
             return
-        if 10 * done // total > 10 * (done - 1) // total:
+        ends_a_tenth = 10 * done // total > 10 * (done - 1) // total
+        if ends_a_tenth:
             show([("progress", f"{100 * done // total:3}% {time.perf_counter() - start:6.1f} s")])

@@ -7,7 +7,7 @@ import os
 import click
 
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
-#: Slurm sets this under srun alone. SLURM_NTASKS is also set in a batch script, which runs once.
+#: Slurm sets this only under srun. SLURM_NTASKS would not do: a batch script has it, yet runs once.
 _SRUN_SIZE = "SLURM_STEP_NUM_TASKS"
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", _SRUN_SIZE)
 
@@ -18,7 +18,10 @@ class SeveralRanks(click.UsageError):
 
 def is_first_rank() -> bool:
     """Whether this process is rank 0, or in no job at all."""
-    return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") == "0"
+    for name in _RANK_VARIABLES:
+        if name in os.environ:
+            return os.environ[name] == "0"
+    return True
 
 
 def refuse_several_ranks() -> None:

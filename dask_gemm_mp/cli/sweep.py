@@ -32,13 +32,15 @@ _SECONDS_TO_RELEASE = 60
 
 
 class Run(NamedTuple):
-    """One product. `error` is NaN unless it was measured."""
+    """The measurements of one product."""
 
     seconds: float
     bytes_moved: int
     flops: Mapping[str, float]
+    #: This is NaN unless it was measured.
     error: float
     chunks: int
+    #: The real mix of the operands, or the formats that ``tol`` chose.
     ran: str
 
 
@@ -59,46 +61,61 @@ class Sweep:
     """The runs of the cases of one size. `client` must be the one in use."""
 
     def __init__(self, client: Client, study: Study, cases: Sequence[Case], rates: Rates) -> None:
-        self._client, self._study, self._rates = client, study, rates
+        self._client = client
+        self._study = study
+        self._rates = rates
         self.runs: dict[Case, list[Run]] = {case: [] for case in cases}
-        # NumPy's three matrices get at most half of the free memory.
-        fitting = math.isqrt(psutil.virtual_memory().available // 2 // (3 * 8))
-        self._numpy_size = min(cases[0].size, _LARGEST_FOR_NUMPY, fitting)
+        # NumPy's three float64 matrices get at most half of the free memory.
+        largest_in_memory = math.isqrt(psutil.virtual_memory().available // 2 // (3 * 8))
+        self._numpy_size = min(cases[0].size, _LARGEST_FOR_NUMPY, largest_in_memory)
         self._numpy_seconds = math.inf
 
     def run(self, seconds: float) -> Iterator[Case]:
-        """Yield each case as it has run. Without ``--repeat``, rounds go on for about `seconds`.
+        """Yield each case after it has run. Without ``--repeat``, rounds last about `seconds`.
 
-        A round runs NumPy and each case once, so that a slow spell of the machine hits them alike,
-        and a job that is cut short has as many cases as it can.
+        A round runs NumPy and each case once. A slow spell of the machine then hits them alike,
+        and a job that is cut short has results for as many cases as possible.
         """
-        study, start = self._study, time.perf_counter()
-        for done in range(1, (study.repeat or _MOST_ROUNDS) + 1):
+        study = self._study
+        start = time.perf_counter()
+        most_rounds = study.repeat or _MOST_ROUNDS
+        for round_number in range(1, most_rounds + 1):
             if not study.scaling:
                 self._numpy_seconds = min(self._numpy_seconds, time_numpy(self._numpy_size))
-            # Every other round runs backwards, so that a drift favours no case.
-            for case in self.runs if done % 2 else reversed(self.runs):
-                self.runs[case].append(time_product(self._client, study, case, done == 1))
+            cases = list(self.runs)
+            # Every other round runs backwards, so that a drift in speed favours no case.
+            if round_number % 2 == 0:
+                cases.reverse()
+            for case in cases:
+                run = time_product(self._client, study, case, with_error=round_number == 1)
+                self.runs[case].append(run)
                 yield case
             spent = time.perf_counter() - start
-            if not study.repeat and spent + spent / done > seconds:
+            after_next_round = spent + spent / round_number
+            if not study.repeat and after_next_round > seconds:
                 break
 
-    def rows(self) -> list[BenchRow]:
+    def make_rows(self) -> list[BenchRow]:
         """A row for each case that was asked for and has run."""
-        study, done = self._study, [case for case, runs in self.runs.items() if runs]
-        beside = self._beside_fewer_workers if study.scaling else self._beside_other_mixes
-        cases = [case for asked in study.asked for case in done if case.arithmetic == asked]
-        return [self._row(case) | beside(case, done) for case in cases]
+        done = [case for case, runs in self.runs.items() if runs]
+        compare = self._compare_workers if self._study.scaling else self._compare_mixes
+        rows = []
+        for arithmetic in self._study.asked:
+            for case in done:
+                if case.arithmetic == arithmetic:
+                    rows.append(self._describe(case) | compare(case, done))
+        return rows
 
-    def _seconds(self, case: Case) -> float:
+    def _best_seconds(self, case: Case) -> float:
         return min(run.seconds for run in self.runs[case])
 
-    def _gflops(self, case: Case) -> float:
-        return 2e-9 * case.size**3 / self._seconds(case)
+    def _best_gflops(self, case: Case) -> float:
+        return 2e-9 * case.size**3 / self._best_seconds(case)
 
-    def _row(self, case: Case) -> BenchRow:
-        first, times = self.runs[case][0], [run.seconds for run in self.runs[case]]
+    def _describe(self, case: Case) -> BenchRow:
+        """The entries of a row that depend on no other case."""
+        first = self.runs[case][0]
+        times = [run.seconds for run in self.runs[case]]
         median = statistics.median(times)
         return {
             "size": case.size,
@@ -113,45 +130,58 @@ class Sweep:
             "flops": first.flops,
             "seconds": min(times),
             "median_seconds": median,
-            "spread": (max(times) - min(times)) / median if times[1:] else None,
+            "spread": (max(times) - min(times)) / median if len(times) > 1 else None,
             "all_seconds": times,
-            "gflops": self._gflops(case),
+            "gflops": self._best_gflops(case),
             "bytes_moved": first.bytes_moved,
             "error": first.error,
             **self._rates._asdict(),
         }
 
-    def _beside_other_mixes(self, case: Case, done: Sequence[Case]) -> BenchRow:
-        fastest = {other.arithmetic: self._seconds(other) for other in done}
-        flops, seconds, ideal = self.runs[case][0].flops, self._seconds(case), None
-        if has_ideal(case.arithmetic) and all(PURE[name] in fastest for name in flops):
-            # The pure products' times are weighted by the flops in each format.
-            ideal = sum(n * fastest[PURE[name]] for name, n in flops.items()) / sum(flops.values())
+    def _compare_mixes(self, case: Case, done: Sequence[Case]) -> BenchRow:
+        """The entries that compare `case` with the pure products and with NumPy."""
+        seconds_of = {other.arithmetic: self._best_seconds(other) for other in done}
+        seconds = self._best_seconds(case)
+        flops = self.runs[case][0].flops
+        share_of_ideal = None
+        if has_ideal(case.arithmetic) and all(PURE[name] in seconds_of for name in flops):
+            # The ideal is the pure products' mean time, weighted by the flops in each format.
+            weighted = sum(count * seconds_of[PURE[name]] for name, count in flops.items())
+            share_of_ideal = weighted / sum(flops.values()) / seconds
         numpy_gflops = 2e-9 * self._numpy_size**3 / self._numpy_seconds
         return {
-            "speedup": fastest[BASELINE] / seconds,
-            "share_of_ideal": ideal and ideal / seconds,
-            "share_of_numpy": self._gflops(case) / numpy_gflops,
+            "speedup": seconds_of[BASELINE] / seconds,
+            "share_of_ideal": share_of_ideal,
+            "share_of_numpy": self._best_gflops(case) / numpy_gflops,
             "numpy_size": self._numpy_size,
             "numpy_gflops": numpy_gflops,
         }
 
-    def _beside_fewer_workers(self, case: Case, done: Sequence[Case]) -> BenchRow:
-        def efficiency(base: Case) -> float:
-            return self._gflops(case) / len(case.workers) / (self._gflops(base) / len(base.workers))
+    def _compare_workers(self, case: Case, done: Sequence[Case]) -> BenchRow:
+        """The entries that compare `case` with one worker, with one node and with plain BLAS."""
+
+        def gflops_per_worker(step: Case) -> float:
+            return self._best_gflops(step) / len(step.workers)
 
         steps = [other for other in done if other.arithmetic == case.arithmetic]
-        node = [step for step in steps if step.nodes == 1][-1]
-        flops, blas, share = self.runs[case][0].flops, self._rates.blas_gflops, None
-        if flops.keys() <= blas.keys():
-            in_blas = sum(1e-9 * n / blas[name] for name, n in flops.items())
-            share = in_blas / len(case.workers) / self._seconds(case)
+        one_worker = steps[0]
+        node_efficiency = None
+        if case.nodes > 1:
+            one_node = [step for step in steps if step.nodes == 1][-1]
+            node_efficiency = gflops_per_worker(case) / gflops_per_worker(one_node)
+
+        flops = self.runs[case][0].flops
+        blas_gflops = self._rates.blas_gflops
+        share_of_blas = None
+        if flops.keys() <= blas_gflops.keys():
+            blas_seconds = sum(1e-9 * count / blas_gflops[name] for name, count in flops.items())
+            share_of_blas = blas_seconds / len(case.workers) / self._best_seconds(case)
         return {
-            "share_of_blas": share,
+            "share_of_blas": share_of_blas,
             "scaling": self._study.scaling,
-            "base_size": steps[0].size,
-            "efficiency": efficiency(steps[0]),
-            "node_efficiency": efficiency(node) if case.nodes > 1 else None,
+            "base_size": one_worker.size,
+            "efficiency": gflops_per_worker(case) / gflops_per_worker(one_worker),
+            "node_efficiency": node_efficiency,
         }
 
 
@@ -173,7 +203,8 @@ def warm_up(client: Client, study: Study, largest: Case) -> None:
     with only(small.workers):
         for arithmetic in study.timed:
             case = small._replace(arithmetic=arithmetic)
-            release(client, [_product(study, case, _operands(study, case))])
+            result = _multiply(study, case, _make_operands(study, case))
+            release(client, [result])
 
 
 def time_product(client: Client, study: Study, case: Case, with_error: bool) -> Run:
@@ -182,35 +213,51 @@ def time_product(client: Client, study: Study, case: Case, with_error: bool) -> 
     The operands are made anew each time, so that the cluster holds those of one case only.
     """
     with only(case.workers):
-        held = list(map(persisted, _operands(study, case)))
+        operands = [persist_and_wait(operand) for operand in _make_operands(study, case)]
         with profile() as recorded:
-            result = _product(study, case, held)
+            result = _multiply(study, case, operands)
         if set(find_workers(study.device).names) != set(case.workers):
             raise RuntimeError("a worker left the cluster, so further times would not compare")
-        flops, chunks = dict(recorded.flops), result.chunksize[0]
-        ran = "+".join(flops) if case.tol else maps.describe(held[0].precision)
-        release(client, held)  # This makes room for the unrounded operands.
-        exact = case._replace(arithmetic=BASELINE)
-        error = relative_error(result, *_operands(study, exact)) if with_error else math.nan
+        flops = dict(recorded.flops)
+        chunks = result.chunksize[0]
+        ran = "+".join(flops) if case.tol else maps.describe(operands[0].precision)
+        release(client, operands)  # This makes room for the unrounded operands.
+        error = math.nan
+        if with_error:
+            unrounded = _make_operands(study, case._replace(arithmetic=BASELINE))
+            error = relative_error(result, *unrounded)
     release(client, [result])
-    return Run(recorded.wall_time, recorded.bytes_moved, flops, error, chunks, ran)
+    return Run(
+        seconds=recorded.wall_time,
+        bytes_moved=recorded.bytes_moved,
+        flops=flops,
+        error=error,
+        chunks=chunks,
+        ran=ran,
+    )
 
 
-def _operands(study: Study, case: Case) -> list[MixedArray]:
-    """A, B and perhaps C, each made on the owners that the product expects."""
-    shape, mix = (case.size, case.size), None if case.tol else case.arithmetic
-    drawn = (standard_normal(shape, case.chunks, mix, seed=n) for n in range(study.matrices - 1))
+def _make_operands(study: Study, case: Case) -> list[MixedArray]:
+    """A, B and perhaps C. Each tile will be made on the worker where the product expects it."""
+    mix = None if case.tol else case.arithmetic
     workers = find_workers(study.device)
-    return [MixedArray(to_matrix(array_like(x)).on(workers, case.asked_grid)) for x in drawn]
+    operands = []
+    for seed in range(study.matrices - 1):
+        drawn = standard_normal((case.size, case.size), case.chunks, mix, seed=seed)
+        placed = to_matrix(array_like(drawn)).on(workers, case.asked_grid)
+        operands.append(MixedArray(placed))
+    return operands
 
 
-def _product(study: Study, case: Case, operands: Sequence[MixedArray]) -> MixedArray:
-    # With C's seed, the result has C's map.
-    how: dict[str, Any] = {"tol" if case.tol else "precision": case.arithmetic, "seed": 2}
-    return persisted(gemm(*operands, device=study.device, grid=case.asked_grid, **how))
+def _multiply(study: Study, case: Case, operands: Sequence[MixedArray]) -> MixedArray:
+    arithmetic: dict[str, Any] = {"tol" if case.tol else "precision": case.arithmetic}
+    # C's seed is 2, so the result gets the same precision map as C.
+    result = gemm(*operands, device=study.device, grid=case.asked_grid, seed=2, **arithmetic)
+    return persist_and_wait(result)
 
 
-def persisted(array: MixedArray) -> MixedArray:
+def persist_and_wait(array: MixedArray) -> MixedArray:
+    """Persist `array` and wait for it. This raises the error of any task that failed."""
     array = array.persist()
     for future in wait(array).done:
         if future.status != "finished":
@@ -219,7 +266,10 @@ def persisted(array: MixedArray) -> MixedArray:
 
 
 def release(client: Client, arrays: list[MixedArray]) -> None:
-    """Wait until the cluster has forgotten `arrays`, or it would serve the next run from them."""
+    """Empty the list `arrays`, and wait until the cluster has forgotten them.
+
+    Otherwise Dask would reuse their tiles in the next run, which has the same keys.
+    """
     keys: set[Any] = set()
     while arrays:
         for future in futures_of(arrays.pop()):

@@ -1,15 +1,15 @@
 """A live page in Dask's dashboard, colours for our tasks, and a section in performance reports.
 
-The page appears on any cluster where our graphs are used. The section and the colours replace
-functions of Dask's, so only `install` adds them, which `cluster` calls for the clusters it starts.
+The page appears on any cluster that runs our graphs. The section and the colours replace some of
+Dask's functions, so only `install` adds them. `cluster` calls it for the clusters that it starts.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import cast
 from urllib.parse import urljoin, urlsplit
 
-from distributed import Client
+from distributed import Client, Scheduler
 
 from dask_gemm_mp.dashboard.monitor import PAGE, Monitor
 from dask_gemm_mp.runtime import plugin
@@ -44,17 +44,24 @@ def install(client: Client) -> str | None:
 def add_page(client: Client) -> str | None:
     """Like `install`, but leave performance reports and task colours as they are."""
     client.register_plugin(Monitor())
-    path: str | None = client.run_on_scheduler(_path)
+    path: str | None = client.run_on_scheduler(_get_page_path)
     if path is None:
         return None
     link: str = client.dashboard_link
-    # Dask's default link lacks the scheduler's prefix; one set for a proxy has the whole path.
-    return urljoin(link, path if urlsplit(link).path == "/status" else PAGE)
+    if urlsplit(link).path == "/status":
+        # This is Dask's default link, which lacks the scheduler's prefix.
+        return urljoin(link, path)
+    # A link that was set for a proxy has the whole path, so only its last part changes.
+    return urljoin(link, PAGE)
 
 
-def _path(dask_scheduler: Any) -> Any:
-    return dask_scheduler.plugins[Monitor.name].path
+def _get_monitor(scheduler: Scheduler) -> Monitor:
+    return cast(Monitor, scheduler.plugins[Monitor.name])
 
 
-def _customize(dask_scheduler: Any) -> None:
-    dask_scheduler.plugins[Monitor.name].customize(dask_scheduler)
+def _get_page_path(dask_scheduler: Scheduler) -> str | None:
+    return _get_monitor(dask_scheduler).path
+
+
+def _customize(dask_scheduler: Scheduler) -> None:
+    _get_monitor(dask_scheduler).customize(dask_scheduler)

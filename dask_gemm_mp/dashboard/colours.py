@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from dask_gemm_mp.backend.methods import METHODS, in_format
+from dask_gemm_mp.backend.methods import METHODS, Method, in_format
 
-#: The tasks that have no one format. Their colours are far from those of the formats, and from
+#: These tasks have no single format. Their colours are far from those of the formats, and from
 #: the red and black in which Dask draws transfers and failures.
 _OTHER_TASKS = {
     "gemm_mixed": "#2E4A1E",
@@ -23,19 +23,30 @@ _OTHER_TASKS = {
     "cholesky_row": "#FF8C69",
     "cholesky_column": "#00757A",
 }
-#: Each further method in one format is this much as bright as the one before.
+#: Methods that share a format get shades of its colour. Each is this factor darker than the last.
 _SHADE = 0.6
 
 
 def task_colours() -> dict[str, str]:
-    """A colour for each of our task prefixes. Updates take the colour of their method's format."""
+    """A colour for each of our task prefixes. Tile products take the colour of their format."""
     colours = dict(_OTHER_TASKS)
-    earlier: Counter[str] = Counter()
-    for method in sorted(METHODS, key=lambda m: (m is not in_format(m.format), -m.code)):
+    shades_used: Counter[str] = Counter()
+    for method in sorted(METHODS, key=_order_for_shading):
         if method.task_prefix in colours:
             continue
-        brightness = _SHADE ** earlier[method.format.name]
-        channels = (round(n * brightness) for n in bytes.fromhex(method.format.colour[1:]))
-        colours[method.task_prefix] = f"#{bytes(channels).hex().upper()}"
-        earlier[method.format.name] += 1
+        brightness = _SHADE ** shades_used[method.format.name]
+        colours[method.task_prefix] = _darken(method.format.colour, brightness)
+        shades_used[method.format.name] += 1
     return colours
+
+
+def _order_for_shading(method: Method) -> tuple[bool, int]:
+    """A format's plain method sorts first, so that it gets the format's own colour."""
+    is_variant = method is not in_format(method.format)
+    return is_variant, -method.code
+
+
+def _darken(colour: str, brightness: float) -> str:
+    channels = bytes.fromhex(colour.removeprefix("#"))
+    darker = bytes(round(channel * brightness) for channel in channels)
+    return f"#{darker.hex().upper()}"

@@ -46,15 +46,21 @@ class Monitor(SchedulerPlugin):
         #: The functions that undo `customize`, or None before it is called.
         self._restorers: list[Callable[[], object]] | None = None
         try:
-            if (prefix := web.dashboard_prefix(scheduler)) is not None:
-                from dask_gemm_mp.dashboard.page import Page
-
-                make = partial(Page, self.ledger)
-                self._stop_page = web.serve_page(scheduler, prefix, PAGE, _TITLE, make, _REFRESH_MS)
-                self.path = f"{prefix}/{PAGE}"
+            self._serve_page(scheduler)
         except Exception:
             # The page needs the dashboard's internals, and no product should fail over it.
             logger.exception("The dashboard goes without the page of dask_gemm_mp")
+
+    def _serve_page(self, scheduler: Scheduler) -> None:
+        prefix = web.dashboard_prefix(scheduler)
+        if prefix is None:
+            return
+        # The page imports Bokeh, which a scheduler without a dashboard may lack.
+        from dask_gemm_mp.dashboard.page import Page
+
+        make_page = partial(Page, self.ledger)
+        self._stop_page = web.serve_page(scheduler, prefix, PAGE, _TITLE, make_page, _REFRESH_MS)
+        self.path = f"{prefix}/{PAGE}"
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         self._enrol(scheduler, [worker], since=time.time())
@@ -79,7 +85,9 @@ class Monitor(SchedulerPlugin):
         self._restorers = []
         blocks = _ReportBlocks(self.ledger, scheduler)
         changes = {
-            "report section": partial(web.extend_reports, scheduler, blocks.begin, blocks.section),
+            "report section": partial(
+                web.extend_reports, scheduler, blocks.begin, blocks.make_section
+            ),
             "task colours": partial(web.colour_tasks, task_colours()),
         }
         for name, change in changes.items():
@@ -96,8 +104,11 @@ class Monitor(SchedulerPlugin):
             self.ledger.add(msg)
 
     async def close(self) -> None:
-        for undo in filter(None, (*(self._restorers or ()), self._stop_page)):
-            undo()
+        if self._restorers is not None:
+            for restore in self._restorers:
+                restore()
+        if self._stop_page is not None:
+            self._stop_page()
 
 
 @dataclass
@@ -108,6 +119,7 @@ class _ReportBlocks:
     scheduler: Scheduler
 
     async def _catch_up(self) -> None:
+        """Add to the ledger what the workers have not yet reported."""
         for reports in await web.run_on_workers(self.scheduler, report_now):
             for report in reports:
                 self.ledger.add(report)
@@ -118,10 +130,15 @@ class _ReportBlocks:
         run.threads |= self.ledger.threads_at(math.inf)
         self.ledger.blocks.append((time.time(), run))
 
-    async def section(self, start: float) -> str:
+    async def make_section(self, start: float) -> str:
+        """The HTML for the report that began at `start`. It is empty if none of our tasks ran."""
         await self._catch_up()
-        run, blocks = self.ledger.everything, self.ledger.blocks
-        if blocks:  # The nearest is taken, as `start` is by the client's clock.
-            blocks.remove(block := min(blocks, key=lambda block: abs(block[0] - start)))
-            run = block[1]
+        blocks = self.ledger.blocks
+        if blocks:
+            # `start` is by the client's clock, so no block began at exactly that time.
+            nearest = min(blocks, key=lambda block: abs(block[0] - start))
+            blocks.remove(nearest)
+            _, run = nearest
+        else:
+            run = self.ledger.everything
         return _SECTION.format(run.table()) if run.tasks else ""

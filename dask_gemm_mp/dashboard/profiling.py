@@ -25,7 +25,7 @@ class Profile:
     wall_time : float
         The seconds that the block took.
     bytes_moved : int
-        What the workers sent each other, and the client, by their own counters.
+        The bytes that the workers sent to each other and to the client, by their own counters.
     errors : list of float
         The relative error of each product and Cholesky factor with ``tol``, as probes measured it.
     """
@@ -56,7 +56,8 @@ class Profile:
     def flops(self) -> Totals:
         """The flops of the tile products that ran, redone ones included, by format name."""
         totals = self._totals
-        return Totals({k: int(n) for k in legend.FORMAT_NAMES if (n := totals["flops", k])})
+        by_format = {name: totals["flops", name] for name in legend.FORMAT_NAMES}
+        return Totals({name: int(flops) for name, flops in by_format.items() if flops})
 
     @property
     def kernel_time(self) -> float:
@@ -80,7 +81,7 @@ class Profile:
 
     @property
     def waiting_time(self) -> float:
-        """The seconds that workers ran no task, for want of a tile in transit."""
+        """The seconds that workers ran no task because a tile was still in transit."""
         return self._totals["worker", "waiting"]
 
     @property
@@ -89,16 +90,21 @@ class Profile:
         return max(self.errors, default=None)
 
     def __repr__(self) -> str:
-        totals, rows = self._totals, [("wall time", f"{self.wall_time:.3f} s")]
-        for name, n in self.flops.items():
-            rate = text.gflops(n, totals["kernel", name])
-            rows.append((name, f"{text.flops(n)} at {rate} Gflop/s a thread"))
-        times = self.kernel_time, self.conversion_time, self.check_time, self.waiting_time
-        labels = "kernels", "conversions", "checks", "waiting"
-        rows += [(label, f"{n:.3f} s") for label, n in zip(labels, times, strict=True)]
+        totals = self._totals
+        rows = [("wall time", f"{self.wall_time:.3f} s")]
+        for name, flops in self.flops.items():
+            rate = text.gflops(flops, totals["kernel", name])
+            rows.append((name, f"{text.flops(flops)} at {rate} Gflop/s a thread"))
+        rows += [
+            ("kernels", f"{self.kernel_time:.3f} s"),
+            ("conversions", f"{self.conversion_time:.3f} s"),
+            ("checks", f"{self.check_time:.3f} s"),
+            ("waiting", f"{self.waiting_time:.3f} s"),
+        ]
         if seconds := legend.total(totals, "compile"):
             rows.append(("compiling", f"{seconds:.3f} s"))
-        return text.pairs(rows + text.profile_facts(totals, self.error))
+        rows += text.profile_facts(totals, self.error)
+        return text.pairs(rows)
 
     def _repr_html_(self) -> str:
         return html.profile(self._totals, self.wall_time, self.error, self._timesheet.seconds)
@@ -121,8 +127,10 @@ def profile() -> Iterator[Profile]:
     """
     result = Profile()
     with events.listening(result._add):
-        result._open, start = True, time.perf_counter()
+        result._open = True
+        start = time.perf_counter()
         try:
             yield result
         finally:
-            result._open, result.wall_time = False, time.perf_counter() - start
+            result.wall_time = time.perf_counter() - start
+            result._open = False

@@ -15,7 +15,8 @@ class Timesheet:
 
     def __init__(self) -> None:
         #: The first and last moments at which a worker ran a task or waited for an input.
-        self.start, self.stop = math.inf, -math.inf
+        self.start = math.inf
+        self.stop = -math.inf
         self.by_worker: dict[str, Amounts] = defaultdict(lambda: defaultdict(float))
         #: The threads of each worker that was there, even if it did nothing.
         self.threads: dict[str, int] = {}
@@ -35,6 +36,7 @@ class Timesheet:
             self.by_worker[worker][quantity, label] += amount
 
     def include(self, other: Timesheet) -> None:
+        """Add all of `other` to this timesheet."""
         self.threads |= other.threads
         self._cover(other.start, other.stop)
         for worker, amounts in other.by_worker.items():
@@ -47,11 +49,15 @@ class Timesheet:
 
     def times(self, worker: str) -> dict[str, float]:
         """A worker's seconds by activity, which add up to `seconds`."""
-        own = legend.activities(self.by_worker.get(worker, {}))
-        # Tasks and their pool may run more threads than the worker has, and so count more time.
-        threads = max(self.threads.get(worker, 1), sum(own.values()) / (self.seconds or 1))
-        own = {label: seconds / threads for label, seconds in own.items()}
-        return own | {"idle": max(self.seconds - sum(own.values()), 0)}
+        thread_seconds = legend.activities(self.by_worker.get(worker, {}))
+        threads: float = self.threads.get(worker, 1)
+        # Tasks and their pool may together run more threads than the worker has. Their time is
+        # then divided by the mean number that really ran, so that it still fits into `seconds`.
+        mean_running = sum(thread_seconds.values()) / (self.seconds or 1)
+        threads = max(threads, mean_running)
+        times = {label: seconds / threads for label, seconds in thread_seconds.items()}
+        times["idle"] = max(self.seconds - sum(times.values()), 0)
+        return times
 
     def totals(self) -> Amounts:
         """The sums over all workers, with the time that their threads were idle."""

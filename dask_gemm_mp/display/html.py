@@ -1,6 +1,7 @@
-"""The HTML that notebooks show: no scripts, no style sheets, and the page's own text colour.
+"""The HTML that notebooks show.
 
-It keeps to the tags and styles that JupyterLab leaves in an untrusted notebook, so it has no SVG.
+It keeps to the tags and styles that JupyterLab leaves in an untrusted notebook, so it has no
+scripts, style sheets or SVG. Its text takes the colour of the page.
 """
 
 from __future__ import annotations
@@ -29,18 +30,25 @@ class _LegendRow(NamedTuple):
 
 def array(table: TileTable, dtype_name: str, n_layers: int) -> str:
     """A matrix with these tiles, laid out like dask.array's own repr."""
-    shades, labels = legend.shades(table.codes, table.ranks), list(legend.COLOURS)
-    nbytes, full, rows = int(table.bytes.sum()), 8 * math.prod(table.shape), []
+    shades = legend.shades(table.codes, table.ranks)
+    labels = list(legend.COLOURS)
+    rows = []
     for label, count in legend.tile_counts(shades).items():
-        cells = [f"{count:,}", text.size(int(table.bytes[shades == labels.index(label)].sum()))]
-        rows.append(_LegendRow(label, count / shades.size, cells))
+        has_label = shades == labels.index(label)
+        size = text.size(int(table.bytes[has_label].sum()))
+        rows.append(_LegendRow(label, count / shades.size, [f"{count:,}", size]))
+    nbytes = int(table.bytes.sum())
+    float64_bytes = 8 * math.prod(table.shape)
+    saving = None
+    if float64_bytes:
+        saving = f"{text.percent(nbytes / float64_bytes)} of {text.size(float64_bytes)}"
     return _render(
         "array",
         bound="" if table.exact else "at most ",
         nbytes=text.size(nbytes),
         tile_bytes=text.size(int(table.bytes.max())),
         factors=text.ranks(table.ranks),
-        saving=f"{text.percent(nbytes / full)} of {text.size(full)}" if full else None,
+        saving=saving,
         chunksize=tuple(map(max, table.chunks)),
         graph=f"{text.counted(shades.size, 'tile')} in {text.counted(n_layers, 'graph layer')}",
         dtype=dtype_name,
@@ -53,7 +61,9 @@ def precision_map(shades: Codes) -> str:
     """A grid of formats and ranks, with every tile the same size."""
     counts = legend.tile_counts(shades)
     rows = [_LegendRow(label, n / shades.size, [f"{n:,}"]) for label, n in counts.items()]
-    picture = heatmap.draw(shades, [[1] * n or [0] for n in shades.shape])
+    # An axis without tiles is drawn as one empty tile.
+    chunks = [[1] * tiles if tiles else [0] for tiles in shades.shape]
+    picture = heatmap.draw(shades, chunks)
     return _render("map", rows=rows, picture=picture)
 
 
@@ -76,28 +86,47 @@ def profile(
 
     `on_workers` is the part of `seconds` that the activities share, if that is not all of it.
     """
-    times, flops = legend.activities(amounts), legend.total(amounts, "flops")
-    activities = [_LegendRow(k, n / sum(times.values()), [f"{n:.3f} s"]) for k, n in times.items()]
-    formats = []
-    for name in legend.FORMAT_NAMES:
-        done, kernel, sent = (amounts.get((q, name), 0) for q in ("flops", "kernel", "bytes"))
-        if done or sent:
-            cells = [text.flops(done), text.gflops(done, kernel), text.size(sent) if sent else ""]
-            formats.append(_LegendRow(name, done / (flops or 1), cells))
     facts = [("wall time", f"{seconds:.3f} s")]
     if on_workers:
         facts.append(("on workers", f"{on_workers:.3f} s"))
-    facts.append(("flops", text.flops(flops)))
+    facts.append(("flops", text.flops(legend.total(amounts, "flops"))))
     facts += text.profile_facts(amounts, error)
-    return _render("profile", facts=facts, activities=activities, formats=formats)
+    return _render(
+        "profile", facts=facts, activities=_list_activities(amounts), formats=_list_formats(amounts)
+    )
+
+
+def _list_activities(amounts: legend.Amounts) -> list[_LegendRow]:
+    times = legend.activities(amounts)
+    total = sum(times.values())
+    return [
+        _LegendRow(activity, seconds / total, [f"{seconds:.3f} s"])
+        for activity, seconds in times.items()
+    ]
+
+
+def _list_formats(amounts: legend.Amounts) -> list[_LegendRow]:
+    """A row for each format in which anything was multiplied or sent."""
+    total_flops = legend.total(amounts, "flops")
+    rows = []
+    for name in legend.FORMAT_NAMES:
+        flops = amounts.get(("flops", name), 0)
+        seconds = amounts.get(("kernel", name), 0)
+        sent = amounts.get(("bytes", name), 0)
+        if flops or sent:
+            share = flops / total_flops if total_flops else 0.0
+            size = text.size(sent) if sent else ""
+            cells = [text.flops(flops), text.gflops(flops, seconds), size]
+            rows.append(_LegendRow(name, share, cells))
+    return rows
 
 
 def _render(name: str, **values: Any) -> str:
-    return _environment().get_template(f"{name}.html.j2").render(values)
+    return _get_environment().get_template(f"{name}.html.j2").render(values)
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def _get_environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("dask_gemm_mp.display"),
         autoescape=True,

@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 
 from dask_gemm_mp.tile.formats import FORMATS, ZERO, Codes
 
-#: Factored tiles are shown by rank, in purples that darken. These are the least ranks of each.
+#: Low-rank tiles are coloured by ranges of ranks. Each range starts at one of these.
 _RANKS = (1, 5, 9, 17, 33, 65, 129)
 _PURPLES = ("#EADCF7", "#D2B8EE", "#B792E0", "#9A6BD0", "#7C46B8", "#5D2A96", "#3F176B")
-_RANGES = [f"{a}–{b - 1}" for a, b in itertools.pairwise(_RANKS)] + [f"{_RANKS[-1]}+"]
-#: The colour of each label. A tile's *shade* indexes them, and is its format's code if it is dense.
-COLOURS = {f.name: f.colour for f in FORMATS} | {
-    f"rank {span}": purple for span, purple in zip(_RANGES, _PURPLES, strict=True)
-}
+_RANK_LABELS = [f"rank {low}–{end - 1}" for low, end in itertools.pairwise(_RANKS)]
+_RANK_LABELS.append(f"rank {_RANKS[-1]}+")
+#: The colour of each label: first the formats, then the ranges of ranks. A tile's *shade* is the
+#: position of its label here. For a dense tile, that is the code of its format.
+COLOURS = {fmt.name: fmt.colour for fmt in FORMATS} | dict(zip(_RANK_LABELS, _PURPLES, strict=True))
+#: The widest format comes first.
 FORMAT_NAMES = [f.name for f in reversed(FORMATS)]
 #: What a worker spends its time on, besides arithmetic in each format.
 ACTIVITIES = {
@@ -28,8 +29,9 @@ ACTIVITIES = {
     "waiting for tiles": "#C1121F",
     "idle": "#E3E3E3",
 }
-#: By quantity and label, as in `meter.Reading`. Under "worker" are the bytes that workers "sent",
-#: and the seconds that their threads were "busy", "waiting" and "idle".
+#: Measurements by quantity and label, such as ("flops", "float32"), as in `meter.Reading`.
+#: The quantity "worker" has the label "sent" for the bytes that workers sent. It has "busy",
+#: "waiting" and "idle" for the seconds of their threads.
 Amounts = dict[tuple[str, str], float]
 
 
@@ -39,7 +41,8 @@ def colour(label: str) -> str:
 
 
 def total(amounts: Amounts, quantity: str) -> float:
-    return sum(n for (kind, _), n in amounts.items() if kind == quantity)
+    """The sum of a quantity over all of its labels."""
+    return sum(amount for (kind, _), amount in amounts.items() if kind == quantity)
 
 
 def activities(amounts: Amounts) -> dict[str, float]:
@@ -47,7 +50,8 @@ def activities(amounts: Amounts) -> dict[str, float]:
     found = {name: amounts.get(("kernel", name), 0) for name in FORMAT_NAMES}
     compression = amounts.get(("convert", "compression"), 0)
     found["conversion"] = total(amounts, "convert") - compression
-    found |= {"compression": compression, "checks": total(amounts, "check")}
+    found["compression"] = compression
+    found["checks"] = total(amounts, "check")
     found["compiling"] = total(amounts, "compile")
     found["other work"] = amounts.get(("worker", "busy"), 0) - sum(found.values())
     found["waiting for tiles"] = amounts.get(("worker", "waiting"), 0)
@@ -63,6 +67,7 @@ def shades(codes: Codes, ranks: NDArray[np.int64]) -> Codes:
 
 def tile_counts(shades: Codes) -> dict[str, int]:
     """The number of tiles with each label that occurs: the widest format first, factors last."""
-    counts, labels = np.bincount(shades.ravel(), minlength=len(COLOURS)), list(COLOURS)
-    order = [*reversed(range(len(FORMATS))), *reversed(range(len(FORMATS), len(labels)))]
-    return {labels[n]: int(counts[n]) for n in order if counts[n]}
+    counts = np.bincount(shades.ravel(), minlength=len(COLOURS))
+    count_of = dict(zip(COLOURS, counts, strict=True))
+    labels = [*FORMAT_NAMES, *reversed(_RANK_LABELS)]
+    return {label: int(count_of[label]) for label in labels if count_of[label]}

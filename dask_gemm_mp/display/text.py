@@ -7,24 +7,32 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+_BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+_FLOP_UNITS = ("flop", "kflop", "Mflop", "Gflop", "Tflop", "Pflop", "Eflop")
 
-def _scaled(amount: float, base: int, units: Sequence[str]) -> str:
+
+def _format_with_unit(amount: float, base: int, units: Sequence[str]) -> str:
+    """`amount` in the largest of `units` that it fills. Each unit is `base` times the last."""
     power = 0
     while amount >= base and power < len(units) - 1:
-        amount, power = amount / base, power + 1
-    return f"{amount:.{2 if power else 0}f} {units[power]}"
+        amount /= base
+        power += 1
+    decimals = 2 if power else 0
+    return f"{amount:.{decimals}f} {units[power]}"
 
 
 def size(nbytes: float) -> str:
-    return _scaled(nbytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
+    return _format_with_unit(nbytes, 1024, _BYTE_UNITS)
 
 
 def flops(amount: float) -> str:
-    return _scaled(amount, 1000, [f"{prefix}flop" for prefix in ("", *"kMGTPE")])
+    return _format_with_unit(amount, 1000, _FLOP_UNITS)
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """A number with its noun, such as "1 tile" or "1,024 tiles"."""
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def ranks(by_tile: NDArray[np.int64]) -> str:
@@ -43,10 +51,11 @@ def profile_facts(
     rows = []
     if products := int(amounts.get(("ranks", "products"), 0)):
         mean = amounts.get(("ranks", "directions"), 0) / products
-        rows = [("from factors", f"{counted(products, 'tile product')}, at mean rank {mean:.1f}")]
-    moved = size(amounts.get(("worker", "sent"), 0))
-    measured = "not measured without tol" if error is None else f"{error:.1e}"
-    return [*rows, ("bytes moved", moved), ("error", measured)]
+        count = counted(products, "tile product")
+        rows.append(("from factors", f"{count}, at mean rank {mean:.1f}"))
+    rows.append(("bytes moved", size(amounts.get(("worker", "sent"), 0))))
+    rows.append(("error", "not measured without tol" if error is None else f"{error:.1e}"))
+    return rows
 
 
 def pairs(rows: Sequence[tuple[str, str]]) -> str:
@@ -62,11 +71,14 @@ def table_line(cells: Sequence[str], widths: Sequence[int]) -> str:
 
 
 def percent(share: float) -> str:
-    """A share that never reads as none or all unless it is."""
+    """A share as a percentage. It is never rounded to 0% or to 100%."""
     if 0 < share < 0.0005:
         return "<0.1%"
-    return ">99.9%" if 0.9995 <= share < 1 else f"{share:.1%}"
+    if 0.9995 <= share < 1:
+        return ">99.9%"
+    return f"{share:.1%}"
 
 
 def gflops(amount: float, seconds: float) -> str:
+    """The rate of `amount` flops in Gflop/s, or nothing if there is no rate."""
     return f"{amount / seconds / 1e9:.1f}" if amount and seconds else ""

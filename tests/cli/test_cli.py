@@ -303,7 +303,7 @@ def test_the_mixes_and_numpy_take_turns_while_there_is_time(client, monkeypatch,
     monkeypatch.setattr(sweep, "_MOST_ROUNDS", 3)
     with mp.profile() as profile:
         study = cases.Study(("50D:50S",), chunks=16)
-        timed = study.cases(32, [find_workers().names], None)
+        timed = study.make_cases(32, [find_workers().names], None)
         list(sweep.Sweep(client, study, timed, None).run(seconds))
     ran = [a[2].label if name == "time_product" else "numpy" for name, a, _ in calls.mock_calls]
     mixes = ["100D:0S", "50D:50S", "0D:100S"]
@@ -314,12 +314,14 @@ def test_the_mixes_and_numpy_take_turns_while_there_is_time(client, monkeypatch,
 
 @pytest.mark.parametrize("size", [100, 1024, 4096])
 def test_bench_picks_tiles_that_can_make_up_each_mix(size):
-    side = cases.chunks_for(size, bench.MIXES)
+    side = cases.fit_chunks_to_mixes(size, bench.MIXES)
     for mix, share in (("80D:20S", 0.8), ("50D:50S", 0.5), ("20D:80S", 0.2)):
         shares = mp.standard_normal((size, size), side, mix).precision.shares
         assert shares["float64"] == pytest.approx(share, abs=0.02)
     assert side >= size / 4
-    assert cases.chunks_for(size, ["fp16"]) == mp.standard_normal((size, size)).chunksize[0]
+    assert (
+        cases.fit_chunks_to_mixes(size, ["fp16"]) == mp.standard_normal((size, size)).chunksize[0]
+    )
 
 
 @pytest.mark.parametrize(("option", "ran"), [("", "81.2D:18.8S"), ("--chunks 64", "float64")])

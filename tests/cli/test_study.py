@@ -13,9 +13,9 @@ from click.testing import CliRunner
 import dask_gemm_mp as mp
 from dask_gemm_mp.backend import cuda
 from dask_gemm_mp.backend.machine import Machine
-from dask_gemm_mp.cli import bench, limits, main, sweep
+from dask_gemm_mp.cli import bench, limits, main, results, sweep
 from dask_gemm_mp.cli.cases import Percent, Study
-from dask_gemm_mp.display import plots
+from dask_gemm_mp.display import bench_plots
 from dask_gemm_mp.runtime import serialize
 from dask_gemm_mp.runtime.workers import Workers, find_workers, only
 from support import fake_cupy, stock_cluster
@@ -39,7 +39,7 @@ def saved():
 
 def test_weak_scaling_fills_the_same_share_of_whole_nodes():
     study = Study(SINGLE, chunks=2048, scaling="weak", with_c=True)
-    cases = study.cases(Percent(40), FRONTIER, 64 * GIB)
+    cases = study.make_cases(Percent(40), FRONTIER, 64 * GIB)
     assert [(len(c.workers), c.nodes) for c in cases] == [
         (1, 1), (4, 1), (16, 4), (64, 16), (256, 65)
     ]  # fmt: skip
@@ -49,13 +49,15 @@ def test_weak_scaling_fills_the_same_share_of_whole_nodes():
 
 def test_strong_scaling_keeps_what_fits_one_worker_and_ends_on_the_grid():
     nodes = [range(8 * n, 8 * n + 8) for n in range(5)]
-    cases = Study(SINGLE, grid=(2, 16), scaling="strong").cases(Percent(50), nodes, 24 * 4096**2)
+    cases = Study(SINGLE, grid=(2, 16), scaling="strong").make_cases(
+        Percent(50), nodes, 24 * 4096**2
+    )
     assert [c.grid for c in cases] == [(1, 1), (2, 2), (2, 4), (4, 4), (2, 16)]
     assert {(c.size, c.chunks) for c in cases} == {(4096, 256)}
 
 
 def test_a_share_of_memory_allows_for_the_float64_baseline():
-    cases = Study(("float16",)).cases(Percent(50), [range(4)], 12 * 4096**2)
+    cases = Study(("float16",)).make_cases(Percent(50), [range(4)], 12 * 4096**2)
     assert [(c.label, c.size) for c in cases] == [("100D:0S", 4096), ("float16", 4096)]
 
 
@@ -70,24 +72,26 @@ def test_a_share_of_memory_allows_for_the_float64_baseline():
 )
 def test_a_study_that_cannot_run_is_refused(options, size, workers, message):
     with pytest.raises(ValueError, match=message):
-        Study(SINGLE, **options).cases(size, [range(workers)], None)
+        Study(SINGLE, **options).make_cases(size, [range(workers)], None)
 
 
 def test_the_needed_rate_is_the_planned_traffic_over_the_arithmetic():
-    (case,) = Study(("50D:50S",), 512, grid=(2, 4), scaling="strong").cases(8192, [range(8)], 0)[2:]
+    (case,) = Study(("50D:50S",), 512, grid=(2, 4), scaling="strong").make_cases(
+        8192, [range(8)], 0
+    )[2:]
     a, b = (mp.standard_normal((8192, 8192), 512, "50D:50S", seed=n) for n in (0, 1))
     plan = mp.plan(a, b, precision="50D:50S", grid=(2, 4))
     rates = sweep.Rates({"float64": 10, "float32": 30}, "tcp", 1)
     nanoseconds = plan.flops["float64"] / 10 + plan.flops["float32"] / 30
-    needed = limits.needed_rate(case, rates, Workers(Machine(8)))
+    needed = limits.estimate_needed_rate(case, rates, Workers(Machine(8)))
     assert needed == pytest.approx(plan.bytes_moved / nanoseconds)
 
 
 def verdicts(size, transport_rate, chunks=1024):
     study, rates = Study(SINGLE, chunks, scaling="strong"), {"float64": 2000, "float32": 4000}
-    cases = study.cases(size, [[n] for n in range(64)], None)[-1:]
+    cases = study.make_cases(size, [[n] for n in range(64)], None)[-1:]
     workers = Workers(Machine(64, 48, 32 * GIB))
-    return dict(limits.verdicts(study, cases, sweep.Rates(rates, "mpi", transport_rate), workers))
+    return dict(limits.diagnose(study, cases, sweep.Rates(rates, "mpi", transport_rate), workers))
 
 
 def test_it_says_what_would_idle_the_workers():
@@ -108,7 +112,7 @@ def test_work_stays_on_the_chosen_worker_which_gets_no_more_cores(client):
         with only([name]):
             assert find_workers().concurrent == everyone.concurrent
             a = mp.standard_normal((64, 64), 16)
-            c = sweep.persisted(a @ a.T)
+            c = sweep.persist_and_wait(a @ a.T)
         workers = client.scheduler_info()["workers"]
         holders = {workers[w]["name"] for held in client.who_has(c).values() for w in held}
         assert holders == {name}
@@ -119,16 +123,16 @@ def test_work_stays_on_the_chosen_worker_which_gets_no_more_cores(client):
 def test_efficiency_is_against_one_worker_and_one_node():
     study = Study(SINGLE, 1000, scaling="weak")
     rates = sweep.Rates({"float32": 2500}, "mpi", 1)
-    timed = sweep.Sweep(None, study, study.cases(10000, FRONTIER[1:5], None), rates)
+    timed = sweep.Sweep(None, study, study.make_cases(10000, FRONTIER[1:5], None), rates)
     for (case, runs), seconds in zip(timed.runs.items(), (1, 2.5, 8), strict=True):
         flops = {"float32": 2 * case.size**3}
         runs += [sweep.Run(seconds * slow, 0, flops, 0, 1000, "S") for slow in (2, 1, 1.25)]
-    rows = timed.rows()
+    rows = timed.make_rows()
     assert [row["efficiency"] for row in rows] == pytest.approx([1, 0.8, 0.5])
     assert [row["node_efficiency"] for row in rows] == [None, None, pytest.approx(0.625)]
     last = "0D:100S 16 4 4x4 40000 1000 8.000 10.000 80% 16000.0 50.0% 62.5% 40.0% 0 B 0.0e+00 S"
-    assert bench._table(rows).splitlines()[-1].split() == last.split()
-    rate, efficiency = plots.scaling_figure(rows).axes
+    assert results.format_table(rows).splitlines()[-1].split() == last.split()
+    rate, efficiency = bench_plots.scaling_figure(rows).axes
     assert rate.get_ylabel() == "Tflop/s"
     assert list(rate.lines[0].get_ydata()) == pytest.approx([2, 8, 32])
     assert list(rate.containers[0][0].get_ydata()) == pytest.approx([2, 6.4, 16])

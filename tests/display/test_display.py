@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.cli import cases
-from dask_gemm_mp.display import html, legend, plots, text
+from dask_gemm_mp.display import bench_plots, html, legend, text
 from dask_gemm_mp.tile import formats
 from dask_gemm_mp.tile.table import TileTable
 from support import ALL_SIX, FORMATS
@@ -297,8 +297,8 @@ def test_a_plan_without_work_shows_and_plots():
 @pytest.mark.parametrize("sizes", [[512], [1, 2, 3, 4, 5]])
 def test_bench_figure_has_a_panel_for_each_size(sizes):
     rows = [{"size": n, "mix": mix, "gflops": 10.0 * n} for n in sizes for mix in MIXES]
-    figure = plots.bench_figure(
-        rows, {n: 20.0 * n for n in sizes}, {mix: cases.shares(mix) for mix in MIXES}
+    figure = bench_plots.bench_figure(
+        rows, {n: 20.0 * n for n in sizes}, {mix: cases.find_shares(mix) for mix in MIXES}
     )
     figure.savefig(io.BytesIO(), dpi=30)
     assert [ax.get_title() for ax in figure.axes] == [f"n = {n}" for n in sizes]
@@ -310,7 +310,7 @@ def test_bench_figure_has_a_panel_for_each_size(sizes):
 
 def test_bench_figure_takes_any_label_and_no_baseline():
     rows = [{"size": 8, "mix": mix, "gflops": 1.0} for mix in ("bf16", "dask.array")]
-    (ax,) = plots.bench_figure(rows, {}, {"bf16": cases.shares("bf16")}).axes
+    (ax,) = bench_plots.bench_figure(rows, {}, {"bf16": cases.find_shares("bf16")}).axes
     colours = [to_hex(bar.get_facecolor()) for bar in ax.patches]
     assert colours == [COLOURS["bfloat16"], COLOURS["zero"]]
     assert not ax.lines
