@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dask_gemm_mp.matrix.lazy import LazyMatrix, Rebuild
+from dask_gemm_mp.matrix.storage_error import error_of, error_of_product
 from dask_gemm_mp.product.choice.error_model import Probed
 from dask_gemm_mp.product.choice.for_tol import choose_for_tol
 from dask_gemm_mp.product.choice.remembered import widened_choice
@@ -32,6 +33,7 @@ from dask_gemm_mp.product.schedule.rounds import make_schedule
 from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning
 from dask_gemm_mp.runtime.workers import Workers
+from dask_gemm_mp.tile.table import StorageError
 
 #: A function that compresses a problem's operands within their share of tol, where that pays.
 #: The caller passes it in, so that this package need not import `fitting`.
@@ -94,4 +96,15 @@ def _schedule_and_build(
         new_choice = choice if problem.is_probed else _choose_without_probes(moved)
         return _schedule_and_build(moved, new_choice, live, device)
 
-    return replace(build(schedule, workers), rebuild=Rebuild(rebuild_for_live_workers))
+    result = build(schedule, workers)
+    result = result.with_table(error=_estimate_storage_error(problem, choice.tol))
+    return replace(result, rebuild=Rebuild(rebuild_for_live_workers))
+
+
+def _estimate_storage_error(problem: Problem, tol: float | None) -> StorageError | None:
+    """Estimate what ``tol`` has lost in the operands and in the product, for likelihoods."""
+    a, b, c = operands_of(problem)
+    error = error_of_product(a, b, tol)
+    if c is not None and problem.beta and (added := error_of(c)) is not None:
+        return added.times(problem.beta).plus(*(error or ()))
+    return error

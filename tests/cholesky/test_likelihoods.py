@@ -142,6 +142,10 @@ def test_an_entrywise_product_remembers_the_looser_of_its_operands(loose):
     assert outcome(cholesky(loose * ones), HARD).warning
 
 
+def test_a_product_with_a_fine_tol_remembers_what_its_operands_lost(loose):
+    assert outcome(cholesky(mp.gemm(loose, mp.eye(N), tol=1e-13)), HARD).warning
+
+
 def test_a_diagonal_may_come_first_or_be_subtracted(loose):
     expected = cholesky(loose, tol=1e-13).likelihood_error
     k = mp.from_kernel(SMOOTH, X, chunks=CHUNKS, tol=1e-8)
