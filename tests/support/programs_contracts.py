@@ -91,9 +91,13 @@ class Value:
 
     @cached_property
     def play(self):
-        """How far from `computed` the values that later steps read from factors may be."""
-        single = self.factored * (self.computed.dtype == np.float32)
-        return REFORMED * self.factor_norms + single * (U32 * size(self.x) + 2.0**-150)
+        """How far from `computed` later steps may read its values, from factors or by scales."""
+        is_single = self.computed.dtype == np.float32
+        single = self.factored * is_single
+        play = REFORMED * self.factor_norms + single * (U32 * size(self.x) + 2.0**-150)
+        # `compute` rounds after each scale, and a product takes them all into its α.
+        scales = len(getattr(self.array, "_scales", ()))
+        return play + scales * ((U32 if is_single else 0) + 2 * U64) * size(self.x)
 
     def peaks(self, x, peak=lambda part: part.max(initial=0)):
         """For each entry, the largest of `x`, which has no negative entries, in the same tile."""
@@ -194,7 +198,7 @@ def within_table(result, blocks):
 
     Its ranks are right unless it says that it is a bound, and a bound is exact once it is held.
     """
-    matrix = result.array._matrix
+    matrix = result.array._tiles
     table, x, nbytes = matrix.table, result.computed, 0
     result.ranks = np.full(table.codes.shape, -1)
     for block in blocks:
@@ -277,7 +281,9 @@ def elementwise(result, *operands, form):
         return
     # Without a tol, only the dtype rounds.
     arithmetic = (U64 + U32 * (result.computed.dtype == np.float32) + U_LONG) * size(exact)
-    compare(result, exact, each=arithmetic, keeps_inf=keeps_inf)
+    result.source_norms = carried(form, operands, [a.factor_norms for a in operands])
+    play = carried(form, operands, [a.play for a in operands]) + REFORMED * result.factor_norms
+    compare(result, exact, each=arithmetic + play, keeps_inf=keeps_inf)
 
 
 def product(result, a, b, c=None, *, alpha=1, beta=1, **options):
@@ -463,6 +469,8 @@ def may_raise(error, contract, *operands, **options):
     """Whether `error` is the right outcome of a step."""
     if contract == "delegated":
         return with_dask_arrays(operands, options["form"]) is None
+    if isinstance(error, OverflowError):
+        return reaches_the_integer_limit(contract, operands, options)
     if contract != "factored" or not isinstance(error, np.linalg.LinAlgError):
         return False
     k = from_lower(operands[0])
@@ -470,6 +478,20 @@ def may_raise(error, contract, *operands, **options):
         before = k[: np.isfinite(np.tril(k)).all(1).argmin()]
         return "NaN or inf" in str(error) or not is_definite(before)
     return not is_definite(k)
+
+
+def reaches_the_integer_limit(contract, operands, options):
+    """Whether the operands are integers, and the magnitudes of some entry's terms reach 2**53."""
+    if any((a.x != np.round(a.x)).any() for a in operands):
+        return False
+    a, *others = (size(x.x) for x in operands)
+    if contract == "product":
+        terms = abs(options.get("alpha", 1)) * (a @ others[0])
+        terms = terms + abs(options.get("beta", 1)) * sum(others[1:])
+    else:
+        form = options["form"].replace(" - ", " + ")
+        terms = eval(form.format(*"ab"), dict(zip("ab", [a, *others], strict=False)))
+    return bool(np.abs(terms).max(initial=0) >= 2**53)
 
 
 def is_definite(rows):

@@ -49,7 +49,7 @@ def deadline(seconds):
 
 def values_and_blocks(array):
     """A MixedArray's values, and its blocks. One computation gives both, if it passes them on."""
-    get, blocks, matrix = get_scheduler(collections=[array]), [], array._matrix
+    get, blocks, matrix = get_scheduler(collections=[array]), [], array._tiles
 
     def recording(*args, **kwargs):
         results = get(*args, **kwargs)
