@@ -5,9 +5,6 @@ those of `dask_gemm_mp.testing`, and `dask_gemm_mp.dashboard.install` are the pu
 modules that define them are not.
 """
 
-from dask_gemm_mp import startup as _startup  # noqa: F401  It must precede the slow imports.
-
-# isort: split
 from importlib.metadata import version as _version
 
 from dask_gemm_mp import dashboard as _dashboard  # noqa: F401  It adds our page to clusters.
