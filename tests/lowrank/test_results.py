@@ -121,7 +121,7 @@ def test_tiles_that_no_product_reaches_are_zero_unless_a_format_is_named():
     assert mp.gemm(one, one, precision="float64").nbytes == 8 * 64 * 64
     assert mp.gemm(one, one, one, beta=2).nbytes == one.nbytes
     nothing = mp.gemm(one.astype(np.float32), one.astype(np.float32), alpha=0, compute="float64")
-    assert (nothing.nbytes, nothing.dtype) == (0, np.float64)
+    assert (nothing.nbytes, nothing.dtype) == (0, np.float32)  # No tile is float64.
 
 
 @pytest.mark.parametrize("bad", [1.0, np.nan, np.inf])
