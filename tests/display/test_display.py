@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 import dask_gemm_mp as mp
 from dask_gemm_mp.cli import cases
 from dask_gemm_mp.display import bench_plots, html, legend, text
-from dask_gemm_mp.tile import formats
+from dask_gemm_mp.tile import formats, maps
 from dask_gemm_mp.tile.table import TileTable
 from support import ALL_SIX, FORMATS
 
@@ -60,7 +60,7 @@ def test_array_shows_shares_and_bytes_without_computing(no_compute):
 def test_factored_tiles_show_their_ranks_and_real_bytes():
     factors = np.zeros((2, 2, 4), np.int32)
     factors[0, 1], factors[1, 0] = (1, 2, 0, 1), (0, 5, 0, 0)
-    codes = mp.maps.codes_of(mp.PrecisionMap([list("DD"), list("SZ")]))
+    codes = maps.codes_of(mp.PrecisionMap([list("DD"), list("SZ")]))
     markup = html.array(TileTable(((10, 10), (10, 10)), codes, factors=factors), "float64", 1)
     rows = table_rows(markup)
     assert rows["Factors"] == ["2 of 4 tiles, rank 4 to 5, mean 4.5"]
@@ -110,7 +110,7 @@ def test_dropped_tiles_are_grey_and_take_no_bytes():
 @pytest.mark.parametrize("tiles", [100, 1000])
 def test_reprs_stay_small(tiles):
     precision = mp.PrecisionMap.random((tiles, tiles), ALL_SIX)
-    whole = html.array(TileTable(((1024,) * tiles,) * 2, mp.maps.codes_of(precision)), "float64", 1)
+    whole = html.array(TileTable(((1024,) * tiles,) * 2, maps.codes_of(precision)), "float64", 1)
     for markup in (whole, precision._repr_html_()):
         assert len(markup) < 32_000
         assert set(FORMATS) <= set(table_rows(markup))
