@@ -18,7 +18,7 @@ test-oldest: .venv/oldest/.installed
 	PYTHONPATH="$(CURDIR)/.venv/oldest" $(PYTEST) $(ARGS)
 
 # The tests that depend most on Dask's internals, on its newest release.
-test-newest: ARGS = -m 'not slow' tests/runtime tests/matrix tests/product/test_cluster.py tests/product/test_failure.py tests/array/test_delegation.py
+test-newest: ARGS = -m 'not slow' tests/runtime tests/matrix tests/product/test_cluster.py tests/product/test_failure.py tests/array/test_as_dask_array.py
 test-newest: .venv/newest
 	PYTHONPATH="$(CURDIR)/.venv/newest" $(PYTEST) $(ARGS)
 

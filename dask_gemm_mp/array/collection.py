@@ -20,18 +20,17 @@ from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 from numpy.typing import NDArray
 
+from dask_gemm_mp.array import dense_chunks
 from dask_gemm_mp.array.inputs import to_matrix
 from dask_gemm_mp.array.labels import UNLABELLED, Labels
 from dask_gemm_mp.array.scales import (
     Scale,
-    apply_scales,
     combine_numbers,
     combine_sides,
     compute_scales,
     scaled_dtype,
 )
 from dask_gemm_mp.elementwise.driver import elementwise
-from dask_gemm_mp.matrix import outputs
 from dask_gemm_mp.matrix.block_tasks import assemble
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.storage_error import noted
@@ -131,10 +130,8 @@ class BlockedArray(collection.ArraySubclass):
     def _as_chunks(self) -> da.Array:
         if self._chunked is None:
             self._use_all_workers()
-            chunked = noted(outputs.to_dask(self._tiles), self._tiles.table.tol)
-            if self._scales:
-                chunked = apply_scales(chunked.astype(self._tiles.working_dtype), self._scales)
-            self._chunked = chunked
+            chunked = dense_chunks.to_dask(self._tiles, self._scales)
+            self._chunked = noted(chunked, self._tiles.table.tol)
         return self._chunked
 
     def to_dask(self) -> da.Array:

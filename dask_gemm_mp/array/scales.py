@@ -61,13 +61,6 @@ def is_scale(value: Any, shape: tuple[int, int]) -> bool:
     return fits and value.dtype.kind in "biuf" and value.dtype.itemsize <= 8
 
 
-def apply_scales(values: Any, scales: Sequence[Scale]) -> Any:
-    """A NumPy or dask array after each of `scales` in turn."""
-    for ufunc, by in scales:
-        values = ufunc(values, by)
-    return values
-
-
 def scaled_dtype(dtype: np.dtype[Any], scales: Sequence[Scale]) -> np.dtype[Any]:
     return np.result_type(dtype, *(getattr(by, "dtype", by) for _, by in scales))
 

@@ -1,12 +1,15 @@
-"""Scaling by vectors and lazy scalars keeps the formats, and gives a true dask array."""
+"""Scaling by numbers, vectors and lazy scalars keeps the formats, and gives a true dask array."""
 
 import pickle
 from dataclasses import replace
 
 import cloudpickle
+import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
+from dask.array.utils import assert_eq
 
 import dask_gemm_mp as mp
 from support import ALL_SIX, error, normal
@@ -114,3 +117,72 @@ def test_scaled_factors_of_unknown_rank_stay_within_the_stated_bytes():
         assert all(tile.nbytes <= room[index] for index, tile in block.tiles.items())
     assert (k.ranks > table.ranks).any()
     np.testing.assert_allclose(found.compute(), 9 * k.compute(), rtol=0, atol=1e-13)
+
+
+def small(precision="50S:50H", seed=0):
+    return mp.asarray(normal(8, 8, seed=seed), 4, precision, seed=seed)
+
+
+def test_a_number_keeps_the_named_map_and_the_bytes_with_exact_values():
+    a = small()
+    for scaled in (0.1 * a, (0.1 * a).persist()):
+        assert scaled.precision == a.precision
+        assert scaled.nbytes == a.nbytes == 192
+        np.testing.assert_array_equal(scaled.compute(), 0.1 * a.compute())
+        np.testing.assert_array_equal(scaled.to_dask().compute(), 0.1 * a.compute())
+
+
+def test_products_of_a_matrix_times_a_number_run_in_its_map():
+    a, b, c = small(), small("float16", 1), small("50D:50S", 2)
+    x, y, z = dask.compute(a, b, c)
+    assert mp.plan(0.1 * a, b).flops == mp.plan(a, b).flops
+    assert mp.plan(0.1 * a, b).flops["float64"] == 0
+    assert ((0.1 * a) @ b).precision == (a @ b).precision
+    assert error((0.1 * a) @ b, 0.1 * x @ y) < 1e-6
+    assert mp.plan(a, b, 0.1 * c).flops == mp.plan(a, b, c).flops
+    assert mp.gemm(a, b, 0.1 * c).precision == c.precision
+    assert error(mp.gemm(a, b, 0.1 * c), x @ y + 0.1 * z) < 1e-6
+
+
+SCALINGS = {
+    "number": lambda a, lazy: 0.1 * a,
+    "sides": lambda a, lazy: a * V[:8] / W[:8, None],
+    "lazy": lambda a, lazy: a * lazy(V[:8]) / lazy(W[:8]).sum(),
+}
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_a_scaled_matrix_can_be_sliced_transposed_persisted_and_summed(scaling):
+    a = small()
+    scaled = SCALINGS[scaling](a, lambda v: da.from_array(v, 3))
+    exact = SCALINGS[scaling](a.compute(), np.asarray)
+    for held in (scaled.persist(), dask.persist(scaled)[0]):
+        assert held.precision == a.precision
+        assert_eq(held, exact, rtol=1e-14, atol=0)
+    for use in (
+        lambda x: x,
+        lambda x: x.T,
+        lambda x: x[1:7, 3::2],
+        lambda x: x.T[2:3, ::-1],
+        lambda x: x[:0],
+        lambda x: x[5],
+        lambda x: x + x.T,
+        lambda x: x.sum(),
+        lambda x: x.sum(0),
+        lambda x: x.sum(1),
+    ):
+        result = use(scaled)
+        for values in (result.compute(), result.astype(np.complex128).compute().real):
+            np.testing.assert_allclose(values, use(exact), rtol=1e-12, strict=True)
+
+
+def test_a_scaled_matrix_keeps_its_labels():
+    names = list("abcdefgh")
+    a = mp.asarray(pd.DataFrame(normal(8, 8), names, names), 4, "float16")
+    exact = 0.1 * a.compute() * V[:8]
+    scaled = 0.1 * a * V[:8]
+    backwards = pd.Series(W[:8], names)[::-1]
+    assert error(scaled @ backwards, exact @ W[:8]) < 1e-14
+    assert error(scaled.persist().T @ backwards, exact.T @ W[:8]) < 1e-14
+    with pytest.raises(ValueError, match="labels"):
+        scaled + pd.DataFrame(exact, names[::-1], names)

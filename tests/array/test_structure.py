@@ -68,15 +68,18 @@ def test_merged_tiles_keep_their_values_and_stay_within_the_table(fmt, spread, t
     merged, zero = b.rechunk(2), mp.asarray(np.zeros((1, 2)), 2, fmt)
     mp.save(tmp_path / "merged", merged)
     loaded = mp.load(tmp_path / "merged")
-    for x in (
-        merged,
-        loaded + zero,
-        merged + zero,
-        -merged.T.T * -1,
-        (zero + merged)[:, :2].rechunk(1),
+    # A sum widens to the dtype, and the other operations keep the format.
+    for x, expected in (
+        (merged, fmt),
+        (loaded, fmt),
+        (-merged.T.T * -1, fmt),
+        (merged[:, :2].rechunk(1), fmt),
+        (loaded + zero, "float64"),
+        (merged + zero, "float64"),
+        ((zero + merged)[:, :2].rechunk(1), "float64"),
     ):
         np.testing.assert_array_equal(x.compute(), b.compute())
-        assert x.precision.shares == {fmt: 1.0}
+        assert x.precision.shares == {expected: 1.0}
         assert sum(block.nbytes for block in x.persist()._matrix.graph.values()) <= x.nbytes
     assert merged.with_precision(fmt).nbytes == b.nbytes
 

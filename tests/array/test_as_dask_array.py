@@ -16,6 +16,7 @@ from dask.array.utils import assert_eq
 from dask.graph_manipulation import bind, clone, wait_on
 
 import dask_gemm_mp as mp
+from dask_gemm_mp.runtime.task import PinnedTask
 
 N = 8
 VALUES = np.random.default_rng(0).uniform(0.1, 0.2, (N, N))
@@ -401,3 +402,13 @@ def test_a_sparse_matrix_on_the_left_gives_a_lazy_product(kind):
 def test_the_star_of_an_old_sparse_matrix_stays_a_product():
     h, (b, twin) = scipy.sparse.csr_matrix(np.eye(N)[::-1]), product_and_twin()
     assert_same(h * b, twin.compute()[::-1])
+
+
+def test_xarrays_dot_of_plain_dask_arrays_is_left_to_dask():
+    def is_ours(x):
+        product = xr.dot(xr.DataArray(x, dims=("i", "j")), xr.DataArray(OTHER, dims=("j", "k")))
+        assert_same(product.values, x.compute() @ OTHER.compute())
+        return any(isinstance(task, PinnedTask) for task in product.data.dask.values())
+
+    assert is_ours(mp.asarray(VALUES, 4))
+    assert not is_ours(da.from_array(VALUES, 4))
