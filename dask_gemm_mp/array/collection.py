@@ -82,7 +82,7 @@ class BlockedArray(collection.ArraySubclass):
         return self._tiles.scaled(*sides, self.dtype, self.__dask_tokenize__())
 
     def _sides(self) -> tuple[NDArray[np.float64], NDArray[np.float64]] | None:
-        """The factors of the rows and of the columns, unless they are of extreme size."""
+        """Return the factors of the rows and of the columns, unless they are of extreme size."""
         self._scales = compute_scales(self._scales)
         return combine_sides(self._scales, self.shape)
 
@@ -106,7 +106,9 @@ class BlockedArray(collection.ArraySubclass):
             return self._tiles.dtype
         return scaled_dtype(self._tiles.working_dtype, self._scales)
 
-    name = _name = property(lambda self: self._as_chunks().name, _refuse_output)
+    # They cannot be assigned to, as Dask would do for ``out=``.
+    name = property(lambda self: self._as_chunks().name, _refuse_output)
+    _name = name
     dask = property(lambda self: self.__dask_graph__(), _refuse_output)
     _chunks = property(lambda self: self.chunks, _refuse_output)
     _meta = property(lambda self: np.empty((0, 0), self.dtype), _refuse_output)
@@ -153,11 +155,15 @@ class BlockedArray(collection.ArraySubclass):
         if self._chunked is None or not self._tiles.workers.names:
             self._use_all_workers()
         tiles = self._tiles
-        lazy = [scale.by.rechunk(-1) for scale in self._scales if scale.is_lazy]
+        lazy = self._lazy_factors()
         graph = HighLevelGraph.merge(tiles.graph, *(x.dask for x in lazy)) if lazy else tiles.graph
         keys = [tiles.keys[block] for block in tiles.layout.blocks()]
         keys += map(_only_key, lazy)
         return collection.expression(graph, keys, self._finalizer(), self._check_client_can_hold)
+
+    def _lazy_factors(self) -> list[da.Array]:
+        """Return the dask array of each lazy scale, in one chunk."""
+        return [scale.by.rechunk(-1) for scale in self._scales if scale.is_lazy]
 
     def _finalizer(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         tiles = self._tiles
@@ -198,9 +204,9 @@ class BlockedArray(collection.ArraySubclass):
         return self._rebuild, ()
 
     def _rebuild(self, graph: Mapping[Key, Any], *, rename: Any = None) -> Self:
-        """This array on a graph that Dask has persisted, optimized or cloned."""
+        """Return this array on a graph that Dask has persisted, optimized or cloned."""
         tiles = self._tiles
-        lazy = [scale.by.rechunk(-1) for scale in self._scales if scale.is_lazy]
+        lazy = self._lazy_factors()
         needed = [*tiles.keys.values(), *map(_only_key, lazy)]
         if rename or not all(key in graph for key in needed):
             # xarray and `dask.graph_manipulation` go by `__dask_keys__`, so they hand back chunks.
@@ -222,7 +228,7 @@ def _assemble(
     transposed: bool,
     scales: Sequence[Scale],
 ) -> Any:
-    """The matrix from the results of `expr`, which are its blocks and then its lazy scales."""
+    """Build the matrix from the results of `expr`: its blocks and then its lazy scales."""
     blocks = [x.T if transposed else x for x in results if isinstance(x, Block)]
     values = assemble(blocks, shape, dtype)
     computed = iter(results[len(blocks) :])

@@ -50,7 +50,7 @@ class CopiedFunction:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Takes the user's own modules by value, as cloudpickle takes a script.
+    """A pickler that takes the user's own modules by value, as cloudpickle takes a script.
 
     By name, their variables would be read when a tile is made, and from the worker's own import.
     """
@@ -63,22 +63,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, ModuleType):
-            if self._meet(obj):
+            if self._note_if_users(obj):
                 return ModuleType, (obj.__name__,), _variables(obj)
         elif isinstance(obj, FunctionType):
-            if self._meet(sys.modules.get(obj.__module__)):
+            if self._note_if_users(sys.modules.get(obj.__module__)):
                 return self._dynamic_function_reduce(obj)
         elif isinstance(obj, type):
-            if self._meet(sys.modules.get(obj.__module__)):
+            if self._note_if_users(sys.modules.get(obj.__module__)):
                 return cloudpickle.cloudpickle._dynamic_class_reduce(obj)
         elif id(obj) in self._names and not _can_pickle(obj):
             # A module's lock, connection or C library is made by each process that imports it.
             return pkgutil.resolve_name, (self._names[id(obj)],)
         return super().reducer_override(obj)
 
-    def _meet(self, module: ModuleType | None) -> bool:
+    def _note_if_users(self, module: ModuleType | None) -> bool:
         """Whether `module` is the user's own. If so, note the names of its variables."""
-        if module is None or not _is_users(module.__name__, vars(module).get("__file__")):
+        if module is None or not _is_users_module(module.__name__, vars(module).get("__file__")):
             return False
         if module.__name__ not in self._modules:
             self._modules.add(module.__name__)
@@ -88,17 +88,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Unpickler(pickle.Unpickler):
-    """Makes new classes for those taken by value. cloudpickle would overwrite the user's own."""
+    """An unpickler that makes new classes, where cloudpickle would overwrite the user's own."""
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         if name != "_make_skeleton_class":
             return found
-        return lambda *args: found(*args[:4], None, *args[5:])  # The fifth names the original.
+
+        def make_new_class(*args: Any) -> Any:
+            # The fifth argument is the id by which cloudpickle would find the original class.
+            return found(*args[:4], None, *args[5:])
+
+        return make_new_class
 
 
 @functools.cache
-def _is_users(name: str, file: str | None) -> bool:
+def _is_users_module(name: str, file: str | None) -> bool:
     """Whether a module is Python source that is neither installed, nor the script, nor ours."""
     if file is None or name.partition(".")[0] in ("__main__", "__mp_main__", "dask_gemm_mp"):
         return False
@@ -109,7 +114,7 @@ def _is_users(name: str, file: str | None) -> bool:
 
 
 def _variables(module: ModuleType) -> dict[str, Any]:
-    """What a module holds, without what the import system and other tools keep in it."""
+    """Return what a module holds, without what the import system and other tools keep in it."""
     return {
         name: value
         for name, value in vars(module).items()

@@ -132,15 +132,19 @@ def eye(
     codes = maps.resolve(fmt.name if precision is None else precision, ones.shape)
     codes = np.where(ones > 0, codes, np.uint8(ZERO.code))
     source = Source("eye", fmt.name, fmt, functools.partial(_identity, fmt.name), cheap=True)
+    # The table holds log2 of each tile's norm, which is the root of its count of ones.
     with np.errstate(divide="ignore"):
-        norms = np.log2(ones * (codes != ZERO.code)) / 2
+        norms = np.log2(np.where(codes == ZERO.code, 0, ones)) / 2
     matrix = from_source(source, tiles, maps.from_codes(codes))
     named = precision is not None
-    largest = None if named or np.dtype(dtype).kind not in "biu" else 1
+    holds_integers = not named and np.dtype(dtype).kind in "biu"
+    largest = 1 if holds_integers else None
     return MixedArray(
         matrix.with_table(norms=norms, structure="diagonal", named=named, largest_integer=largest)
     )
 
 
 def _identity(dtype: str, rows: slice, cols: slice) -> Any:
-    return np.eye(rows.stop - rows.start, cols.stop - cols.start, rows.start - cols.start, dtype)
+    height = rows.stop - rows.start
+    width = cols.stop - cols.start
+    return np.eye(height, width, k=rows.start - cols.start, dtype=dtype)

@@ -24,7 +24,8 @@ from dask_gemm_mp.matrix.retile import rechunk_matrix
 from dask_gemm_mp.runtime.collection import sample_of
 from dask_gemm_mp.runtime.workers import live_client
 from dask_gemm_mp.tile import devices
-from dask_gemm_mp.tile.formats import exact_format
+from dask_gemm_mp.tile.formats import Format, exact_format
+from dask_gemm_mp.tile.maps import Chunks
 
 #: Larger arrays get a random name, as hashing them would take a good part of a product's time.
 _HASHED_BYTES = 2**22
@@ -33,11 +34,13 @@ _READ_BYTES = 2**22
 
 
 def array_like(x: Any, *, allow_complex: bool = False) -> Any:
-    """`x` as a `LazyMatrix`, or as an array with a known shape and a dtype that we can hold."""
+    """Return `x` as a `LazyMatrix`, or as an array with a known shape and a supported dtype."""
     if isinstance(x, LazyMatrix):
         return x
     if not isinstance(x, da.core.Array | da.Array) and is_dask_collection(x):
+        # Dask's tables convert themselves, and xarray's objects wrap an array.
         x = x.to_dask_array(lengths=True) if hasattr(x, "to_dask_array") else getattr(x, "data", x)
+    # This is a `MixedArray`, whose module imports this one.
     if hasattr(type(x), "_matrix"):
         return x._matrix
     if type(x).__module__.partition(".")[0] == "sparse":
@@ -52,24 +55,37 @@ def array_like(x: Any, *, allow_complex: bool = False) -> Any:
     elif hasattr(type(x), "iloc"):
         x = _from_pandas(x)
     elif not scipy.sparse.issparse(x) and devices.device_of(x) == "cpu":
-        large = getattr(x, "ndim", 0) == 2 and getattr(x, "nbytes", 0) > _READ_BYTES
-        x = (large and on_disk(x)) or np.asarray(x)
+        x = _from_host(x)
     _check_dtype(x.dtype, allow_complex)
     return x
 
 
+def _from_host(x: Any) -> Any:
+    """Leave a large matrix on disk for the workers to read, and make anything else an ndarray."""
+    is_large = getattr(x, "ndim", 0) == 2 and getattr(x, "nbytes", 0) > _READ_BYTES
+    stored = on_disk(x) if is_large else None
+    return np.asarray(x) if stored is None else stored
+
+
 def _check_dtype(dtype: np.dtype[Any], allow_complex: bool) -> None:
-    exact_format(np.finfo(dtype).dtype if allow_complex and dtype.kind == "c" else dtype)
+    """Raise an error if no format holds `dtype`."""
+    if allow_complex and dtype.kind == "c":
+        dtype = np.finfo(dtype).dtype
+    exact_format(dtype)
 
 
 def as_chunks(x: Any) -> da.Array:
-    """A `MixedArray` or a result of `array_like` as a dask array, by default in our tiles."""
+    """Turn a `MixedArray` or a result of `array_like` into a dask array, chunked like tiles."""
     if hasattr(type(x), "_matrix"):
         return x.to_dask()  # type: ignore[no-any-return]
     if isinstance(x, da.Array):
         return x
-    tiles = resolve_chunks(None, (1, 1, *x.shape)[-2:])[2 - min(len(x.shape), 2) :]
-    chunks = ("auto" if math.prod(x.shape) else -1,) * (len(x.shape) - 2) + tiles
+    # The last two axes are cut like a matrix, and a vector like one row. Dask cuts any others.
+    ndim = len(x.shape)
+    matrix_shape = (1, 1, *x.shape)[-2:]
+    tiles = resolve_chunks(None, matrix_shape)[2 - min(ndim, 2) :]
+    leading = "auto" if math.prod(x.shape) else -1
+    chunks = (leading,) * (ndim - 2) + tiles
     if isinstance(x, OnDisk):
         meta = np.empty((0, 0), x.dtype)
         return da.from_array(x, chunks, name=False, getitem=_read, meta=meta)  # type: ignore[no-any-return]
@@ -84,35 +100,39 @@ def _read(x: OnDisk, index: tuple[slice, slice]) -> Any:
 
 
 def chunk_values(chunk: Any) -> Any:
-    """A chunk of a dask array as a NumPy array, or an error if float64 cannot stand for it."""
+    """Return a chunk as a NumPy array, or raise an error if float64 cannot stand for it."""
     check_unmasked(chunk)
-    values = np.asarray(
-        chunk.todense() if hasattr(chunk, "todense") else devices.move(chunk, "cpu")
-    )
+    dense = chunk.todense() if hasattr(chunk, "todense") else devices.move(chunk, "cpu")
+    values = np.asarray(dense)
     check_integers(values)
     return values
 
 
 def _from_pydata(x: Any) -> Any:
-    """An array of the package `sparse`, which refuses to become dense by `np.asarray`."""
-    if x.ndim != 2:
-        return x.todense() if x.ndim < 2 else da.from_array(x, asarray=False)
+    """Convert an array of the package `sparse`, which `np.asarray` refuses."""
+    if x.ndim < 2:
+        return x.todense()
+    if x.ndim > 2:
+        return da.from_array(x, asarray=False)
     coo = x.asformat("coo")
-    return (
-        coo.to_scipy_sparse()
-        if x.fill_value == 0
-        else da.from_array(coo.copy(), 1024, asarray=False)
-    )
+    if x.fill_value == 0:
+        return coo.to_scipy_sparse()
+    return da.from_array(coo.copy(), 1024, asarray=False)
 
 
 def _from_pandas(x: Any) -> Any:
-    """pandas joins nullable columns as objects, and rounds integers to join them with floats."""
-    kinds = [dtype.kind for dtype in (x.dtypes if x.ndim == 2 else [x.dtype])]
+    """Convert a DataFrame or a Series.
+
+    pandas joins nullable columns as objects, and rounds integers to join them with floats.
+    """
+    dtypes = x.dtypes if x.ndim == 2 else [x.dtype]
+    kinds = [dtype.kind for dtype in dtypes]
     if not set(kinds) <= set("biuf"):
         return np.asarray(x)
     for n, kind in enumerate(kinds):
         if kind in "iu":
-            check_integers((x.iloc[:, n] if x.ndim == 2 else x).dropna().to_numpy())
+            column = x.iloc[:, n] if x.ndim == 2 else x
+            check_integers(column.dropna().to_numpy())
     values = np.asarray(x)
     return x.to_numpy(np.float64, na_value=np.nan) if values.dtype == object else values
 
@@ -135,40 +155,52 @@ def is_complex(x: Any) -> bool:
 
 
 def in_chunks(x: da.Array, chunks: Any) -> Any:
-    """``x.rechunk(chunks)``, even for an array without entries, which Dask leaves as it is."""
+    """Rechunk `x`, even if it is an array without entries, which Dask leaves as it is."""
     return x.rechunk(chunks) if x.size else da.zeros(x.shape, chunks=chunks, dtype=x.dtype)
 
 
 def to_matrix(
     x: Any, chunks: Any = None, precision: object = None, tol: Any = None, seed: int = 0
 ) -> LazyMatrix:
-    """`x`, which came from `array_like`, in the given tiles and formats."""
+    """Return `x`, which came from `array_like`, in the given tiles and formats."""
     if len(x.shape) != 2:
         raise ValueError(f"a matrix has 2 axes, but this input has {len(x.shape)}: shape {x.shape}")
     own = x.chunks if isinstance(x, LazyMatrix | da.Array) else None
-    tiles = resolve_chunks(own if chunks is None else chunks, x.shape, tol is not None, own)
+    wanted = own if chunks is None else chunks
+    tiles = resolve_chunks(wanted, x.shape, tol is not None, previous=own)
     if isinstance(x, LazyMatrix):
         x = rechunk_matrix(x, tiles)
-        return x if precision is None and tol is None else change_formats(x, precision, tol, seed)
+        if precision is None and tol is None:
+            return x
+        return change_formats(x, precision, tol, seed)
     fmt = exact_format(x.dtype, narrow=precision is not None)
+    return from_source(_make_source(x, tiles, fmt), tiles, precision, tol, seed)
+
+
+def _make_source(x: Any, tiles: Chunks, fmt: Format) -> Source:
+    """Describe where tasks find the entries of `x`, as they are now."""
+    data: Any
+    sample = None  # This is an array on the device that has the entries.
+    token = uuid.uuid4().hex
     if isinstance(x, da.Array):
         data = in_chunks(x, tiles)
-        token, sample = x.name, sample_of(x)
+        sample = sample_of(x)
+        token = x.name
     elif scipy.sparse.issparse(x):
-        data, token, sample = SparseEntries(x, tiles), uuid.uuid4().hex, None
+        data = SparseEntries(x, tiles)
     elif isinstance(x, OnDisk):
-        data, token, sample = x, uuid.uuid4().hex, None
+        data = x
     else:
         # A scheduler need not have CuPy, so arrays that go to one inside a graph go as NumPy's.
         placed = devices.move(x, "cpu") if live_client() else x
         # It is read later. Even a read-only array is copied, as other views may write to it.
-        data = sample = placed.copy(order="K")
-        small = isinstance(x, np.ndarray) and x.nbytes <= _HASHED_BYTES
-        # Dask's own tokens do not tell the float8 dtypes apart.
-        token = tokenize(x.tobytes(), x.shape, str(x.dtype)) if small else uuid.uuid4().hex
+        data = placed.copy(order="K")
+        sample = data
+        if isinstance(x, np.ndarray) and x.nbytes <= _HASHED_BYTES:
+            # Dask's own tokens do not tell the float8 dtypes apart.
+            token = tokenize(x.tobytes(), x.shape, str(x.dtype))
     source = Source("asarray", token, fmt, data, devices.device_of(sample))
-    source = replace(source, largest_integer=largest_integer(x.dtype, x))
-    return from_source(source, tiles, precision, tol, seed)
+    return replace(source, largest_integer=largest_integer(x.dtype, x))
 
 
 def are_transposes(a: Any, b: Any) -> bool:

@@ -17,10 +17,11 @@ from dask_gemm_mp.tile.devices import Floats, move
 
 Kernel = Callable[..., Any]
 
-#: A trial takes this many points more than half their dimension, so two sets have a covariance.
-_FEW = 2
-#: In however many dimensions, it takes at most this many.
-_MOST = 128
+#: A trial takes this many points more than half their dimension. Two such sets then have a
+#: covariance of full rank, which some kernels invert.
+_FEW_POINTS = 2
+#: A trial takes at most this many points, whatever their dimension.
+_MOST_POINTS = 128
 #: The runs of that many points on which a kernel is tried for its eigenvalues.
 _RUNS = 5
 #: Noise is read from the diagonals of blocks of this many points.
@@ -31,7 +32,7 @@ _ONE_TILE = "or give chunks=-1, for one tile that has all points"
 
 
 def snapshot(kernel: Kernel) -> tuple[Kernel, str]:
-    """A copy of `kernel` and of the variables that it reads, and its token."""
+    """Return a copy of `kernel` and of the variables that it reads, and its token."""
     copy = CopiedFunction(kernel, "the kernel")
     return copy, copy.token
 
@@ -48,7 +49,7 @@ class _Trial(NamedTuple):
         return agree(self.values, others, self.eps, self.stretched)
 
 
-def _trial(kernel: Kernel, device: str, *points: Any) -> _Trial:
+def _run_trial(kernel: Kernel, device: str, *points: Any) -> _Trial:
     with np.errstate(all="ignore"):
         raw = kernel(*(move(x.copy(), device) for x in points))
         values = np.array(real_values(raw))  # The kernel may use its array again.
@@ -56,35 +57,41 @@ def _trial(kernel: Kernel, device: str, *points: Any) -> _Trial:
         raise ValueError(f"the kernel gave an array of shape {values.shape}")
 
     def stretched(factor: float) -> Floats:
-        return _trial(kernel, device, *(x * factor for x in points)).values
+        return _run_trial(kernel, device, *(x * factor for x in points)).values
 
     return _Trial(values, roundoff(raw, *points), stretched)
 
 
-def _tried(kernel: Kernel, device: str, *points: Any) -> _Trial | None:
-    """A trial, or None if the kernel fails. It may work on the workers, or fail in a tile."""
+def _try_kernel(kernel: Kernel, device: str, *points: Any) -> _Trial | None:
+    """Return a trial, or None if the kernel fails here. It may still work on the workers."""
     try:
-        return _trial(kernel, device, *points)
+        return _run_trial(kernel, device, *points)
     except Exception:
         return None
 
 
-def _spread(count: int, size: int) -> Any:
-    """The indices of up to `size` of `count` points, drawn at random, in their order."""
+def _draw_indices(count: int, size: int) -> Any:
+    """Draw the indices of up to `size` of `count` points at random, and sort them."""
     return np.sort(np.random.default_rng(0).choice(count, min(size, count), replace=False))
 
 
 def device_for(kernel: Kernel, x: Any, y: Any) -> str:
-    """Where to give the kernel points that came from a GPU: there, unless it only takes NumPy's."""
-    few = x[:_FEW], y[:_FEW]
-    on_host = _tried(kernel, "gpu", *few) is None and _tried(kernel, "cpu", *few) is not None
+    """Choose the device for points from a GPU. They stay there, unless the kernel needs NumPy."""
+    few = x[:_FEW_POINTS], y[:_FEW_POINTS]
+    on_host = (
+        _try_kernel(kernel, "gpu", *few) is None and _try_kernel(kernel, "cpu", *few) is not None
+    )
     return "cpu" if on_host else "gpu"
 
 
 def check_copy(kernel: Kernel, copy: Kernel, device: str, x: Any, y: Any) -> None:
     """Refuse a kernel whose copy gives other values, as one whose pickle forgets some state."""
-    few = x[_spread(x.shape[0], 2 * _FEW)], y[_spread(y.shape[0], 2 * _FEW + 1)]
-    original, copied = _tried(kernel, device, *few), _tried(copy, device, *few)
+    few = (
+        x[_draw_indices(x.shape[0], 2 * _FEW_POINTS)],
+        y[_draw_indices(y.shape[0], 2 * _FEW_POINTS + 1)],
+    )
+    original = _try_kernel(kernel, device, *few)
+    copied = _try_kernel(copy, device, *few)
     if original and copied and not original.agrees_with(copied.values):
         raise ValueError(
             "the kernel cannot be copied: its copy gives other values. It must give the same "
@@ -94,19 +101,18 @@ def check_copy(kernel: Kernel, copy: Kernel, device: str, x: Any, y: Any) -> Non
 
 def check_other_points(kernel: Kernel, device: str, x: Any, y: Any) -> None:
     """Refuse a kernel whose values for the first few points change when later ones join them."""
-    count = min(_FEW + np.prod(x.shape[1:], dtype=int) // 2, _MOST)
-    firsts = [np.arange(min(count, (p.shape[0] + 1) // 2)) for p in (x, y)]
+    count = min(_FEW_POINTS + np.prod(x.shape[1:], dtype=int) // 2, _MOST_POINTS)
+    first_rows = np.arange(min(count, (x.shape[0] + 1) // 2))
+    first_cols = np.arange(min(count, (y.shape[0] + 1) // 2))
     # The sets grow by different numbers, as some kernels add noise to whatever is square.
-    rows, cols = (
-        np.union1d(first, np.linspace(p.shape[0] - 1, 0, count + extra).astype(int))
-        for first, p, extra in zip(firsts, (x, y), (2, 1), strict=True)
-    )
-    alone = _tried(kernel, device, x[firsts[0]], y[firsts[1]])
-    joined = _tried(kernel, device, x[rows], y[cols])
+    rows = np.union1d(first_rows, np.linspace(x.shape[0] - 1, 0, count + 2).astype(int))
+    cols = np.union1d(first_cols, np.linspace(y.shape[0] - 1, 0, count + 1).astype(int))
+    alone = _try_kernel(kernel, device, x[first_rows], y[first_cols])
+    joined = _try_kernel(kernel, device, x[rows], y[cols])
     if alone is None or joined is None:
         return
     changed = joined.values.copy()
-    changed[: len(firsts[0]), : len(firsts[1])] = alone.values
+    changed[: len(first_rows), : len(first_cols)] = alone.values
     if not joined.agrees_with(changed) or _small_values_differ(joined.values, changed):
         raise ValueError(
             f"{_OTHER_POINTS}, so the matrix would depend on its chunks. Fix its scales "
@@ -116,10 +122,11 @@ def check_other_points(kernel: Kernel, device: str, x: Any, y: Any) -> None:
 
 def _small_values_differ(values: Floats, others: Floats) -> bool:
     """The largest values alone would hide a change in the rest, which are often far smaller."""
-    if not (sizes := abs(values[np.isfinite(values)])).size:
+    sizes = abs(values[np.isfinite(values)])
+    if not sizes.size:
         return False
     slack = MOST_ROUNDING * (np.median(sizes) + MOST_ROUNDING * sizes.max())
-    return not np.allclose(values, others, MOST_ROUNDING, slack, equal_nan=True)
+    return not np.allclose(values, others, rtol=MOST_ROUNDING, atol=slack, equal_nan=True)
 
 
 def may_be_indices(points: Any) -> bool:
@@ -133,10 +140,10 @@ def may_be_indices(points: Any) -> bool:
 
 def roughness(kernel: Kernel, device: str, x: Any, nugget: Floats) -> float:
     """The typical small eigenvalue of a few runs of points, over their nugget; 1 if unknown."""
-    count, found = min(x.shape[0], _MOST), []
+    count, found = min(x.shape[0], _MOST_POINTS), []
     for start in np.linspace(0, x.shape[0] - count, _RUNS).astype(int):
         own = slice(start, start + count)
-        trial = _tried(lambda p: kernel(p, p), device, x[own])
+        trial = _try_kernel(lambda p: kernel(p, p), device, x[own])
         noise = np.broadcast_to(nugget, x.shape[0])[own]
         if trial is None or not (np.isfinite(trial.values).all() and noise.all()):
             return 1.0
@@ -155,28 +162,32 @@ class OwnNoise(NamedTuple):
 
 
 def own_noise(original: Kernel, kernel: Kernel, device: str, x: Any, one_tile: bool) -> OwnNoise:
-    """How tiles of `kernel`, the copy of `original`, add up to kernel(x), or else kernel(x, x)."""
+    """Find how to call `kernel` on the diagonal, so that its tiles add up to kernel(x).
+
+    `kernel` is the copy of `original`. If it needs two arguments, the aim is kernel(x, x).
+    """
     # Some pairs in a sample of this size share a group, even if all groups are pairs.
-    chosen = _spread(x.shape[0], 4 * math.isqrt(x.shape[0]))
+    chosen = _draw_indices(x.shape[0], 4 * math.isqrt(x.shape[0]))
     sample = x[chosen]
-    plain = _tried(kernel, device, sample, sample)
+    plain = _try_kernel(kernel, device, sample, sample)
     call: OwnCall = "alone"
     try:
-        noisy: _Trial | None = _trial(kernel, device, sample)
+        noisy: _Trial | None = _run_trial(kernel, device, sample)
     except ValueError as error:
         if plain is None:
             return OwnNoise("copies")
-        if one_tile and _tried(kernel, device, x):
+        if one_tile and _try_kernel(kernel, device, x):
             return OwnNoise("alone")
         return OwnNoise("copies", missing=_noise_from_diag(original, kernel, device, x, error))
     except Exception:
         call = "twice"
-        noisy = _tried(partial(_on_one_array, kernel), device, sample)
+        noisy = _try_kernel(partial(_on_one_array, kernel), device, sample)
     if plain is None or noisy is None:
         return OwnNoise("alone" if hasattr(original, "diag") else "copies")
-    noise = _noise(noisy, plain.values.diagonal())
-    np.fill_diagonal(between := noisy.values.copy(), plain.values.diagonal())
-    if not plain.agrees_with(between):
+    noise = _measure_noise(noisy, plain.values.diagonal())
+    without_noise = noisy.values.copy()
+    np.fill_diagonal(without_noise, plain.values.diagonal())
+    if not plain.agrees_with(without_noise):
         if one_tile:
             return OwnNoise(call)
         raise ValueError(
@@ -187,14 +198,16 @@ def own_noise(original: Kernel, kernel: Kernel, device: str, x: Any, one_tile: b
     if not noise.all():
         return OwnNoise(call)
     own = partial(call_on_own, kernel, how=call)
-    each = _diagonal(own, device, x) - _diagonal(lambda p: kernel(p, p.copy()), device, x)
+    each = _compute_diagonal(own, device, x) - _compute_diagonal(
+        lambda p: kernel(p, p.copy()), device, x
+    )
     if not one_tile and not np.allclose(each[chosen], noise, MOST_ROUNDING, _least_noise(noisy)):
         raise ValueError(f"{_OTHER_POINTS}: its noise does. Give that as nugget=, {_ONE_TILE}")
     return OwnNoise(call, included=np.where(np.isfinite(each), each, 0).clip(0))
 
 
 def _on_one_array(kernel: Kernel, points: Any) -> Any:
-    """kernel(points, points), unless the kernel writes to its points and so needs two arrays."""
+    """Call kernel(points, points). Raise an error if it writes to them, and so needs two."""
     before = points.copy()
     values = kernel(points, points)
     if (before != points).sum():
@@ -203,27 +216,29 @@ def _on_one_array(kernel: Kernel, points: Any) -> Any:
 
 
 def _least_noise(trial: _Trial) -> Any:
-    """For each point, the least change of its variance that rounding would not make."""
+    """Return, for each point, the least change of its variance that rounding would not make."""
     return 4 * trial.eps * abs(trial.values.diagonal())
 
 
-def _noise(noisy: _Trial, signal: Floats) -> Floats:
+def _measure_noise(noisy: _Trial, signal: Floats) -> Floats:
     with np.errstate(invalid="ignore"):
         noise = noisy.values.diagonal() - signal
         return np.where(noise > _least_noise(noisy), noise, 0)
 
 
-def _diagonal(own: Kernel, device: str, x: Any) -> Floats:
+def _compute_diagonal(own: Kernel, device: str, x: Any) -> Floats:
     blocks = (x[start : start + _NOISE_BLOCK] for start in range(0, x.shape[0], _NOISE_BLOCK))
-    return np.concatenate([_trial(own, device, block).values.diagonal().copy() for block in blocks])
+    return np.concatenate(
+        [_run_trial(own, device, block).values.diagonal().copy() for block in blocks]
+    )
 
 
 def _noise_from_diag(original: Any, kernel: Kernel, device: str, x: Any, error: Exception) -> Any:
-    """The noise of a kernel that needs all points at once, as one with a level for each does."""
+    """Find the noise of a kernel that needs all points at once, such as one level for each."""
     if not hasattr(original, "diag"):
         raise ValueError(
             f"kernel(x) fails on a part of x ({error}), so tiles cannot show its noise. Give a "
             f"function of two arguments and the noise as nugget=, {_ONE_TILE}"
         ) from error
     variances = real_values(original.diag(move(x.copy(), device))[:, None])[:, 0]
-    return variances - _diagonal(lambda p: kernel(p, p.copy()), device, x)
+    return variances - _compute_diagonal(lambda p: kernel(p, p.copy()), device, x)

@@ -33,8 +33,10 @@ def slice_labels(labels: Labels, index: Sequence[slice]) -> Labels:
 
 
 def _slice_axis(axis: Axis, index: slice) -> Axis:
-    if axis is None or isinstance(axis, range):
-        return None if axis is None else axis[index]
+    if axis is None:
+        return None
+    if isinstance(axis, range):
+        return axis[index]
     part = _Part(axis[index])
     part.whole = _whole_of(axis)
     return part
@@ -45,10 +47,11 @@ def _whole_of(axis: Axis) -> Axis:
 
 
 def labels_of(x: Any) -> Labels:
-    """The labels of a `MixedArray`, or of pandas' or xarray's objects, for each axis."""
+    """Return the labels of a `MixedArray`, or of pandas' or xarray's objects, for each axis."""
     kind = type(x)
     if hasattr(kind, "_labels"):
         return tuple(x._labels)
+    # The attributes tell xarray's objects and pandas' apart, without an import of either.
     if hasattr(kind, "dims") and hasattr(kind, "indexes"):
         return tuple(_read_index(x.indexes.get(dim)) for dim in x.dims)
     if hasattr(kind, "loc") and hasattr(kind, "axes"):
@@ -66,20 +69,21 @@ def _read_index(index: Any) -> Axis:
 
 
 def with_labels(array: Labelled, rows: Axis, columns: Axis) -> Labelled:
-    """A copy of the `MixedArray` `array` that has these labels."""
+    """Return a copy of the `MixedArray` `array` that has these labels."""
     result: Any = copy.copy(array)
     result._labels = tuple(tuple(x) if isinstance(x, list) else x for x in (rows, columns))
     return result  # type: ignore[no-any-return]
 
 
 def match_labels(first: Axis, second: Axis, what: str) -> Axis:
-    """The labels of two axes whose entries are paired by position, or an error if they disagree.
+    """Return the labels of two axes that are paired by position, or raise if they disagree.
 
     Axes that have no label in common, or that both only count, say nothing about each other.
     """
     if first is None or second is None:
         return second if first is None else first
-    if first == second or (is_count(first) and is_count(second)) or set(first).isdisjoint(second):
+    both_count = is_count(first) and is_count(second)
+    if first == second or both_count or set(first).isdisjoint(second):
         return first
     for ours, theirs in zip(first, second, strict=False):
         if ours != theirs:
@@ -97,7 +101,7 @@ def is_count(axis: Axis) -> bool:
 
 
 def match_axes(operands: Sequence[Any], what: str) -> Labels:
-    """The labels of an elementwise result. Axes are paired from the last, as in broadcasting."""
+    """Return the labels of an elementwise result. Axes are paired as in broadcasting."""
     found: dict[int, Axis] = {}
     for x in operands:
         own = labels_of(x)[: getattr(x, "ndim", 0)]
@@ -110,7 +114,7 @@ def match_axes(operands: Sequence[Any], what: str) -> Labels:
 
 
 def align_for_product(a: Any, b: Any) -> Any:
-    """`b`, with its rows in the order of the columns of `a` if the two have the same labels."""
+    """Put the rows of `b` in the order of the columns of `a`, if the two have the same labels."""
     axis = max(getattr(b, "ndim", 2) - 2, 0)
     wanted = _last_axis(a)
     present = next(iter(labels_of(b)[axis:]), None)

@@ -57,7 +57,8 @@ def gemm(
         Choose all formats so that ‖result − exact‖ ≤ tol·‖exact‖ in the Frobenius norm. The call
         then blocks while it measures the operands. It cannot go with `precision` or `compute`.
         Tiles of the result may be zero, or held as low-rank factors.
-        With none of the three, a `MixedArray.tol` of the operands holds for the size of the terms.
+        Without `tol`, `precision` or `compute`, an operand's own `MixedArray.tol` bounds the error
+        relative to the size of the terms that are summed.
     atol
         Allow an error of max(tol·‖exact‖, atol), for results that may cancel to nearly nothing. It
         may be given without `tol`.
@@ -96,7 +97,16 @@ def gemm(
     array([[12.]])
     """
     options = ProductOptions(
-        alpha, beta, precision, compute, tol, atol, conversion, device, grid, seed
+        alpha=alpha,
+        beta=beta,
+        precision=precision,
+        compute=compute,
+        tol=tol,
+        atol=atol,
+        conversion=conversion,
+        device=device,
+        grid=grid,
+        seed=seed,
     )
     B = align_for_product(A, B)
     if is_general(A, B, C, options):
@@ -121,7 +131,9 @@ def _fold_numbers(
     A: Any, B: Any, C: Any, options: ProductOptions
 ) -> tuple[Any, Any, Any, ProductOptions]:
     """Move the numbers that scale operands into α and β, so that their tiles keep their formats."""
-    (A, of_a), (B, of_b), (C, of_c) = map(_split_number, (A, B, C))
+    A, of_a = _split_number(A)
+    B, of_b = _split_number(B)
+    C, of_c = _split_number(C)
     if of_a == of_b == of_c == 1:
         return A, B, C, options
     options = options.checked()
@@ -129,7 +141,10 @@ def _fold_numbers(
 
 
 def _split_number(x: Any) -> tuple[Any, float]:
-    number = combine_numbers(x._scales) if isinstance(x, MixedArray) and x._scales else None
+    """Return `x` without the number that scales it, and that number, which is 1 if it has none."""
+    if not isinstance(x, MixedArray) or not x._scales:
+        return x, 1.0
+    number = combine_numbers(x._scales)
     if number is None:
         return x, 1.0
     return MixedArray(x._tiles, x._labels), number
@@ -164,7 +179,16 @@ def plan(
     ({'float32': 1099511627776, 'skipped': 0}, True)
     """
     options = ProductOptions(
-        alpha, beta, precision, compute, tol, atol, conversion, device, grid, seed
+        alpha=alpha,
+        beta=beta,
+        precision=precision,
+        compute=compute,
+        tol=tol,
+        atol=atol,
+        conversion=conversion,
+        device=device,
+        grid=grid,
+        seed=seed,
     )
     B = align_for_product(A, B)
     if is_general(A, B, C, options):

@@ -19,7 +19,7 @@ from dask_gemm_mp.tile.formats import FLOAT64, exact_format
 
 
 def vector_product(a: Any, b: Any, options: ProductOptions) -> da.Array | None:
-    """``a @ b`` for a `MixedArray` and a 1-D array on CPUs, with no options.
+    """Return ``a @ b`` for a `MixedArray` and a 1-D array on CPUs, with no options.
 
     Anything else gives None, and is left to the general product and its errors.
     """
@@ -50,7 +50,8 @@ def vector_product(a: Any, b: Any, options: ProductOptions) -> da.Array | None:
 
 
 def _multiply_on_cpus(matrix: LazyMatrix, x: Any, dtype: np.dtype[Any]) -> da.Array | None:
-    """The lazy product, or None if the matrix lies on GPUs or would go there."""
+    """Return the lazy product, or None if the matrix lies on GPUs or would go there."""
+    # Tiles that workers already hold stay there. Others go to the workers that are alive now.
     stays = matrix.is_held and matrix.workers.names
     if not stays and matrix.workers.device == "cpu":
         matrix = matrix.on(find_workers("auto"))
@@ -59,7 +60,9 @@ def _multiply_on_cpus(matrix: LazyMatrix, x: Any, dtype: np.dtype[Any]) -> da.Ar
 
 def _is_exact_in_float64(x: Any) -> bool:
     """Whether `x` is known to hold plain NumPy values that float64 keeps."""
-    small = x.dtype.kind not in "iu" or x.dtype.itemsize < 8
+    has_64_bit_integers = x.dtype.kind in "iu" and x.dtype.itemsize >= 8
     if isinstance(x, da.Array):
-        return small and type(sample_of(x)) is np.ndarray
-    return type(x) is np.ndarray and (small or max(int(x.max()), -int(x.min())) <= 2**53)
+        return not has_64_bit_integers and type(sample_of(x)) is np.ndarray
+    if type(x) is not np.ndarray:
+        return False
+    return not has_64_bit_integers or max(int(x.max()), -int(x.min())) <= 2**53

@@ -25,7 +25,7 @@ from dask_gemm_mp.tile import devices, maps
 
 
 def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """An operator and its reflection."""
+    """Make an operator and its reflection."""
     return (
         lambda self, other: arithmetic(name, self, other),
         lambda self, other: arithmetic(name, other, self),
@@ -200,10 +200,13 @@ class MixedArray(BlockedArray):
         array([1., 2., 3.])
         """
         x = align_for_product(self, x)
-        values = np.asarray(x if isinstance(x, MixedArray) else devices.move(array_like(x), "cpu"))
+        if not isinstance(x, MixedArray):
+            x = devices.move(array_like(x), "cpu")
+        values = np.asarray(x)
         if values.ndim not in (1, 2) or len(values) != self.shape[1]:
             raise ValueError(f"cannot multiply shapes {self.shape} and {values.shape}")
         if not self._scales and may_overflow(self._tiles, values):
+            # Only the planned product checks that sums of integers stay exact.
             return (self @ values).compute()  # type: ignore[no-any-return]
         columns = values[:, None] if values.ndim == 1 else values
         result = self._times_columns(columns.astype(np.float64))
@@ -273,7 +276,7 @@ class MixedArray(BlockedArray):
         return sums.sum() if len(axes) == 2 else sums
 
     def _for_reduction(self) -> LazyMatrix:
-        """The values, without waiting for lazy scales."""
+        """Return the values, without waiting for lazy scales."""
         self._use_all_workers()
         if any(scale.is_lazy for scale in self._scales):
             return to_matrix(self.to_dask())
@@ -318,11 +321,13 @@ def _dot(a: Any, b: Any) -> Any:
 
 
 def _as_ranges(index: Any) -> tuple[slice, slice] | None:
-    """A slice for each axis, or None if `index` is anything else."""
+    """Return a slice for each axis, or None if `index` is anything else."""
     parts = list(index) if isinstance(index, tuple) else [index]
     ellipses = [n for n, part in enumerate(parts) if part is Ellipsis]
     if len(ellipses) == 1:
-        parts[ellipses[0] : ellipses[0] + 1] = [slice(None)] * (3 - len(parts))
+        at = ellipses[0]
+        missing_axes = 2 - (len(parts) - 1)
+        parts[at : at + 1] = [slice(None)] * missing_axes
     if len(parts) > 2 or not all(isinstance(part, slice) for part in parts):
         return None
     # Only Dask takes floats as bounds.

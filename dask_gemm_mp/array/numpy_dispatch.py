@@ -20,11 +20,18 @@ _IN_PLACE = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, n
 #: Dask's versions approximate (percentiles), pivot only within a chunk (inv, solve), assume full
 #: rank (lstsq), or need some arguments not to be lazy and others to be.
 _BY_NUMPY = {
-    np.percentile, np.nanpercentile, np.linalg.inv, np.linalg.solve, np.linalg.lstsq,
-    np.linspace, np.piecewise, np.searchsorted,
-}  # fmt: skip
+    np.percentile,
+    np.nanpercentile,
+    np.linalg.inv,
+    np.linalg.solve,
+    np.linalg.lstsq,
+    np.linspace,
+    np.piecewise,
+    np.searchsorted,
+}
 
-#: Our own versions, which `linalg` adds. One that gives `NotImplemented` leaves it to Dask.
+#: Our own versions, which `interop.numpy_functions` adds. They leave a call to Dask by returning
+#: `NotImplemented`.
 OURS: dict[Any, Callable[..., Any]] = {}
 
 QRResult = namedtuple("QRResult", "Q R")
@@ -32,31 +39,30 @@ SVDResult = namedtuple("SVDResult", "U S Vh")
 
 
 def as_dask(value: Any) -> Any:
-    """`value` with a dask array in place of every `MixedArray` in it."""
+    """Return `value` with a plain dask array in place of every `MixedArray` in it."""
     if isinstance(value, BlockedArray):
         return value.to_dask().astype(np.result_type(value.dtype, value._tiles.working_dtype))
     if isinstance(value, dict):
         return {key: as_dask(item) for key, item in value.items()}
-    return type(value)(map(as_dask, value)) if type(value) in (list, tuple) else value
+    if type(value) in (list, tuple):
+        return type(value)(map(as_dask, value))
+    return value
 
 
 def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """NumPy's answer to ``func(*args, **kwargs)``, in dask arrays if Dask has that function."""
-    args, kwargs = _options_by_name(func, args, kwargs)
-    if kwargs.get("out") is not None or (
-        func in _IN_PLACE and not (args and isinstance(args[0], np.ndarray))
-    ):
+    """Return NumPy's answer to ``func(*args, **kwargs)``, lazily if Dask has that function."""
+    args, kwargs = _name_options(func, args, kwargs)
+    first_is_ndarray = bool(args) and isinstance(args[0], np.ndarray)
+    if kwargs.get("out") is not None or (func in _IN_PLACE and not first_is_ndarray):
         raise TypeError(
             f"a MixedArray is lazy, so {func.__name__} cannot work in place or with out=; "
             "compute it first"
         )
     if func in OURS and (result := OURS[func](*args, **kwargs)) is not NotImplemented:
         return result
-    args, kwargs = as_dask(args), as_dask(kwargs)
-    lazy: Any = da
-    for name in (*func.__module__.split(".")[1:], func.__name__):
-        lazy = getattr(lazy, name, None)
-    lazy = _ADAPTED.get(func, lazy)
+    args = as_dask(args)
+    kwargs = as_dask(kwargs)
+    lazy = _find_lazy_version(func)
     if not callable(lazy):
         return func(*args, **kwargs)  # Dask finds its alias, or warns that it computes the input.
     if func not in _BY_NUMPY:
@@ -70,13 +76,25 @@ def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         da.PerformanceWarning,
     )
     args, kwargs = compute(args, kwargs)
-    return _wrapped(func(*args, **kwargs))
+    return _wrap_in_dask(func(*args, **kwargs))
+
+
+def _find_lazy_version(func: Any) -> Any:
+    """Return our adapter for NumPy's `func`, or its namesake in dask.array, or None."""
+    if func in _ADAPTED:
+        return _ADAPTED[func]
+    found: Any = da
+    submodules = func.__module__.split(".")[1:]
+    for name in (*submodules, func.__name__):
+        found = getattr(found, name, None)
+    return found
 
 
 def take_entries(x: da.Array, index: Any) -> Any:
-    """``x[index]``, also for an array of integers on each axis, which Dask refuses."""
-    pair = index if isinstance(index, tuple) and len(index) == 2 else ()
-    arrays = [np.asarray(part) for part in pair if isinstance(part, list | np.ndarray)]
+    """Return ``x[index]``, also for an array of integers on each axis, which Dask refuses."""
+    if not isinstance(index, tuple) or len(index) != 2:
+        return x[index]
+    arrays = [np.asarray(part) for part in index if isinstance(part, list | np.ndarray)]
     if len(arrays) < 2 or not all(part.ndim and part.dtype.kind in "iu" for part in arrays):
         return x[index]
     rows, cols = arrays
@@ -85,7 +103,7 @@ def take_entries(x: da.Array, index: Any) -> Any:
     return x.vindex[rows, cols]
 
 
-def _options_by_name(
+def _name_options(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Dask orders optional arguments in its own way, so they must reach it as keywords."""
@@ -93,17 +111,23 @@ def _options_by_name(
         parameters = inspect.signature(func).parameters
     except ValueError:  # Before NumPy 2.4, functions written in C have no signature.
         return args, kwargs
-    positional, named = list(args), {}
-    for p in reversed(list(parameters.values())[: len(args)]):
-        if len(args) > len(parameters) or p.kind != p.POSITIONAL_OR_KEYWORD or p.default is p.empty:
+    if len(args) > len(parameters):
+        return args, kwargs
+    positional = list(args)
+    named = {}
+    for parameter in reversed(list(parameters.values())[: len(args)]):
+        is_required = parameter.default is parameter.empty
+        if is_required or parameter.kind != parameter.POSITIONAL_OR_KEYWORD:
             break
-        named[p.name] = positional.pop()
+        named[parameter.name] = positional.pop()
     return tuple(positional), named | kwargs
 
 
-def _wrapped(result: Any) -> Any:
+def _wrap_in_dask(result: Any) -> Any:
+    """Turn the NumPy arrays of a result into dask arrays. A named tuple keeps its type."""
     if isinstance(result, tuple):
-        return getattr(result, "_make", tuple)(map(_wrapped, result))
+        make = getattr(result, "_make", tuple)
+        return make(map(_wrap_in_dask, result))
     return da.from_array(result) if isinstance(result, np.ndarray | np.generic) else result
 
 
@@ -131,14 +155,19 @@ def _pad(array: da.Array, pad_width: Any, mode: Any = "constant", **options: Any
     return da.pad(array, pad_width, mode, **options)
 
 
+def _take(a: da.Array, indices: Any, axis: int | None = None) -> Any:
+    """Without an axis, NumPy takes from the flattened array, and Dask from the first axis."""
+    if axis is None:
+        return da.take(da.ravel(a), indices, 0)
+    return da.take(a, indices, axis)
+
+
 #: Each takes NumPy's arguments, and refuses those that Dask cannot serve.
 _ADAPTED: dict[Any, Callable[..., Any]] = {
     np.linalg.qr: _qr,
     np.linalg.svd: _svd,
     np.clip: lambda a, a_min=None, a_max=None: da.clip(a, a_min, a_max),
-    np.take: lambda a, indices, axis=None: da.take(
-        da.ravel(a) if axis is None else a, indices, axis or 0
-    ),
+    np.take: _take,
     np.pad: _pad,
     np.unique: lambda ar: da.unique(ar),  # Dask's indices and counts fail on NaN.
 }

@@ -17,7 +17,6 @@ from dask_gemm_mp.product.operands import Operands, make_problem, workers_for
 from dask_gemm_mp.product.options import ProductOptions
 from dask_gemm_mp.product.problem import Problem
 from dask_gemm_mp.runtime.workers import Workers
-from dask_gemm_mp.tile import maps
 from dask_gemm_mp.tile.formats import FLOAT32, exact_format
 
 #: The index that takes a result from a matrix to NumPy's shape, if an operand was 1-D.
@@ -26,12 +25,13 @@ Squeeze = tuple[int | slice, ...] | None
 
 @dataclass(frozen=True)
 class Aligned:
-    """A problem for the planner, with what only the graph needs beside it."""
+    """A problem for the planner, with the workers that run it and the form of its result."""
 
     problem: Problem
     workers: Workers
     squeeze: Squeeze
-    labels: Labels  #: Those of the result.
+    #: The labels of the result.
+    labels: Labels
 
 
 def align(a: Any, b: Any, c: Any, options: ProductOptions, *, pretend: bool = False) -> Aligned:
@@ -40,56 +40,78 @@ def align(a: Any, b: Any, c: Any, options: ProductOptions, *, pretend: bool = Fa
     With `pretend`, GPU work may be planned where there is no GPU.
     """
     options = options.checked()
-    operands, squeeze = _in_matching_tiles(a, b, c, options)
+    operands, squeeze = _cut_to_matching_tiles(a, b, c, options)
     workers = workers_for(operands, options.device, options.grid, pretend)
     problem = make_problem(workers, operands, options)
     return Aligned(problem, workers, squeeze, _result_labels(a, b, c, squeeze))
 
 
-def _in_matching_tiles(a: Any, b: Any, c: Any, options: ProductOptions) -> tuple[Operands, Squeeze]:
-    same, for_tol = a is b, options.has_tolerance
+def _cut_to_matching_tiles(
+    a: Any, b: Any, c: Any, options: ProductOptions
+) -> tuple[Operands, Squeeze]:
+    """Return A, B and C as matrices whose tiles agree along each axis that they share."""
+    for_tol = options.has_tolerance
     x = array_like(a)
-    y, z = x if same else array_like(b), None if c is None else array_like(c)
+    y = x if a is b else array_like(b)
+    z = None if c is None else array_like(c)
     squeeze = _check_shapes(x, y, z)
-    x, y = (_with_facts(array, options.alpha, for_tol) for array in (x, y))
+    x = _with_facts(x, options.alpha, for_tol)
+    y = _with_facts(y, options.alpha, for_tol)
     z = _with_facts(z, options.beta, for_tol)
     transposes = are_transposes(x, y)
-    x, y = x[None, :] if len(x.shape) == 1 else x, y[:, None] if len(y.shape) == 1 else y
+
+    # A vector becomes one row or one column.
+    if len(x.shape) == 1:
+        x = x[None, :]
+    if len(y.shape) == 1:
+        y = y[:, None]
     if z is not None and squeeze is not None:
         z = z.reshape(x.shape[0], y.shape[1])
-    rows, inner, cols = (
-        _axis_tiles(sides, for_tol)
-        for sides in (((x, 0), (z, 0)), ((x, 1), (y, 0)), ((y, 1), (z, 1)))
-    )
+
+    rows = _choose_tiles(((x, 0), (z, 0)), for_tol)
+    inner = _choose_tiles(((x, 1), (y, 0)), for_tol)
+    cols = _choose_tiles(((y, 1), (z, 1)), for_tol)
     for first, second in ((rows, inner), (inner, cols), (rows, cols)):
         check_count(len(first), len(second))
 
-    def operand(array: Any, tiles: maps.Chunks) -> LazyMatrix:
-        # Small integers may be held in float32 once the user has named the result's precision.
-        named = options.precision is not None and options.compute != "operands"
-        small = array.dtype.kind in "biu" and exact_format(array.dtype, narrow=True) is FLOAT32
-        return to_matrix(array, tiles, FLOAT32.name if named and small else None)
-
-    right = operand(y, (inner, cols))
+    # In AᵀA and AA, both operands share one set of tiles.
+    right = to_matrix(y, (inner, cols), _operand_precision(y, options))
     if transposes and rows == cols:
         left = right.T
-    elif same and squeeze is None and rows == inner == cols:
+    elif a is b and squeeze is None and rows == inner == cols:
         left = right
     else:
-        left = operand(x, (rows, inner))
-    return (left, right, None if z is None else to_matrix(z, (rows, cols))), squeeze
+        left = to_matrix(x, (rows, inner), _operand_precision(x, options))
+    addend = None if z is None else to_matrix(z, (rows, cols))
+    return (left, right, addend), squeeze
+
+
+def _operand_precision(x: Any, options: ProductOptions) -> str | None:
+    """Return "float32" if A or B has small integers that may be held in it, and else None.
+
+    Float32 holds 8- and 16-bit integers exactly, but not their sums. So they get float64, unless
+    ``precision`` sets the format of the sums and the operands' format is only storage. There,
+    float64 tiles would take twice the memory and traffic, and be narrowed again for each product.
+    """
+    if options.precision is None or options.compute == "operands" or x.dtype.kind not in "biu":
+        return None
+    return FLOAT32.name if exact_format(x.dtype, narrow=True) is FLOAT32 else None
 
 
 def _with_facts(x: Any, weight: float, for_tol: bool) -> Any:
-    """Only a product with a tolerance may compute at the call. Its probe holds what surely fits."""
+    """Return a matrix with what is known of its tiles, unless its `weight` is 0.
+
+    Only a product with a tolerance may compute at the call. On a cluster, it measures `x` now.
+    """
     if not (weight and isinstance(x, LazyMatrix)):
         return x
     return measured(x) if for_tol and x.workers.names else x.known
 
 
 def _result_labels(a: Any, b: Any, c: Any, squeeze: Squeeze) -> Labels:
-    """The labels of A's rows and B's columns, which those of C must match."""
-    has_rows, has_columns = (part != 0 for part in squeeze or (None, None))
+    """Return the labels of A's rows and B's columns, which those of C must match."""
+    has_rows = squeeze is None or squeeze[0] != 0
+    has_columns = squeeze is None or squeeze[1] != 0
     rows = labels_of(a)[0] if has_rows else None
     columns = labels_of(b)[1] if has_columns else None
     of_c = labels_of(c)
@@ -101,7 +123,7 @@ def _result_labels(a: Any, b: Any, c: Any, squeeze: Squeeze) -> Labels:
 
 
 def result_shape(a: Any, b: Any, c: Any) -> tuple[int, ...]:
-    """The shape that `np.matmul` gives, or an error that says why these shapes do not fit."""
+    """Return the shape that `np.matmul` gives, or raise an error that says what does not fit."""
     shapes = f"cannot multiply shapes {a.shape} and {b.shape}"
     if not a.shape or not b.shape:
         raise ValueError(f"{shapes}: operands must have at least 1 axis; use * for a scalar")
@@ -126,10 +148,16 @@ def _check_shapes(a: Any, b: Any, c: Any) -> Squeeze:
     return tuple(slice(None) if len(x.shape) == 2 else 0 for x in (a, b))
 
 
-def _axis_tiles(sides: tuple[tuple[Any, int], ...], for_tol: bool) -> tuple[int, ...]:
-    """Tiles of the first operand that has any, cut further where a second has its own formats."""
-    chunked = [(x, x.chunks[axis]) for x, axis in sides if isinstance(x, LazyMatrix | da.Array)]
-    if not chunked:
-        return resolve_chunks(None, sides[0][0].shape, for_tol)[sides[0][1]]
-    fixed = [tiles for x, tiles in chunked if isinstance(x, LazyMatrix)]
-    return common_cuts(*fixed) if fixed else tuple(map(int, chunked[0][1]))
+def _choose_tiles(sides: tuple[tuple[Any, int], ...], for_tol: bool) -> tuple[int, ...]:
+    """Choose the tile sizes along one axis. `sides` has each operand with that axis's number.
+
+    A matrix with formats of its own keeps all its cuts. Else the first dask array's chunks serve.
+    """
+    of_matrices = [x.chunks[axis] for x, axis in sides if isinstance(x, LazyMatrix)]
+    if of_matrices:
+        return common_cuts(*of_matrices)
+    for x, axis in sides:
+        if isinstance(x, da.Array):
+            return tuple(map(int, x.chunks[axis]))
+    first, axis = sides[0]
+    return resolve_chunks(None, first.shape, for_tol)[axis]

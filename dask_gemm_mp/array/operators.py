@@ -25,7 +25,10 @@ UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.d
 
 
 def arithmetic(name: str, left: Any, right: Any) -> Any:
-    """A `MixedArray` for real scalings, and for +, - and * of equal shapes; else a dask array."""
+    """Apply the operator `name`, where `left` or `right` is a `MixedArray`.
+
+    Real scalings, and +, - and * of equal shapes, give a `MixedArray`. The rest gives a dask array.
+    """
     array, other = (left, right) if isinstance(left, BlockedArray) else (right, left)
     is_scaling = name == "mul" or (name == "truediv" and array is left)
     if is_scaling and isinstance(scalar(other), numbers.Real):
@@ -39,7 +42,9 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
         np.broadcast_shapes(array.shape, other_values.shape)
         if name != "truediv" and other_values.shape == array.shape:
             sides = [array._matrix, array_like(other_values)]
-            return type(array)(_combine(name, sides if array is left else sides[::-1]), labels)
+            if array is not left:
+                sides.reverse()
+            return type(array)(_combine(name, sides), labels)
     return UFUNCS[name](as_dask(left), as_dask(right))
 
 
@@ -65,7 +70,7 @@ def _would_widen(tiles: LazyMatrix, number: float) -> bool:
 
 
 def _combine(name: str, sides: list[Any]) -> LazyMatrix:
-    """The sum, difference or entrywise product of two results of `array_like` of equal shape."""
+    """Add, subtract or multiply the entries of two results of `array_like` of equal shape."""
     matrices = [x for x in sides if isinstance(x, LazyMatrix)]
     # A diagonal matrix takes any tiles at no cost, where cutting the other would multiply factors.
     others = [x for x in matrices if x.table.structure != "diagonal"]

@@ -28,10 +28,13 @@ class Scale(NamedTuple):
 
     @classmethod
     def of(cls, ufunc: np.ufunc, by: Any) -> Scale:
-        """A scale with its own copy of `by`, as the caller may change that afterwards."""
+        """Make a scale with its own copy of `by`, as the caller may change that afterwards."""
         if isinstance(by, float):
             return cls(ufunc, by)
-        return cls(ufunc, by.copy()[None] if by.ndim == 1 else by.copy())
+        by = by.copy()
+        if by.ndim == 1:  # NumPy broadcasts a vector as a row.
+            by = by[None]
+        return cls(ufunc, by)
 
     @property
     def is_lazy(self) -> bool:
@@ -42,12 +45,14 @@ class Scale(NamedTuple):
         return self._replace(by=self.by.T) if np.ndim(self.by) else self
 
     def select(self, rows: slice, cols: slice) -> Scale:
-        """The scale of a slice of the matrix."""
+        """Return the scale of a slice of the matrix."""
         if not np.ndim(self.by):
             return self
         height, width = self.by.shape
-        index = rows if height > 1 else slice(None), cols if width > 1 else slice(None)
-        return self._replace(by=self.by[index])
+        # An axis of length 1 is broadcast, so it serves any slice.
+        own_rows = rows if height > 1 else slice(None)
+        own_cols = cols if width > 1 else slice(None)
+        return self._replace(by=self.by[own_rows, own_cols])
 
 
 def is_scale(value: Any, shape: tuple[int, int]) -> bool:
@@ -66,7 +71,7 @@ def scaled_dtype(dtype: np.dtype[Any], scales: Sequence[Scale]) -> np.dtype[Any]
 
 
 def compute_scales(scales: Sequence[Scale]) -> tuple[Scale, ...]:
-    """`scales` with none that is lazy. This blocks if any was."""
+    """Return `scales` with NumPy arrays in place of dask arrays. This blocks if there are any."""
     if not any(scale.is_lazy for scale in scales):
         return tuple(scales)
     values = dask.compute(*(scale.by for scale in scales))
@@ -74,7 +79,7 @@ def compute_scales(scales: Sequence[Scale]) -> tuple[Scale, ...]:
 
 
 def combine_sides(scales: Sequence[Scale], shape: tuple[int, int]) -> tuple[Floats, Floats] | None:
-    """One factor for each row and one for each column; None unless all are of ordinary size."""
+    """Return a factor for each row and one for each column, or None if any is of extreme size."""
     rows = np.ones((shape[0], 1))
     cols = np.ones((1, shape[1]))
     with np.errstate(all="ignore"):
@@ -87,13 +92,15 @@ def combine_sides(scales: Sequence[Scale], shape: tuple[int, int]) -> tuple[Floa
 
 
 def combine_numbers(scales: Sequence[Scale]) -> float | None:
-    """The one factor that `scales` come to, if all are numbers and it is of ordinary size."""
+    """Return the product of `scales`, if all are numbers and it is of ordinary size."""
     if not all(isinstance(scale.by, float) for scale in scales):
         return None
     sides = combine_sides(scales, (1, 1))
-    if sides is None or sides[0][0] == 0:
+    if sides is None:
         return None
-    return float(sides[0][0])
+    rows, _ = sides
+    number = float(rows[0])
+    return None if number == 0 else number
 
 
 def _is_ordinary(factors: Floats) -> bool:

@@ -23,41 +23,56 @@ from dask_gemm_mp.product.options import ProductOptions
 def complex_product(
     a: Any, b: Any, c: Any, options: ProductOptions, multiply: MatrixProduct
 ) -> Any:
-    """αAB + βC as p·(|α|AB + (β/p)·C), where p is α's phase and so changes no norm."""
-    alpha, beta = complex(options.alpha), complex(options.beta)
+    """Return αAB + βC as p·(|α|AB + (β/p)·C), where p is α's phase and so changes no norm."""
+    alpha = complex(options.alpha)
+    beta = complex(options.beta)
     for name, value in (("alpha", alpha), ("beta", beta)):
         if value.imag and not cmath.isfinite(value):
             raise ValueError(f"a complex {name} must be finite, not {value}")
-    phase = alpha / abs(alpha) if alpha.imag else 1.0
-    alpha, beta = abs(alpha) if alpha.imag else alpha.real, beta / phase if alpha.imag else beta
+    phase: complex = 1.0
+    real_alpha = alpha.real
+    if alpha.imag:
+        real_alpha = abs(alpha)
+        phase = alpha / real_alpha
+        beta /= phase
     # Rounding a rotated array to complex64 would spend tolerance that the product counts on.
     least = np.complex128 if options.has_tolerance else np.complex64
     if c is not None:
         c = as_chunks(c)
-        c = c.astype(np.result_type(np.complex64, c.dtype if is_complex(c) else product_dtype(c)))
+        exact_dtype = c.dtype if is_complex(c) else product_dtype(c)
+        c = c.astype(np.result_type(np.complex64, exact_dtype))
         if beta.imag:
-            c, beta = _rotated(c, beta / abs(beta), least), abs(beta)
-    options = replace(options, alpha=alpha, beta=beta.real)
-    result = _interleaved(a, b, c, options.checked(), multiply)
-    return result if phase == 1 else _rotated(result, phase, least)
+            c = _rotate(c, beta / abs(beta), least)
+            beta = abs(beta)
+    options = replace(options, alpha=real_alpha, beta=beta.real)
+    result = _multiply_interleaved(a, b, c, options.checked(), multiply)
+    return result if phase == 1 else _rotate(result, phase, least)
 
 
-def _rotated(x: da.Array, phase: complex, least: Any) -> Any:
+def _rotate(x: da.Array, phase: complex, least: Any) -> Any:
     return x.astype(np.result_type(x.dtype, least)) * phase
 
 
-def _interleaved(a: Any, b: Any, c: Any, options: ProductOptions, multiply: MatrixProduct) -> Any:
-    """The product for real α and β."""
+def _multiply_interleaved(
+    a: Any, b: Any, c: Any, options: ProductOptions, multiply: MatrixProduct
+) -> Any:
+    """Return αAB + βC for real α and β, where C is complex or None."""
     if is_complex(b):
         if is_complex(a):
-            a, b = _split(a, _side_by_side, 1, 2), _split(b, _with_rotated_rows, 2, 2)
+            a = _split(a, _side_by_side, rows=1, cols=2)
+            b = _split(b, _with_rotated_rows, rows=2, cols=2)
         else:
-            b = _split(b, _side_by_side, 1, 2)
-        c = None if c is None else _split(c, _side_by_side, 1, 2)
-        return _joined(multiply(a, b, c, options), -1)
+            b = _split(b, _side_by_side, rows=1, cols=2)
+        if c is not None:
+            c = _split(c, _side_by_side, rows=1, cols=2)
+        return _join_parts(multiply(a, b, c, options), axis=-1)
     if is_complex(a):
-        a, c = (None if x is None else _split(x, _in_alternate_rows, 2, 1) for x in (a, c))
-        return _joined(multiply(a, b, c, options), -2)
+        # A real B acts on the real and the imaginary part of each row of A separately.
+        a = _split(a, _in_alternate_rows, rows=2, cols=1)
+        if c is not None:
+            c = _split(c, _in_alternate_rows, rows=2, cols=1)
+        return _join_parts(multiply(a, b, c, options), axis=-2)
+    # AB is real, so only C gives the result an imaginary part.
     real = multiply(a, b, None if c is None else c.real, options)
     dtype = np.result_type(real.dtype, np.complex64)
     if c is None or not options.beta:
@@ -67,13 +82,12 @@ def _interleaved(a: Any, b: Any, c: Any, options: ProductOptions, multiply: Matr
 
 
 def _split(x: Any, split: Callable[[Any], Any], rows: int, cols: int) -> Any:
-    """The real array in which `split` makes each entry of `x` `rows` by `cols` entries."""
+    """Return the real array in which `split` has turned each entry of `x` into `rows` × `cols`."""
     x = as_chunks(x)
-    grown = (
-        tuple(n * f for n in axis) for axis, f in zip(x.chunks[-2:], (rows, cols), strict=True)
-    )
+    heights = tuple(rows * n for n in x.chunks[-2])
+    widths = tuple(cols * n for n in x.chunks[-1])
     meta = np.empty((0,) * x.ndim, np.finfo(x.dtype).dtype)
-    return x.map_blocks(split, chunks=(*x.chunks[:-2], *grown), meta=meta)
+    return x.map_blocks(split, chunks=(*x.chunks[:-2], heights, widths), meta=meta)
 
 
 def _side_by_side(chunk: Any) -> Any:
@@ -87,6 +101,7 @@ def _in_alternate_rows(chunk: Any) -> Any:
 
 
 def _with_rotated_rows(chunk: Any) -> Any:
+    """Return the rows b and i·b for each row b, with the parts of an entry side by side."""
     x = _side_by_side(chunk)
     rows = np.empty((*x.shape[:-2], 2 * x.shape[-2], x.shape[-1]), x.dtype)
     rows[..., 0::2, :] = x
@@ -96,18 +111,18 @@ def _with_rotated_rows(chunk: Any) -> Any:
     return rows
 
 
-def _joined(x: da.Array, axis: int) -> da.Array:
-    """The complex array whose parts alternate along `axis` of `x`."""
+def _join_parts(x: da.Array, axis: int) -> da.Array:
+    """Return the complex array whose parts alternate along `axis` of `x`."""
     chunks = list(x.chunks)
-    if any(n % 2 for n in chunks[axis]):  # The product chose tiles that part an entry.
+    if any(n % 2 for n in chunks[axis]):  # The product chose tiles that cut an entry in two.
         x = x.rechunk({x.ndim + axis: max(chunks[axis]) // 2 * 2 + 2})
         chunks = list(x.chunks)
     chunks[axis] = tuple(n // 2 for n in chunks[axis])
     meta = np.empty((0,) * x.ndim, np.result_type(x.dtype, np.complex64))
-    return x.map_blocks(_join, axis, chunks=tuple(chunks), meta=meta)  # type: ignore[no-any-return]
+    return x.map_blocks(_join_chunk, axis, chunks=tuple(chunks), meta=meta)  # type: ignore[no-any-return]
 
 
-def _join(x: Any, axis: int) -> Any:
+def _join_chunk(x: Any, axis: int) -> Any:
     if axis == -1:
         return np.ascontiguousarray(x).view(np.result_type(x.dtype, np.complex64))
     return _from_parts(x[..., 0::2, :], x[..., 1::2, :])

@@ -26,21 +26,24 @@ def _cholesky(a: Any, *, upper: bool = False) -> Any:
     return as_dask(cholesky(a.T).L.T if upper else cholesky(a).L)
 
 
-def _plain(x: Any) -> Any:
-    """`x` as an array of plain numbers with a known shape, or None if it is something else."""
+def _as_plain_array(x: Any) -> Any:
+    """Return `x` as an array of plain numbers with a known shape, or None if it is not one."""
     if isinstance(x, MixedArray):
         return x
-    x = np.asarray(x) if isinstance(x, list | tuple) or np.isscalar(x) else x
-    if type(x._meta if isinstance(x, da.Array) else x) is not np.ndarray or math.isnan(x.size):
+    if isinstance(x, list | tuple) or np.isscalar(x):
+        x = np.asarray(x)
+    sample = x._meta if isinstance(x, da.Array) else x
+    if type(sample) is not np.ndarray or math.isnan(x.size):
         return None
-    return x if x.dtype.kind in "biufc" and np.can_cast(x.dtype, np.complex128) else None
+    has_numbers = x.dtype.kind in "biufc" and np.can_cast(x.dtype, np.complex128)
+    return x if has_numbers else None
 
 
-def _in_result_dtype(
+def _multiply_in_result_dtype(
     product: Callable[..., Any], operands: Sequence[Any], stacked: bool = False, **options: Any
 ) -> Any:
-    """``product(*operands)`` as a dask array, or `NotImplemented` if we cannot take them."""
-    arrays = [_plain(x) for x in operands]
+    """Return ``product(*operands)`` as a dask array, or `NotImplemented` for other kinds."""
+    arrays = [_as_plain_array(x) for x in operands]
     if any(x is None for x in arrays):
         return NotImplemented
     dtypes = [x.dtype for x in arrays]
@@ -56,7 +59,7 @@ def _in_result_dtype(
 
 
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    return _in_result_dtype(tensordot, (a, b), axes=axes)
+    return _multiply_in_result_dtype(tensordot, (a, b), axes=axes)
 
 
 def _inner(a: Any, b: Any) -> Any:
@@ -66,29 +69,33 @@ def _inner(a: Any, b: Any) -> Any:
 
 
 def numpy_einsum(*operands: Any, optimize: Any = None, **options: Any) -> Any:
+    """Serve `np.einsum` if it sums over an axis that operands share, and has no options."""
     inputs, output, arrays = opt_einsum.parser.parse_einsum_input(list(operands))
     terms = inputs.split(",")
     counts = {s: sum(s in term for term in terms) for s in "".join(terms)}
     is_product = any(count > 1 and s not in output for s, count in counts.items())
     if not is_product or any(value is not None for value in options.values()):
         return NotImplemented
+    # A subscript in three places, such as two operands and the result, is the axis of a stack.
     stacked = any(count + (s in output) > 2 for s, count in counts.items())
-    return _in_result_dtype(partial(einsum, f"{inputs}->{output}"), arrays, stacked)
+    return _multiply_in_result_dtype(partial(einsum, f"{inputs}->{output}"), arrays, stacked)
 
 
 def _cov(
     m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None, **others: Any
 ) -> Any:
-    parts = [_plain(x) for x in ((m,) if y is None else (m, y))]
-    if any(value is not None for value in others.values()) or any(
-        # NumPy's versions differ on whether a single row is transposed.
-        x is None or x.ndim not in (1, 2) or (len(x) == 1 and not rowvar)
-        for x in parts
-    ):
+    if any(value is not None for value in others.values()):
         return NotImplemented
+    parts = [_as_plain_array(m)] if y is None else [_as_plain_array(m), _as_plain_array(y)]
+    for part in parts:
+        if part is None or part.ndim not in (1, 2):
+            return NotImplemented
+        if len(part) == 1 and not rowvar:
+            return NotImplemented  # NumPy's versions differ on whether a single row is transposed.
     rows = [da.atleast_2d(x if rowvar else x.T) for x in map(da.asarray, as_dask(parts))]
     x = da.concatenate([part.astype(np.result_type(part.dtype, np.float64)) for part in rows])
-    ddof = int(not bias) if ddof is None else ddof
+    if ddof is None:
+        ddof = 0 if bias else 1
     if ddof != int(ddof) or ddof >= x.shape[1] or not x.size:
         return NotImplemented
     x = x - x.mean(axis=1, keepdims=True)
@@ -96,7 +103,18 @@ def _cov(
     return as_dask(gemm(x, adjoint, alpha=1 / (x.shape[1] - ddof))).squeeze()
 
 
-OURS[np.linalg.cholesky], OURS[np.cov] = _cholesky, _cov
-OURS[np.tensordot] = OURS[np.linalg.tensordot] = _tensordot
-OURS[np.inner], OURS[np.einsum] = _inner, numpy_einsum
-OURS[np.linalg.matmul] = lambda a, b: _in_result_dtype(gemm, (a, b))
+def _matmul(a: Any, b: Any) -> Any:
+    return _multiply_in_result_dtype(gemm, (a, b))
+
+
+OURS.update(
+    {
+        np.cov: _cov,
+        np.einsum: numpy_einsum,
+        np.inner: _inner,
+        np.tensordot: _tensordot,
+        np.linalg.cholesky: _cholesky,
+        np.linalg.matmul: _matmul,
+        np.linalg.tensordot: _tensordot,
+    }
+)

@@ -33,7 +33,8 @@ def _contract_steps(
         return _their_loop(operands, steps, backend, evaluate_constants=True, **options)
     chosen = _contract.parse_backend(operands, backend)
     has_matrix = any(isinstance(x, MixedArray) for x in operands)
-    if chosen != "dask_gemm_mp" and not (chosen == "dask" and has_matrix):
+    is_ours = chosen == "dask_gemm_mp" or (chosen == "dask" and has_matrix)
+    if not is_ours:
         return _their_loop(operands, steps, backend, **options)
     if options.get("out") is None:
         options.pop("out", None)
@@ -48,8 +49,9 @@ def _contract_steps(
 
 
 def _equation_of(steps: Sequence[Any], count: int) -> str:
-    """The equation that opt_einsum has split into `steps`, for `count` operands."""
-    subscripts, output = [""] * count, ""
+    """Recover the equation that opt_einsum has split into `steps`, for `count` operands."""
+    subscripts = [""] * count
+    output = ""
     # A step takes its operands out of this list, and appends its result, here as None.
     waiting: list[int | None] = list(range(count))
     for positions, _, equation, *_ in steps:

@@ -14,7 +14,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 def caller_level() -> int:
-    """The `stacklevel` of the user's line, for a warning that the caller gives."""
+    """Return the `stacklevel` of the user's line, for a warning that the caller gives."""
     frame = inspect.currentframe()
     level = 0
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):

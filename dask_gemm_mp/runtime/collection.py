@@ -22,7 +22,7 @@ from dask_gemm_mp.runtime.plugin import prepare_cluster
 
 
 class _Optimizer:
-    """dask.array's optimizer, less its fusion where that would drop the user's annotations.
+    """dask.array's optimizer, but without fusion where that would drop the user's annotations.
 
     It compares equal to dask.array's own, because `dask.compute` groups collections by optimizer
     and returns their results in the wrong order if it meets the groups interleaved.
@@ -80,7 +80,7 @@ class _Blocks(HLGExpr):
 def expression(
     graph: HighLevelGraph, keys: list[Key], finalize: Any, before_compute: Callable[[], None]
 ) -> Any:
-    """What `dask.compute` and `dask.persist` run in place of a collection's own graph and keys."""
+    """Make what `dask.compute` and `dask.persist` run in place of a collection's own graph."""
     prepare_cluster()
     expr = _Blocks(graph, optimize, keys, finalize)
     vars(expr)["before_compute"] = before_compute  # Only operands can be assigned to.
@@ -88,13 +88,13 @@ def expression(
 
 
 def rebuild(array: da.Array, graph: Mapping[Key, Any], rename: Any = None) -> da.Array:
-    """`array` on a graph that Dask has persisted, optimized or cloned."""
+    """Return `array` on a graph that Dask has persisted, optimized or cloned."""
     function, arguments = array.__dask_postpersist__()
     return function(graph, *arguments, rename=rename)  # type: ignore[no-any-return]
 
 
 class _EqualToArray(type):
-    """Makes a subclass of Dask's array compare equal to that class, whoever asks.
+    """A metaclass that makes a subclass of Dask's array compare equal to that class.
 
     xarray puts the types of its chunked arrays in a set, and refuses to compute more than one.
     """
@@ -121,7 +121,7 @@ def refuse_query_planning() -> None:
 def as_dask_array(
     graph: HighLevelGraph, name: str, chunks: tuple[tuple[int, ...], ...], dtype: Any
 ) -> da.Array:
-    """The dask array whose chunks are the keys ``(name, *index)`` of `graph`."""
+    """Return the dask array whose chunks are the keys ``(name, *index)`` of `graph`."""
     refuse_query_planning()
     prepare_cluster()
     return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
@@ -133,7 +133,7 @@ class _ArrayWithShortcut(ArraySubclass):
     A matrix times a vector is so short that a task for each chunk would be much of its time.
     """
 
-    #: The name of the array that the function computes. Assignments give an array another.
+    #: An array's name, and the function that computes it. An assignment changes the name.
     shortcut: tuple[str, Callable[[], Any]] | None = None
 
     def compute(self, **kwargs: Any) -> Any:
@@ -143,14 +143,14 @@ class _ArrayWithShortcut(ArraySubclass):
 
 
 def with_shortcut(array: da.Array, compute: Callable[[], Any]) -> da.Array:
-    """`array`, whose own `compute` method calls `compute`. All other uses read its graph."""
+    """Return `array` with `compute` as its `compute` method. All other uses read its graph."""
     result = _ArrayWithShortcut(array.dask, array.name, array.chunks, meta=array._meta)  # type: ignore[no-untyped-call]
     result.shortcut = array.name, compute
     return result
 
 
 def sample_of(array: da.Array) -> Any:
-    """An empty array of the type of `array`'s chunks."""
+    """Return an empty array of the type of `array`'s chunks."""
     return array._meta
 
 
@@ -166,7 +166,7 @@ class ChunkTasks:
         return dict(self._array.__dask_optimize__(self._array.__dask_graph__(), keys))
 
     def standalone(self, index: tuple[int, int]) -> Any:
-        """A chunk's own task if, once fused, it needs no other; else a reference to the chunk."""
+        """Return a chunk's fused task if that needs no other, and else a reference to the chunk."""
         key = (self._array.name, *index)
         node = self._fused.get(key)
         while isinstance(node, Alias) and node.target != node.key:
