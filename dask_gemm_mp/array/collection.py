@@ -8,7 +8,7 @@ formats.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import dask.array as da
@@ -212,9 +212,16 @@ class BlockedArray(collection.ArraySubclass):
             # xarray and `dask.graph_manipulation` go by `__dask_keys__`, so they hand back chunks.
             chunked = collection.rebuild(self._as_chunks(), graph, rename)
             return type(self)(to_matrix(chunked), self._labels)
-        rebuilt = (collection.rebuild(x, graph) for x in lazy)
+        # The tiles and each lazy scale take only their own part, so that no key is in two layers.
+        rebuilt = (collection.rebuild(x, _cull(graph, [_only_key(x)])) for x in lazy)
         scales = [s._replace(by=next(rebuilt)) if s.is_lazy else s for s in self._scales]
-        return type(self)(tiles.persisted(graph), self._labels, scales)
+        of_tiles = _cull(graph, tiles.keys.values()) if lazy else graph
+        return type(self)(tiles.persisted(of_tiles), self._labels, scales)
+
+
+def _cull(graph: Mapping[Key, Any], keys: Iterable[Key]) -> dict[Key, Any]:
+    """Return the entries of `graph` that `keys` need."""
+    return dict(HighLevelGraph.from_collections("whole", dict(graph)).cull(set(keys)))
 
 
 def _only_key(x: da.Array) -> Key:

@@ -186,3 +186,13 @@ def test_a_scaled_matrix_keeps_its_labels():
     assert error(scaled.persist().T @ backwards, exact.T @ W[:8]) < 1e-14
     with pytest.raises(ValueError, match="labels"):
         scaled + pd.DataFrame(exact, names[::-1], names)
+
+
+def test_lazy_scales_stay_right_on_a_cluster_and_in_an_optimized_graph():
+    exact = small().compute() * V[:8] / np.linalg.norm(small().compute())
+    with mp.cluster(1, processes=False, dashboard_address=None):
+        a = small()
+        scaled = a * da.from_array(V[:8], 3) / a.norm()
+        for x in (scaled, scaled.persist(), dask.optimize(scaled)[0]):
+            assert error(x.to_dask().compute(), exact) < 1e-14
+            assert error(x.compute(), exact) < 1e-14
