@@ -1,11 +1,12 @@
-"""Programs written against a released version keep working.
+"""Programs that follow the manual of a released version keep working.
 
-data/released_api.json lists the released names, signatures, flags and settings. After a release,
-run this file as a script to add what is new.
+data/released_api.json lists the names, signatures, flags and settings that such a manual shows.
+After a release, run this file as a script, and keep those of the new lines that the manual shows.
 """
 
 import inspect
 import json
+import re
 from pathlib import Path
 
 import click
@@ -19,7 +20,10 @@ from dask_gemm_mp.cli import main
 
 RECORD = Path(__file__).parent / "data" / "released_api.json"
 RELEASED = json.loads(RECORD.read_text()) if RECORD.exists() else {}
-IGNORED = {"__init__", "__module__", "__reduce__", "__annotate_func__", "__replace__"}
+#: Python, NumPy and Dask call these hooks. Programs do not, and the manual does not show them.
+HOOKS = re.compile(
+    r"__(init|module|reduce|annotate_func|replace|setattr|delattr|hash|bool|array_\w+|dask_\w+)__"
+)
 
 
 def parameters(value):
@@ -42,7 +46,9 @@ def python_names():
                 ours = [c for c in value.__mro__ if c.__module__.startswith("dask_gemm_mp")]
                 members = [member for c in ours for member in vars(c)]
                 members += getattr(value, "__dataclass_fields__", ())
-                for member in set(members) - IGNORED:
+                # Of what a class inherits from Dask, only what we released is ours to keep.
+                members += [m for m in dir(value) if f"{name}.{m}" in RELEASED.get("python", ())]
+                for member in {m for m in members if not HOOKS.fullmatch(m)}:
                     own = getattr(value, member, None)
                     special = member.startswith("__") and inspect.isfunction(own)
                     if special or not member.startswith("_"):

@@ -169,10 +169,10 @@ def to_matrix(
     wanted = own if chunks is None else chunks
     tiles = resolve_chunks(wanted, x.shape, tol is not None, previous=own)
     if isinstance(x, LazyMatrix):
-        x = rechunk_matrix(x, tiles)
+        matrix = rechunk_matrix(x, tiles)
         if precision is None and tol is None:
-            return x
-        return change_formats(x, precision, tol, seed)
+            return matrix
+        return change_formats(matrix, precision, tol, seed)
     fmt = exact_format(x.dtype, narrow=precision is not None)
     return from_source(_make_source(x, tiles, fmt), tiles, precision, tol, seed)
 
