@@ -94,7 +94,7 @@ class BlockedArray(collection.ArraySubclass):
 
     # Dask's functions know an array by these attributes.
 
-    @property
+    @property  # type: ignore[misc]
     def chunks(self) -> Chunks:
         """The size of every tile along each axis."""
         return self._tiles.chunks

@@ -284,12 +284,12 @@ class MixedArray(BlockedArray):
 
     # NumPy's protocols
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:  # type: ignore[override]
         if copy is False:
             raise ValueError("a MixedArray cannot become a NumPy array without a copy")
         return np.asarray(self.compute(), dtype)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         if kwargs.get("out"):
             raise TypeError(
                 "a MixedArray is lazy, so it cannot go with out=, or with += on an ndarray; "
