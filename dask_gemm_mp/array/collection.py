@@ -25,7 +25,7 @@ from dask_gemm_mp.array.inputs import to_matrix
 from dask_gemm_mp.array.labels import UNLABELLED, Labels
 from dask_gemm_mp.array.scales import (
     Scale,
-    combine_numbers,
+    apply_scale,
     combine_sides,
     compute_scales,
     scaled_dtype,
@@ -75,8 +75,11 @@ class BlockedArray(collection.ArraySubclass):
         """The values, as our own functions take them. Lazy scales are computed now."""
         if not self._scales:
             return self._tiles
-        if (number := combine_numbers(self._scales)) is not None:
-            return elementwise("mul", self._tiles, number)
+        if all(isinstance(scale.by, float) for scale in self._scales):
+            matrix = self._tiles
+            for ufunc, number in self._scales:
+                matrix = elementwise("mul" if ufunc is np.multiply else "truediv", matrix, number)
+            return matrix
         if (sides := self._sides()) is None:
             return to_matrix(self.to_dask())
         return self._tiles.scaled(*sides, self.dtype, self.__dask_tokenize__())
@@ -242,6 +245,5 @@ def _assemble(
     with np.errstate(all="ignore"):
         for ufunc, by in scales:
             by = next(computed) if by is None else by
-            in_place = np.result_type(values, by) == values.dtype
-            values = ufunc(values, by, out=values if in_place else None)
+            values = apply_scale(values, ufunc, by)
     return values

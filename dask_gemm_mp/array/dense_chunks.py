@@ -12,7 +12,7 @@ from dask.task_spec import TaskRef
 from dask.tokenize import tokenize
 
 from dask_gemm_mp.array.inputs import in_chunks
-from dask_gemm_mp.array.scales import Scale, scaled_dtype
+from dask_gemm_mp.array.scales import Scale, apply_scale, scaled_dtype
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.runtime.collection import as_dask_array
 from dask_gemm_mp.runtime.task import Layer, Pin, PinnedTask
@@ -105,5 +105,5 @@ def _make_chunk(
 ) -> Any:
     values = block.values(position, dtype)
     for ufunc, factor in zip(ufuncs, factors, strict=True):
-        values = ufunc(values, factor)
+        values = apply_scale(values, ufunc, factor)
     return values

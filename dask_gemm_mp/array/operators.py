@@ -64,7 +64,7 @@ def _scale_by_number(name: str, array: BlockedArray, number: Any) -> BlockedArra
 def _would_widen(tiles: LazyMatrix, number: float) -> bool:
     """Whether scaled tiles would need wider formats. Under ``tol`` they may be rounded instead."""
     is_power_of_two = abs(math.frexp(number)[0]) == 0.5
-    if tiles.table.tol is not None or is_power_of_two or not math.isfinite(number):
+    if tiles.table.tol is not None or is_power_of_two or not 0 < abs(number) < math.inf:
         return False
     return not np.isin(tiles.table.codes, (ZERO.code, exact_format(tiles.dtype).code)).all()
 

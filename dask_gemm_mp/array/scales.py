@@ -66,6 +66,14 @@ def is_scale(value: Any, shape: tuple[int, int]) -> bool:
     return fits and value.dtype.kind in "biuf" and value.dtype.itemsize <= 8
 
 
+def apply_scale(values: Any, ufunc: np.ufunc, by: Any) -> Any:
+    """Scale a NumPy array, in place unless its dtype must widen."""
+    in_place = np.result_type(values, by) == values.dtype
+    # A number is applied in float64, as it need not even lie in float32's range.
+    factor = np.float64(by) if type(by) is float else by
+    return ufunc(values, factor, out=values if in_place else None)
+
+
 def scaled_dtype(dtype: np.dtype[Any], scales: Sequence[Scale]) -> np.dtype[Any]:
     return np.result_type(dtype, *(getattr(by, "dtype", by) for _, by in scales))
 

@@ -196,3 +196,10 @@ def test_lazy_scales_stay_right_on_a_cluster_and_in_an_optimized_graph():
         for x in (scaled, scaled.persist(), dask.optimize(scaled)[0]):
             assert error(x.to_dask().compute(), exact) < 1e-14
             assert error(x.compute(), exact) < 1e-14
+
+
+def test_a_number_outside_the_range_of_float32_scales_a_float32_matrix():
+    a = mp.asarray(np.full((4, 4), 2.0**-100, np.float32), 2, "float16")
+    scaled, exact = a * 3e50, np.full((4, 4), 2.0**-100 * 3e50, np.float32)
+    for values in (scaled, scaled.to_dask(), scaled + 0 * a):
+        np.testing.assert_array_equal(values.compute(), exact, strict=True)
