@@ -48,7 +48,7 @@ def spatial_order(points: ArrayLike) -> NDArray[np.intp]:
     >>> mp.spatial_order([[0.9, 0.0], [0.1, 0.1], [0.5, 0.0]])
     array([1, 2, 0])
     """
-    values = _points(points, "points")
+    values = _copy_points(points, "points")
     if scipy.sparse.issparse(values):
         raise TypeError("sparse points have no spatial order; in few dimensions, use toarray()")
     if values.dtype.kind not in "biufmM":
@@ -56,24 +56,38 @@ def spatial_order(points: ArrayLike) -> NDArray[np.intp]:
     if not np.isfinite(values).all():
         raise ValueError("points must be finite, but they hold NaN or inf")
     # Halving keeps the extents of any float64 points finite.
-    axes, count = np.atleast_2d(values.T).astype(np.float64, order="C") / 2, len(values)
-    tilings = chunks_to_factor(count), resolve_chunks(None, (count, count), True)
-    coarse, fine = ([0, *itertools.accumulate(chunks[0])] for chunks in tilings)
-    order, groups = np.arange(count), [(0, count)] if axes.size else []
+    return _sort_like_kd_tree(np.atleast_2d(values.T).astype(np.float64, order="C") / 2)
+
+
+def _sort_like_kd_tree(coordinates: Floats) -> NDArray[np.intp]:
+    """Order the points that are the columns of `coordinates`."""
+    count = coordinates.shape[1]
+    coarse_edges = _list_edges(chunks_to_factor(count)[0])
+    fine_edges = _list_edges(resolve_chunks(None, (count, count), True)[0])
+    order = np.arange(count)
+    groups = [(0, count)] if coordinates.size else []
     while groups:
         start, stop = groups.pop()
-        own = axes[:, order[start:stop]]
-        longest = own[np.ptp(own, axis=1).argmax()]
-        order[start:stop] = order[start:stop][np.argsort(longest, kind="stable")]
+        group = coordinates[:, order[start:stop]]
+        longest_axis = np.ptp(group, axis=1).argmax()
+        order[start:stop] = order[start:stop][np.argsort(group[longest_axis], kind="stable")]
         if stop - start > _LEAF:
-            inner = _between(coarse, start, stop) or _between(fine, start, stop)
-            split = inner[len(inner) // 2] if inner else (start + stop) // 2
-            groups += (start, split), (split, stop)
+            split = _choose_split(start, stop, [coarse_edges, fine_edges])
+            groups += [(start, split), (split, stop)]
     return order
 
 
-def _between(edges: list[int], start: int, stop: int) -> list[int]:
-    return edges[bisect.bisect_right(edges, start) : bisect.bisect_left(edges, stop)]
+def _choose_split(start: int, stop: int, tilings: list[list[int]]) -> int:
+    """Choose the middle edge of the first tiling that cuts the group, or else its midpoint."""
+    for edges in tilings:
+        inner = edges[bisect.bisect_right(edges, start) : bisect.bisect_left(edges, stop)]
+        if inner:
+            return inner[len(inner) // 2]
+    return (start + stop) // 2
+
+
+def _list_edges(sizes: tuple[int, ...]) -> list[int]:
+    return [0, *itertools.accumulate(sizes)]
 
 
 def from_kernel(
@@ -124,58 +138,77 @@ def from_kernel(
         )
     tol = check_tol(tol, precision=precision)
     fmt = exact_format(np.dtype(dtype), narrow=precision is not None)
-    left, right = _both_points(x, y)
-    noise = _variances(nugget, left.shape[0])
-    if noise.any() and y is not None:
+    left, right = _copy_both_points(x, y)
+    shape = left.shape[0], right.shape[0]
+    given_noise = _copy_variances(nugget, shape[0])
+    if given_noise.any() and y is not None:
         raise ValueError("nugget goes on the diagonal of a symmetric matrix; leave out y or nugget")
-    if noise.ndim:
+    if given_noise.ndim:
         match_labels(labels_of(x)[0], labels_of(nugget)[0], "the points and their nuggets")
+
+    # Copy the kernel, and try the copy on a few points.
     original = kernel
     kernel, token = kernel_functions.snapshot(original)
     from_gpu = "gpu" in map(devices.device_of, (x, y))
     device = kernel_functions.device_for(kernel, left, right) if from_gpu else "cpu"
-    tiles = resolve_chunks(chunks, (left.shape[0], right.shape[0]), tol is not None)
-    one_tile = len(tiles[0]) * len(tiles[1]) == 1
-    own = kernel_functions.OwnNoise("copies")
-    if left.shape[0] and right.shape[0]:
+    tiles = resolve_chunks(chunks, shape, tol is not None)
+    own_noise = kernel_functions.OwnNoise("copies")
+    if all(shape):
         kernel_functions.check_copy(original, kernel, device, left, right)
         if y is None:
-            own = kernel_functions.own_noise(original, kernel, device, left, one_tile)
-    added = np.asarray(noise + own.missing)
-    noise = np.asarray(np.maximum(added + own.included, 0))
-    if chunks is None and tol is not None and noise.any():
-        tiles = resolve_chunks(chunks_to_factor(left.shape[0]), (left.shape[0],) * 2, True)
+            one_tile = len(tiles[0]) * len(tiles[1]) == 1
+            own_noise = kernel_functions.own_noise(original, kernel, device, left, one_tile)
+    # Tasks add `added_noise` to the diagonal. `total_noise` also has what the kernel puts there.
+    added_noise = np.asarray(given_noise + own_noise.missing)
+    total_noise = np.asarray(np.maximum(added_noise + own_noise.included, 0))
+
+    if chunks is None and tol is not None and total_noise.any():
+        # A matrix with a nugget is most likely made to be factored.
+        tiles = resolve_chunks(chunks_to_factor(shape[0]), shape, True)
     if y is None and tiles[0] != tiles[1]:
         raise ValueError("without y the matrix is symmetric, so chunks must cut both axes alike")
-    if left.shape[0] and right.shape[0] and len(tiles[0]) * len(tiles[1]) > 1:
+    if all(shape) and len(tiles[0]) * len(tiles[1]) > 1:
         kernel_functions.check_other_points(kernel, device, left, right)
-    rows = _by_tile(left, tiles[0])
+
+    rows = _split_by_tile(left, tiles[0])
     if y is None:
-        nuggets = _by_tile(added, tiles[0]) if added.ndim else dict.fromkeys(rows, float(added))
+        if added_noise.ndim:
+            nuggets = _split_by_tile(added_noise, tiles[0])
+        else:
+            nuggets = dict.fromkeys(rows, float(added_noise))
         checks_all = kernel_functions.may_be_indices(left)
-        function = KernelTiles(kernel, rows, rows, nuggets, fmt, device, own.call, checks_all)
+        function = KernelTiles(kernel, rows, rows, nuggets, fmt, device, own_noise.call, checks_all)
     else:
-        function = KernelTiles(kernel, rows, _by_tile(right, tiles[1]), None, fmt, device)
-    token = tokenize(token, left, added if y is None else right, y is None, fmt.name, device)
+        function = KernelTiles(kernel, rows, _split_by_tile(right, tiles[1]), None, fmt, device)
+    token = tokenize(token, left, added_noise if y is None else right, y is None, fmt.name, device)
     source = Source("from_kernel", token, fmt, function, device)
     if y is not None:
         return MixedArray(from_source(source, tiles, precision, tol))
 
-    def only(codes: Codes) -> LazyMatrix:
-        return from_source(source, tiles, maps.from_codes(np.triu(codes)))
+    likelihood_nugget = None
+    if total_noise.any():
+        roughness = partial(kernel_functions.roughness, kernel, device, left, total_noise)
+        likelihood_nugget = Nugget(total_noise, roughness)
+    codes = _resolve_symmetric_map(fmt.name if precision is None else precision, len(tiles[0]))
+    return MixedArray(_load_symmetric(source, tiles, codes, tol, likelihood_nugget))
 
-    codes = _symmetric_map(fmt.name if precision is None else precision, len(tiles[0]))
-    exact = mirrored(only(codes), TileTable(tiles, codes, structure="symmetric"))
+
+def _load_symmetric(
+    source: Source, chunks: maps.Chunks, codes: Codes, tol: float | None, nugget: Nugget | None
+) -> LazyMatrix:
+    """Make the upper triangle of tiles from `source`, and mirror it."""
+
+    def make_upper_tiles(wanted: Codes) -> LazyMatrix:
+        return from_source(source, chunks, maps.from_codes(np.triu(wanted)))
+
+    exact = mirrored(make_upper_tiles(codes), TileTable(chunks, codes, structure="symmetric"))
     if tol is None:
-        return MixedArray(exact)
-    roughness = partial(kernel_functions.roughness, kernel, device, left, noise)
-    return MixedArray(
-        fit_to_tol(exact, tol, only, Nugget(noise, roughness) if noise.any() else None)
-    )
+        return exact
+    return fit_to_tol(exact, tol, make_upper_tiles, nugget)
 
 
-def _variances(nugget: Any, count: int) -> Floats:
-    """A copy of `nugget` in float64, with no axis or with an entry for each of `count` points."""
+def _copy_variances(nugget: Any, count: int) -> Floats:
+    """Copy `nugget` to float64, with no axis or with an entry for each of `count` points."""
     check_unmasked(nugget)
     number = devices.scalar(nugget)
     given = float(number) if isinstance(number, numbers.Real) else devices.move(nugget, "cpu")
@@ -187,16 +220,17 @@ def _variances(nugget: Any, count: int) -> Floats:
             f"nugget must be a number, or one variance for each of the {count} points, but it has "
             f"shape {values.shape}"
         )
-    if (bad := np.flatnonzero(~(np.isfinite(values) & (values >= 0)))).size:
+    bad = np.flatnonzero(~(np.isfinite(values) & (values >= 0)))
+    if bad.size:
         where = f" at point {bad[0]}" if values.ndim else ""
         raise ValueError(f"nugget must be finite and at least 0, not {values.flat[bad[0]]}{where}")
     return values.astype(np.float64)
 
 
-def _both_points(x: Any, y: Any) -> tuple[Any, Any]:
-    """The points of the rows and of the columns."""
-    left = _points(x, "x")
-    right = left if y is None else _points(y, "y")
+def _copy_both_points(x: Any, y: Any) -> tuple[Any, Any]:
+    """Copy the points of the rows and those of the columns."""
+    left = _copy_points(x, "x")
+    right = left if y is None else _copy_points(y, "y")
     if left.shape[1:] != right.shape[1:]:
         raise ValueError(
             f"x and y must be points of one dimension, but have shapes {left.shape} and "
@@ -207,8 +241,8 @@ def _both_points(x: Any, y: Any) -> tuple[Any, Any]:
     return left, right
 
 
-def _points(points: Any, name: str) -> Any:
-    """A copy, as tiles are made later and must not see what the caller writes meanwhile."""
+def _copy_points(points: Any, name: str) -> Any:
+    """Copy `points`, as tiles are made later and must not see what the caller writes meanwhile."""
     check_unmasked(points)
     if scipy.sparse.issparse(points) and points.ndim == 2:
         return points.tocsr(copy=True)
@@ -217,7 +251,7 @@ def _points(points: Any, name: str) -> Any:
     values = np.array(devices.move(points, "cpu"), order="C")
     is_pandas = any(base.__module__.startswith("pandas") for base in type(points).__mro__)
     if is_pandas and values.dtype == object:
-        values = np.array(_from_pandas(points), order="C")
+        values = np.array(_convert_pandas(points), order="C")
     if values.ndim not in (1, 2):
         raise ValueError(
             f"{name} must have a point in each row, so the shape (n, d) or (n,), not {values.shape}"
@@ -225,15 +259,12 @@ def _points(points: Any, name: str) -> Any:
     return values
 
 
-def _from_pandas(points: Any) -> Any:
-    """pandas gives objects for nullable numbers and for times with a zone. Those become UTC."""
+def _convert_pandas(points: Any) -> Any:
+    """Convert nullable numbers to float64, and times with a zone to UTC. pandas gives objects."""
     columns = [column for _, column in points.items()] if points.ndim == 2 else [points]
     kinds = {column.dtype.kind for column in columns}
     if kinds == {"M"}:
-        units = [
-            c.dtype.numpy_dtype if hasattr(c.dtype, "numpy_dtype") else c.dtype.base
-            for c in columns
-        ]
+        units = [_find_time_dtype(column.dtype) for column in columns]
         return points.to_numpy(np.result_type(*units))
     if not kinds <= set("biuf"):
         return points
@@ -242,12 +273,17 @@ def _from_pandas(points: Any) -> Any:
     return points.to_numpy(np.float64, na_value=np.nan)
 
 
-def _by_tile(points: Any, sizes: tuple[int, ...]) -> dict[tuple[int, int], Any]:
-    edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
+def _find_time_dtype(dtype: Any) -> Any:
+    """Find the datetime64 behind a pandas dtype. Arrow's dtypes and pandas' own name it apart."""
+    return dtype.numpy_dtype if hasattr(dtype, "numpy_dtype") else dtype.base
+
+
+def _split_by_tile(points: Any, sizes: tuple[int, ...]) -> dict[tuple[int, int], Any]:
+    edges = itertools.pairwise(_list_edges(sizes))
     return {(start, stop): points[start:stop] for start, stop in edges}
 
 
-def _symmetric_map(precision: Any, count: int) -> Codes:
+def _resolve_symmetric_map(precision: Any, count: int) -> Codes:
     codes = maps.resolve(precision, (count, count))
     if not isinstance(precision, str) and (codes != codes.T).any():
         raise ValueError("without y the matrix is symmetric, so its precision map must be too")

@@ -2,6 +2,10 @@
 
 For a matrix M and p standard normal vectors Ω, ‖MΩ‖²/p estimates ‖M‖². It is least reliable when M
 has rank one, where it is ‖M‖² times a χ² variable with p degrees of freedom, over p.
+
+Probes, sketches and fingerprints all take their vectors from `draw_vectors`, and multiply by them
+with the `apply` of a tile or a block. Each does so inside a task that has the tiles anyway, so that
+a lazy tile is not made a second time.
 """
 
 from __future__ import annotations
@@ -16,7 +20,7 @@ import numpy as np
 from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.tile import AnyTile, Block, Span, Tile, scaling
 from dask_gemm_mp.tile.dense import find_gpu_extents, log2_norm
-from dask_gemm_mp.tile.devices import Floats, library_of, move
+from dask_gemm_mp.tile.devices import Array, Floats, library_of, move
 from dask_gemm_mp.tile.formats import FORMATS, STORED, ZERO, Format, holds
 
 #: Some tile rows of a matrix with few columns, and their values.
@@ -24,13 +28,13 @@ Rows = tuple[Span, Floats]
 #: `probe`, or `probe_with_squares`.
 Multiply = Callable[[Block, int, Sequence[Rows] | None], Rows]
 
-#: The number p of vectors.
+#: The number p of vectors that probe a product.
 COUNT = 16
 #: This many rows of a tile are rounded to a format, to find out whether all are worth rounding.
 _SAMPLED_ROWS = 16
 
 #: Drawing the rows of Ω for a tile up to this size takes about as long as using them, so they are
-#: cached. That takes at most 16 MiB.
+#: cached. That takes at most 24 MiB.
 _CACHED_SIZE = 1024
 
 # Each use of random numbers has its own seed, so that they are independent.
@@ -43,22 +47,48 @@ RANGE_SEED = 0x6D70_0005  #: It draws the samples that compress a tile.
 SKETCH_SEED = 0x6D70_0100
 
 
-def vectors(span: Span, seed: int) -> Floats:
-    """Draw the rows of Ω/√p for `span`. They do not depend on how tiles are grouped."""
-    parts = []
-    for tile, size in zip(span.tiles, span.sizes, strict=True):
-        draw = _draw_cached_rows if size <= _CACHED_SIZE else _draw_rows
-        parts.append(draw(seed, tile, size))
-    return np.concatenate(parts)
+def draw_vectors(seed: int, count: int, piece: int, length: int) -> Floats:
+    """Draw `length` rows of `count` standard normal vectors, divided by √count.
+
+    Each `piece` has its own stream, so a task draws only the rows that it needs. A longer draw
+    starts with the rows of a shorter one. The result may be cached, so do not write to it.
+    """
+    draw = _draw_cached if length <= _CACHED_SIZE else _draw
+    return draw(seed, count, piece, length)
 
 
-def _draw_rows(seed: int, tile: int, size: int) -> Floats:
-    generator = np.random.default_rng([seed, tile])
-    rows: Floats = generator.standard_normal((size, COUNT)) / COUNT**0.5
+def _draw(seed: int, count: int, piece: int, length: int) -> Floats:
+    # NumPy promises that RandomState's numbers never change, which stored sketches rely on. Its
+    # default generator makes no such promise, but is faster.
+    make_generator = np.random.RandomState if seed == SKETCH_SEED else np.random.default_rng
+    rows: Floats = make_generator([seed, piece]).standard_normal((length, count)) / count**0.5
     return rows
 
 
-_draw_cached_rows = functools.lru_cache(maxsize=128)(_draw_rows)
+_draw_cached = functools.lru_cache(maxsize=192)(_draw)
+
+
+def vectors(span: Span, seed: int) -> Floats:
+    """Draw the rows of Ω/√p for `span`. They do not depend on how tiles are grouped."""
+    tiles = zip(span.tiles, span.sizes, strict=True)
+    return np.concatenate([draw_vectors(seed, COUNT, tile, size) for tile, size in tiles])
+
+
+def copy_to_host(arrays: Sequence[Array]) -> list[Floats]:
+    """Bring small arrays from one device to the host in a single copy."""
+    if not arrays:
+        return []
+    flat = [array.reshape(-1) for array in arrays]
+    joined = move(library_of(flat[0]).concatenate(flat), "cpu")
+    ends = np.cumsum([array.size for array in arrays])
+    pieces = np.split(joined, ends[:-1])
+    return [piece.reshape(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
+
+
+def estimate_log_skew(omega: Floats, product: Floats) -> float:
+    """Estimate log2 ‖M − Mᵀ‖ from `product`, which is M @ omega, as that of Ωᵀ(M − Mᵀ)Ω."""
+    two_sided = omega.T @ product
+    return log2_norm(two_sided - two_sided.T)
 
 
 def tile_norms(block: Block) -> Floats:

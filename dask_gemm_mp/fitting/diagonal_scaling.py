@@ -1,7 +1,8 @@
 """Meeting ``tol`` both for a symmetric K and for C, which is K scaled to a unit diagonal.
 
-Scaling shrinks the error of a tile by at least the smallest units of its rows and of its columns.
-So each tile's share of ``tol`` is cut by those, and no tile is ever scaled or widened for it.
+The unit of row i is uᵢ = √Kᵢᵢ, so Cᵢⱼ = Kᵢⱼ / (uᵢuⱼ). A tile's error in C is at most its error in K
+over the smallest unit of its rows and the smallest of its columns. So each tile's share of ``tol``
+is cut by those units, and no tile is ever scaled or widened for it.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _EVEN = 1e-9
 
 
 class DiagonalScaling(NamedTuple):
-    """What a positive diagonal asks of the tiles."""
+    """How much a positive diagonal tightens the error that each tile may have."""
 
     diagonal: Floats
     #: log2 of a share of at most 1 for each tile row, and for each tile column. A tile may have
@@ -35,18 +36,34 @@ class DiagonalScaling(NamedTuple):
 
 
 def units_of(diagonal: Floats, chunks: Chunks, norms: Floats) -> DiagonalScaling | None:
-    """The units of a matrix, given log2 of its tiles' norms; None unless it has any."""
+    """Find the scaling of a matrix, given log2 of its tiles' norms.
+
+    There is none unless the whole diagonal is finite and positive.
+    """
     if not (diagonal.size and np.isfinite(diagonal).all() and diagonal.min() > 0):
         return None
-    logs, total = np.log2(diagonal) / 2, log2_total(norms)
-    if np.ptp(logs) < _EVEN:
-        rows, cols = (np.zeros(len(axis)) for axis in chunks)
-        return DiagonalScaling(diagonal, (rows, cols), total - 2 * logs[0])
-    parts = [np.split(logs, np.cumsum(axis[:-1], dtype=int)) for axis in chunks]
-    largest = ([part.max(initial=logs.min()) for part in axis] for axis in parts)
-    log_norm = max(log2_total(norms - np.add.outer(*largest)), math.log2(len(logs)) / 2)
-    rows, cols = (
-        np.minimum([part.min(initial=np.inf) + (log_norm - total) / 2 for part in axis], 0)
-        for axis in parts
-    )
-    return DiagonalScaling(diagonal, (rows, cols), log_norm)
+    log_units = np.log2(diagonal) / 2
+    log_norm = log2_total(norms)
+    if np.ptp(log_units) < _EVEN:
+        whole_shares = np.zeros(len(chunks[0])), np.zeros(len(chunks[1]))
+        return DiagonalScaling(diagonal, whole_shares, log_norm - 2 * log_units[0])
+
+    row_least, row_largest = _find_ranges(log_units, chunks[0])
+    col_least, col_largest = _find_ranges(log_units, chunks[1])
+    # ‖C‖ is at least the norm of K's tiles over their largest units, and that of its own diagonal.
+    from_tiles = log2_total(norms - np.add.outer(row_largest, col_largest))
+    from_diagonal = math.log2(len(diagonal)) / 2
+    log_scaled_norm = max(from_tiles, from_diagonal)
+    # Rows and columns each take the square root of ‖C‖ / ‖K‖.
+    shift = (log_scaled_norm - log_norm) / 2
+    shares = np.minimum(row_least + shift, 0), np.minimum(col_least + shift, 0)
+    return DiagonalScaling(diagonal, shares, log_scaled_norm)
+
+
+def _find_ranges(values: Floats, sizes: tuple[int, ...]) -> tuple[Floats, Floats]:
+    """Find the least and the largest of `values` in each tile. Empty tiles constrain nothing."""
+    parts = np.split(values, np.cumsum(sizes[:-1], dtype=int))
+    least_of_all = values.min()
+    least = np.array([part.min(initial=np.inf) for part in parts])
+    largest = np.array([part.max(initial=least_of_all) for part in parts])
+    return least, largest

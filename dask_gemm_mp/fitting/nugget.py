@@ -15,23 +15,31 @@ import numpy as np
 from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling
 from dask_gemm_mp.tile.devices import Floats
 
-#: The most error that a log-likelihood may have, and the multiple of that norm that stands for it.
-LIKELIHOOD_LIMIT, MARGIN = 0.01, 2.0
-#: A tol that is tightened aims at this norm, which leaves room for the factor's own error.
+#: The most error that a log-likelihood may have.
+LIKELIHOOD_LIMIT = 0.01
+#: The error of a log-likelihood is taken to be this multiple of ‖K^(-1/2)·Δ·K^(-1/2)‖.
+MARGIN = 2.0
+#: A tightened tol aims at this ‖Δ‖ / nugget, which leaves room for the factor's own error.
 AIM = 0.002
-#: One that gives at most this norm is left alone.
+#: A tol that gives at most this ‖Δ‖ / nugget is left alone.
 _ENOUGH = 0.004
-#: The bound is pessimistic for a rough kernel, which is given credit for up to this factor.
+#: A rough kernel may exceed `_ENOUGH` by its `Nugget.roughness`, but by no more than this factor.
 _MOST_CREDIT = 2.5
 #: A nugget may make a matrix exact, but later work on it is not held to a finer tol than this.
 FINEST_TOL = 1e-14
 
 
 class Nugget(NamedTuple):
-    """The noise on the diagonal of a positive semidefinite kernel, some of which is positive."""
+    """The noise on the diagonal of a positive semidefinite kernel, some of which is positive.
+
+    `roughness` tries the kernel on a few points, and gives the ratio of its small eigenvalues to
+    their nugget. Those of a rough kernel lie well above it, so ‖Δ‖ / nugget overstates the error.
+    This lets the exponential kernel at n = 65,536 with a nugget of 0.01 keep tol=1e-8, which would
+    otherwise become 2.6e-9. It buys a tol that is at most 5 times looser, and it is only called
+    when the bound alone misses by a factor of at most `_MOST_CREDIT`.
+    """
 
     variances: Floats  #: One number, or one for each point.
-    #: Tries the kernel on a few points, for the ratio of its small eigenvalues to their nugget.
     roughness: Callable[[], float]
 
     @property
@@ -39,15 +47,19 @@ class Nugget(NamedTuple):
         """The smallest variance that is not zero."""
         return float(self.variances[self.variances > 0].min())
 
-    def tightened(self, tol: float, log_norm: float, units: DiagonalScaling | None) -> float:
-        """`tol` or a smaller one, for a matrix whose norm has the log2 `log_norm`."""
-        log_least = math.log2(self.least)
-        if units is not None:
-            each = np.broadcast_to(self.variances, units.diagonal.shape)
-            logs = np.log2(each[each > 0]) - np.log2(units.diagonal[each > 0])
-            log_least, log_norm = logs.min(), units.log_norm
-        allowed: float = 2.0 ** float(np.clip(log_least - log_norm, -1000, 1000))
-        excess = tol / (_ENOUGH * allowed)
-        if excess <= 1 or (excess <= _MOST_CREDIT and excess <= self.roughness()):
+    def tightened(self, tol: float, log_norm: float, scaling: DiagonalScaling | None) -> float:
+        """Give `tol`, or a smaller one if the likelihood needs it. `log_norm` is log2 ‖K‖."""
+        if scaling is None:
+            log_ratio = math.log2(self.least) - log_norm
+        else:  # The bound is applied to K scaled to a unit diagonal.
+            variances = np.broadcast_to(self.variances, scaling.diagonal.shape)
+            noisy = variances > 0
+            log_scaled = np.log2(variances[noisy]) - np.log2(scaling.diagonal[noisy])
+            log_ratio = log_scaled.min() - scaling.log_norm
+        nugget_over_norm: float = 2.0 ** float(np.clip(log_ratio, -1000, 1000))
+        excess = tol / (_ENOUGH * nugget_over_norm)
+        if excess <= 1:
             return tol
-        return AIM * allowed
+        if excess <= _MOST_CREDIT and excess <= self.roughness():
+            return tol
+        return AIM * nugget_over_norm

@@ -2,40 +2,41 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask.task_spec import TaskRef
 
-from dask_gemm_mp.fitting import survey_tasks
-from dask_gemm_mp.fitting.choice import Fit, smallest_table
+from dask_gemm_mp.fitting import survey_tasks, symmetry
+from dask_gemm_mp.fitting.choice import Fit, choose_smallest_table
 from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling, units_of
-from dask_gemm_mp.fitting.survey_tasks import Findings, InUnits, Request
-from dask_gemm_mp.matrix import blockwise, sketch
+from dask_gemm_mp.fitting.survey_tasks import BlockScaling, Findings, Request
+from dask_gemm_mp.matrix import blockwise
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
 from dask_gemm_mp.matrix.recipes import Call
+from dask_gemm_mp.matrix.sketch import add_sketches
 from dask_gemm_mp.matrix.storage_error import ExactSketch
 from dask_gemm_mp.runtime.task import URGENT, listed
-from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.formats import ZERO
 from dask_gemm_mp.tile.placement import BlockId
 from dask_gemm_mp.tile.table import log2_total
 
-#: A matrix, what is asked of it, and its tiles that are known to mirror those across the diagonal.
-Job = tuple[LazyMatrix, Request, Mask]
-
-#: The names of the tasks that take the three parts of a survey's result.
+#: The parts of a survey task's result, in order. The tasks that pick them out have these names.
 _PARTS = "factors", "findings", "sketch"
-#: A matrix counts as symmetric within the first of these shares of its norm, as after rounding to
-#: float32. The second is about as little as its sketch can show.
-_ROUNDED, _UNSEEN = 1e-6, 1e-13
+
+
+class Job(NamedTuple):
+    """One matrix to survey."""
+
+    matrix: LazyMatrix
+    request: Request
+    copies: Mask  #: The tiles that are known to be the transposes of their mirror images.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,101 +44,133 @@ class Survey:
     """What was found in one matrix."""
 
     matrix: LazyMatrix
-    known: Mask
+    copies: Mask  #: As in `Job`. These tiles were not measured.
     findings: dict[BlockId, Findings]
     factors: LazyMatrix  #: The float64 factors, which the workers hold. Its table means nothing.
-    diagonal: Floats  #: This and the next are empty unless the matrix was sketched.
-    product: Floats
-    taken_in: DiagonalScaling | None
+    diagonal: Floats  #: It is empty unless the matrix was sketched, and so is `product`.
+    product: Floats  #: The matrix times the sketch's vectors.
+    scaling: DiagonalScaling | None  #: The scaling that the survey ran under.
 
     @cached_property
     def dense(self) -> Floats:
-        dense = blockwise.per_tile(self.matrix, {k: x.dense for k, x in self.findings.items()})
-        dense[np.nonzero(self.known)] = dense[np.nonzero(self.known)[::-1]]
+        """`Findings.dense` for the whole matrix."""
+        by_block = {block: found.dense for block, found in self.findings.items()}
+        dense = blockwise.per_tile(self.matrix, by_block)
+        rows, cols = np.nonzero(self.copies)
+        dense[rows, cols] = dense[cols, rows]
         return dense
 
     @property
     def fingerprints(self) -> Floats:
-        return blockwise.per_tile(
-            self.matrix, {k: x.fingerprints for k, x in self.findings.items()}
-        )
+        by_block = {block: found.fingerprints for block, found in self.findings.items()}
+        return blockwise.per_tile(self.matrix, by_block)
+
+    @property
+    def norms(self) -> Floats:
+        """log2 of each tile's norm, which is the error of dropping it."""
+        return self.dense[..., ZERO.code, 0]
 
     @property
     def log_norm(self) -> float:
-        return log2_total(self.dense[..., ZERO.code, 0])
+        return log2_total(self.norms)
 
-    def fit(self, tol: float, units: DiagonalScaling | None = None) -> Fit:
-        """How to hold each tile."""
-        menus = {k: menu for x in self.findings.values() for k, menu in x.menus.items()}
-        hashes = {k: digest for x in self.findings.values() for k, digest in x.hashes.items()}
-        copies = self.known.copy()
-        for (i, j), digest in hashes.items():
-            copies[i, j] = i > j and hashes.get((j, i)) == digest
-        shares = np.add.outer(*units.shares) if units else 0.0
-        return smallest_table(self.matrix.chunks, self.dense, menus, copies, tol, shares)
+    def fit(self, tol: float, scaling: DiagonalScaling | None = None) -> Fit:
+        """Choose how to hold each tile."""
+        truncations = {}
+        hashes = {}
+        for found in self.findings.values():
+            truncations.update(found.truncations)
+            hashes.update(found.hashes)
+        equal = symmetry.find_equal_mirrors(hashes, self.copies.shape)
+        copies = self.copies | np.tril(equal, -1)
+        shares = 0.0 if scaling is None else np.add.outer(*scaling.shares)
+        chunks = self.matrix.chunks
+        return choose_smallest_table(chunks, self.dense, truncations, copies, tol, shares)
 
     def float64_factors(self, fit: Fit) -> LazyMatrix:
-        """The float64 factors of the tiles that `fit` holds as factors."""
+        """Give the float64 factors of the tiles that `fit` holds as factors."""
         return replace(self.factors, table=fit.table)
 
-    def units(self) -> DiagonalScaling | None:
-        """Those of a symmetric matrix with a positive diagonal."""
-        if self.exact_sketch(_ROUNDED) is None and not self.matrix.table.is_symmetric:
-            return None
-        return units_of(self.diagonal, self.matrix.chunks, self.dense[..., ZERO.code, 0])
+    def find_scaling(self) -> DiagonalScaling | None:
+        """Find the scaling to a unit diagonal, if the matrix is symmetric with a positive one."""
+        if self.matrix.table.is_symmetric or self.exact_sketch(symmetry.ROUNDED_SKEW) is not None:
+            return units_of(self.diagonal, self.matrix.chunks, self.norms)
+        return None
 
     def exact_sketch(self, tol: float) -> ExactSketch | None:
-        """The sketch, if the matrix is symmetric within `tol`, as Ωᵀ·C·Ω then is."""
+        """Give the sketch, if the matrix is finite, not zero, and symmetric within `tol`."""
         if not (self.diagonal.size and np.isfinite(self.log_norm)):
             return None
-        units = np.sqrt(self.diagonal) if self.taken_in else np.ones(len(self.diagonal))
-        scale = round(self.taken_in.log_norm if self.taken_in else self.log_norm)
+        if self.scaling is None:
+            units = np.ones(len(self.diagonal))
+            log_norm = self.log_norm
+        else:
+            units = np.sqrt(self.diagonal)
+            log_norm = self.scaling.log_norm
         with np.errstate(all="ignore"):
             product = self.product / units[:, None]
-            core = sketch.vectors(0, len(units)).T @ np.ldexp(product, -scale)
-            symmetric = log2_norm(core - core.T) <= np.log2(np.clip(tol, _UNSEEN, _ROUNDED))
-        return ExactSketch(units, units, product) if symmetric else None
+        if not symmetry.is_nearly_symmetric(product, log_norm, tol):
+            return None
+        return ExactSketch(units, units, product)
 
 
-def run_surveys(jobs: Sequence[Job], units: DiagonalScaling | None = None) -> list[Survey]:
-    """All matrices share one graph, so that no worker waits for another between them."""
-    layer = blockwise.new_layer(jobs[0][0])
-    refs: tuple[dict[Any, TaskRef], ...] = {}, {}, {}
-    sums: dict[Any, TaskRef] = {}
-    for n, job in enumerate(jobs):
-        matrix, request, _ = job
-        call, by_owner = partial(_call, job, units), defaultdict[int, list[TaskRef]](list)
+def run_surveys(jobs: Sequence[Job], scaling: DiagonalScaling | None = None) -> list[Survey]:
+    """Survey all matrices in one graph, so that no worker waits for another between them."""
+    layer = blockwise.new_layer(jobs[0].matrix)
+
+    def add_part(name: str, number: int, block: BlockId, owner: int, task: TaskRef) -> TaskRef:
+        key = layer.key(name, number, *block)
+        return layer.add(key, owner, getitem, task, _PARTS.index(name), round=URGENT)
+
+    # Keys start with the job's number. Factors stay on the workers, and the rest is fetched.
+    factor_refs: dict[Any, TaskRef] = {}
+    finding_refs: dict[Any, TaskRef] = {}
+    sketch_refs: dict[Any, TaskRef] = {}
+    for number, job in enumerate(jobs):
+        matrix = job.matrix
+        call = partial(_make_call, job, scaling)
         tasks = blockwise.visit(
-            matrix, layer, f"survey-{n}", call, remake=matrix.has_recipe, by_tile=True
+            matrix, layer, f"survey-{number}", call, remake=matrix.has_recipe, by_tile=True
         )
-        for (block, ref), part in itertools.product(tasks.items(), range(2 + request.sketched)):
-            key, owner = layer.key(_PARTS[part], n, *block), int(matrix.layout.owners[block])
-            refs[part][n, block] = layer.add(key, owner, getitem, ref, part, round=URGENT)
-            by_owner[owner] += [refs[part][n, block]] * (part == 2)
-        for owner, own in by_owner.items() if request.sketched else ():
-            key = layer.key("sketches", n, owner)
-            sums[n, owner] = layer.add(key, owner, sketch.added, listed(own), round=URGENT)
-    found, factors = blockwise.run_and_hold(layer, refs[1] | sums, refs[0])
+        sketches_by_owner = defaultdict(list)
+        for block, task in tasks.items():
+            owner = int(matrix.layout.owners[block])
+            factor_refs[number, block] = add_part("factors", number, block, owner, task)
+            finding_refs[number, block] = add_part("findings", number, block, owner, task)
+            if job.request.sketched:
+                sketches_by_owner[owner].append(add_part("sketch", number, block, owner, task))
+        for owner, sketches in sketches_by_owner.items():
+            key = layer.key("sketches", number, owner)
+            total = layer.add(key, owner, add_sketches, listed(sketches), round=URGENT)
+            sketch_refs[number, owner] = total
+    fetched, factors = blockwise.run_and_hold(layer, finding_refs | sketch_refs, factor_refs)
+
     surveys = []
-    for n, (matrix, request, known) in enumerate(jobs):
-        findings = {block: found[n, block] for block in matrix.layout.blocks()}
-        keys = {block: refs[0][n, block].key for block in findings}
+    for number, (matrix, request, copies) in enumerate(jobs):
+        findings = {block: fetched[number, block] for block in matrix.layout.blocks()}
+        keys = {block: factor_refs[number, block].key for block in findings}
         blueprint = Blueprint(matrix.table, matrix.dtype, matrix.layout, matrix.workers)
-        float64_factors = blueprint.holding(f"factors-{n}-{layer.token}", layer, keys)
+        float64_factors = blueprint.holding(f"factors-{number}-{layer.token}", layer, keys)
         float64_factors = float64_factors.persisted(
-            {key: factors[n, block] for block, key in keys.items()}
+            {key: factors[number, block] for block, key in keys.items()}
         )
-        taken = sketch.added(found[key] for key in sums if key[0] == n)
-        whole = taken.whole(matrix.shape[0] * request.sketched)
-        surveys.append(Survey(matrix, known, findings, float64_factors, *whole, units))
+        sketch = add_sketches(fetched[key] for key in sketch_refs if key[0] == number)
+        diagonal, product = sketch.assemble(matrix.shape[0] if request.sketched else 0)
+        surveys.append(
+            Survey(matrix, copies, findings, float64_factors, diagonal, product, scaling)
+        )
     return surveys
 
 
-def _call(job: Job, units: DiagonalScaling | None, block: BlockId) -> Call:
-    matrix, request, known = job
-    region, own = matrix.region(block), None
-    if units is not None:
-        spans = region.rows, region.cols
-        shares = (x[list(span.tiles)] for x, span in zip(units.shares, spans, strict=True))
-        own = InUnits(np.add.outer(*shares), *(np.sqrt(units.diagonal[s.entries()]) for s in spans))
-    return survey_tasks.survey, request, region.select(known), own
+def _make_call(job: Job, scaling: DiagonalScaling | None, block: BlockId) -> Call:
+    region = job.matrix.region(block)
+    block_scaling = None
+    if scaling is not None:
+        row_shares = scaling.shares[0][list(region.rows.tiles)]
+        col_shares = scaling.shares[1][list(region.cols.tiles)]
+        block_scaling = BlockScaling(
+            shares=np.add.outer(row_shares, col_shares),
+            row_units=np.sqrt(scaling.diagonal[region.rows.entries()]),
+            col_units=np.sqrt(scaling.diagonal[region.cols.entries()]),
+        )
+    return survey_tasks.survey, job.request, region.select(job.copies), block_scaling

@@ -10,20 +10,18 @@ import numpy as np
 
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.probes import least_error, storage_errors, tile_norms
+from dask_gemm_mp.fitting.symmetry import hash_tile
 from dask_gemm_mp.lowrank.range_finder import looks_low_rank
 from dask_gemm_mp.lowrank.truncation import TruncationOptions, compress, narrowed
-from dask_gemm_mp.matrix import sketch
 from dask_gemm_mp.matrix.block_tasks import either
 from dask_gemm_mp.matrix.loading import LazyBlock, is_symmetric
-from dask_gemm_mp.matrix.sketch import Sketch
+from dask_gemm_mp.matrix.sketch import Sketch, add_sketches, sketch_tile
 from dask_gemm_mp.matrix.tile_fingerprints import fingerprint_tiles
 from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, parallel
-from dask_gemm_mp.tile.bits import strips
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.devices import Floats, Mask, is_column_major, library_of, move
+from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.factored import most_rank
 from dask_gemm_mp.tile.formats import FLOAT64, FORMATS, STORED, ZERO, Codes
-from dask_gemm_mp.tile.memory import temporary
 from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.table import factor_bytes, log2_total
 
@@ -38,25 +36,26 @@ class Request(NamedTuple):
     """What a survey is for."""
 
     log_tol: float  #: log2 of the relative error that the whole matrix may have.
-    entries: int  #: Those of the whole matrix.
+    entries: int  #: The number of entries in the whole matrix.
     dtype: np.dtype[Any]
     #: log2 of the matrix's norm, if known. Else each block guesses it as its own times `spread`.
     log_norm: float | None = None
     spread: float = 1.0
-    log_most: float = math.inf  #: log2 of a limit on the absolute error.
-    narrow: bool = True  #: Whether tiles that stay dense may change their format.
+    log_error_limit: float = math.inf  #: log2 of a limit on the absolute error.
+    #: Whether tiles that stay dense may change their format. Those of a product's operands may not.
+    narrow: bool = True
     transposed: bool = False  #: Whether the blocks are transposed views.
     hashed: bool = False  #: Whether to find out which tiles equal their mirror images.
     sketched: bool = False  #: Whether to take the sketch of the matrix, which is square.
     symmetric: bool = False  #: Whether the tiles below the diagonal are known to be copies.
 
 
-class InUnits(NamedTuple):
-    """How a block is surveyed if the diagonal is known to be uneven."""
+class BlockScaling(NamedTuple):
+    """One block's part of a `DiagonalScaling`."""
 
     shares: Floats  #: For each tile, log2 of the share that it may have of its usual error.
-    rows: Floats  #: The unit of each of its rows, and of each of its columns.
-    cols: Floats
+    row_units: Floats
+    col_units: Floats
 
 
 class Findings(NamedTuple):
@@ -65,188 +64,244 @@ class Findings(NamedTuple):
     #: By tile and format code, log2 of the error and of the norm; inf where it was not measured.
     dense: Floats
     fingerprints: Floats
-    menus: dict[
-        Index, TruncationOptions
-    ]  #: For each tile that compresses, by its index in the matrix.
+    #: The options of each tile that compresses, by its index in the matrix.
+    truncations: dict[Index, TruncationOptions]
     hashes: dict[Index, int]
 
 
-def survey(
-    block: Block | LazyBlock, request: Request, copies: Mask, units: InUnits | None
-) -> tuple[Block, Findings, Sketch]:
-    """The float64 factors of the tiles that compress, and all else. Each tile is made once.
+class _Settled(NamedTuple):
+    """All that is kept of a dense tile which need not be measured in narrower formats."""
 
-    The tiles `copies` are passed over, as they will take the findings of their mirror images.
+    log_norm: float
+    code: int
+    fingerprint: Floats
+
+
+class _TileFindings(NamedTuple):
+    """What came of trying to compress one tile."""
+
+    sketch: Sketch
+    compressed: tuple[AnyTile, TruncationOptions] | None  #: Its float64 factors and their options.
+    hash: int | None
+    dense: Tile | _Settled  #: The tile itself, if its formats are still to be measured.
+
+
+def survey(
+    block: Block | LazyBlock, request: Request, copies: Mask, scaling: BlockScaling | None
+) -> tuple[Block, Findings, Sketch]:
+    """Give the float64 factors of the tiles that compress, the findings, and the block's sketch.
+
+    Each tile is made once. The tiles `copies` are skipped, as they will take the findings of their
+    mirror images.
     """
     region = block.region
-    present = [
-        (at, index)
-        for at, index in region
-        if (block.codes[at] if isinstance(block, LazyBlock) else index in block.tiles)
-        and not copies[at]
-    ]
+    # This maps each tile's position in the block to its index in the matrix.
+    present = {at: index for at, index in region if _has_tile(block, at, index) and not copies[at]}
+    if any(most_rank(*region.tile_shape(at)) for at in present):
+        return _survey_with_compression(block, present, request, scaling)
 
-    def sketch_of(at: Index, tile: AnyTile) -> Sketch:
-        if not request.sketched:
-            return Sketch({}, {})
-        (rows, cols), alone = region.packed(at), _only(region, at)
-        own = (units.rows[rows], units.cols[cols]) if units else (1.0, 1.0)
-        return sketch.of_tile(tile, alone, request.symmetric, own)
-
-    if not any(most_rank(*region.tile_shape(at)) for at, _ in present):
-        if isinstance(block, LazyBlock):
-            whole = block.whole()
-        else:
-            whole = Block(region, {index: block.tiles[index] for _, index in present})
-        taken = sketch.added(sketch_of(at, whole.tile(at)) for at, _ in present)
-        return Block(region, {}), Findings(*_dense_findings(whole, request), {}, {}), taken
-    present.sort(
-        key=lambda pair: abs(region.rows.starts[pair[0][0]] - region.cols.starts[pair[0][1]])
-    )
+    # All tiles are too small to hold as factors.
     if isinstance(block, LazyBlock):
-        # The tile nearest the diagonal is most likely the largest.
-        made = {present[0][0]: block.dense_tile(present[0][0])}
-        own_norm = made[present[0][0]].log2_norm()
+        whole = block.whole()
     else:
-        made = {}
-        own_norm = log2_total(tile_norms(block)) if request.log_norm is None else 0.0
+        whole = Block(region, {index: block.tiles[index] for index in present.values()})
+    sketch = add_sketches(_sketch(whole.tile(at), region, at, request, scaling) for at in present)
+    return Block(region, {}), _measure_dense(whole, request), sketch
 
-    sketches: dict[Index, Sketch] = {}
 
-    def compress_one(pair: tuple[Index, Index]) -> Any:
-        (at, index), found = pair, None
-        tile = made.pop(at, None) or block.dense_tile(at)
-        sketches[at] = sketch_of(at, tile)
-        with meter.timed("convert", "compression"):
-            norm = tile.log2_norm()
-            guess = np.fmax(own_norm, norm) + math.log2(request.spread)
-            log_norm = guess if request.log_norm is None else request.log_norm
-            share = _FINER * math.sqrt(max(math.prod(tile.shape), 1) / request.entries)
-            threshold = min(request.log_tol + log_norm, request.log_most) + math.log2(share)
-            threshold += units.shares[at] if units else 0
-            # An operand's tile that is within the threshold as a whole will be dropped.
-            needless = _is_own_mirror(tile, index) if request.narrow else norm <= threshold
-            if abs(norm) < _LARGEST_LOG_NORM[request.dtype.name] and not needless:
-                on_diagonal = index[0] == index[1]
-                found = compress(tile.values(), norm, threshold, request.dtype, on_diagonal)
-            digest = _digest(tile, index) if found and request.hashed else None
-            settled = found and request.narrow and _beats_narrower_formats(found[1], tile)
-        if settled or not request.narrow:
-            alone = Block(_only(region, at), {index: tile})
-            return found, digest, (norm, tile.format.code, _marks(alone, request)[0, 0])
-        return found, digest, tile
+def _has_tile(block: Block | LazyBlock, at: Index, index: Index) -> bool:
+    if isinstance(block, LazyBlock):
+        return bool(block.codes[at] != ZERO.code)
+    return index in block.tiles
 
-    results = parallel.each(compress_one, present)
-    rest = {
-        index: r[2]
-        for (_, index), r in zip(present, results, strict=True)
-        if isinstance(r[2], Tile)
+
+def _survey_with_compression(
+    block: Block | LazyBlock,
+    present: dict[Index, Index],
+    request: Request,
+    scaling: BlockScaling | None,
+) -> tuple[Block, Findings, Sketch]:
+    region = block.region
+
+    def distance_from_diagonal(at: Index) -> int:
+        return abs(region.rows.starts[at[0]] - region.cols.starts[at[1]])
+
+    order = sorted(present, key=distance_from_diagonal)
+    made: dict[Index, Tile] = {}
+    if isinstance(block, LazyBlock):
+        # The tile nearest the diagonal is most likely the largest, so it stands for the block.
+        made[order[0]] = block.dense_tile(order[0])
+        log_block_norm = made[order[0]].log2_norm()
+    elif request.log_norm is None:
+        log_block_norm = log2_total(tile_norms(block))
+    else:
+        log_block_norm = 0.0  # It is not used, as the matrix's norm is known.
+
+    def survey_one(at: Index) -> _TileFindings:
+        tile = made.pop(at) if at in made else block.dense_tile(at)
+        return _survey_tile(tile, region, at, present[at], request, scaling, log_block_norm)
+
+    results = dict(zip(order, parallel.each(survey_one, order), strict=True))
+    unsettled: dict[Index, AnyTile] = {
+        present[at]: result.dense
+        for at, result in results.items()
+        if isinstance(result.dense, Tile)
     }
-    findings = Findings(*_dense_findings(Block(region, rest), request), {}, {})
+    findings = _measure_dense(Block(region, unsettled), request)
     float64_factors: dict[Index, AnyTile] = {}
-    for (at, index), (found, digest, other) in zip(present, results, strict=True):
-        if found:
-            float64_factors[index], findings.menus[index] = found
-        if digest is not None:
-            findings.hashes[index] = digest
-        if not isinstance(other, Tile):
-            norm, code, findings.fingerprints[at] = other
-            findings.dense[at] = _only_exact(norm, code)
-    return Block(region, float64_factors), findings, sketch.added(sketches[at] for at, _ in present)
+    for at, result in results.items():
+        index = present[at]
+        if result.compressed is not None:
+            float64_factors[index], findings.truncations[index] = result.compressed
+        if result.hash is not None:
+            findings.hashes[index] = result.hash
+        if isinstance(result.dense, _Settled):
+            findings.fingerprints[at] = result.dense.fingerprint
+            findings.dense[at] = _list_keep_or_drop(result.dense.log_norm, result.dense.code)
+    sketch = add_sketches(result.sketch for result in results.values())
+    return Block(region, float64_factors), findings, sketch
 
 
-def _only(region: Region, at: Index) -> Region:
+def _survey_tile(
+    tile: Tile,
+    region: Region,
+    at: Index,
+    index: Index,
+    request: Request,
+    scaling: BlockScaling | None,
+    log_block_norm: float,
+) -> _TileFindings:
+    sketch = _sketch(tile, region, at, request, scaling)
+    compressed = None
+    tile_hash = None
+    settled = not request.narrow
+    with meter.timed("convert", "compression"):
+        log_norm = tile.log2_norm()
+        threshold = _find_threshold(tile, request, np.fmax(log_block_norm, log_norm))
+        if scaling is not None:
+            threshold += scaling.shares[at]
+        if _should_compress(tile, index, log_norm, threshold, request):
+            on_diagonal = index[0] == index[1]
+            compressed = compress(tile.values(), log_norm, threshold, request.dtype, on_diagonal)
+        if compressed is not None:
+            if request.hashed:
+                tile_hash = hash_tile(tile, index)
+            if request.narrow:
+                settled = _beats_narrower_formats(compressed[1], tile)
+    if not settled:
+        return _TileFindings(sketch, compressed, tile_hash, tile)
+    alone = Block(_region_of_tile(region, at), {index: tile})
+    summary = _Settled(log_norm, tile.format.code, _take_fingerprints(alone, request)[0, 0])
+    return _TileFindings(sketch, compressed, tile_hash, summary)
+
+
+def _find_threshold(tile: Tile, request: Request, log_seen_norm: float) -> float:
+    """Give log2 of the error to compress `tile` to, given the largest norm seen in this task."""
+    log_norm = request.log_norm
+    if log_norm is None:
+        log_norm = log_seen_norm + math.log2(request.spread)
+    log_budget = min(request.log_tol + log_norm, request.log_error_limit)
+    share = _FINER * math.sqrt(max(math.prod(tile.shape), 1) / request.entries)
+    return log_budget + math.log2(share)
+
+
+def _should_compress(
+    tile: Tile, index: Index, log_norm: float, threshold: float, request: Request
+) -> bool:
+    if not abs(log_norm) < _LARGEST_LOG_NORM[request.dtype.name]:
+        return False
+    if not request.narrow:
+        # An operand's tile that is within the threshold as a whole will be dropped.
+        return not log_norm <= threshold
+    # A symmetric tile on the diagonal stays dense, as factors would not be exactly symmetric.
+    may_be_symmetric = index[0] == index[1] and tile.shape[0] == tile.shape[1]
+    return not (may_be_symmetric and is_symmetric(tile.values()))
+
+
+def _sketch(
+    tile: AnyTile, region: Region, at: Index, request: Request, scaling: BlockScaling | None
+) -> Sketch:
+    if not request.sketched:
+        return Sketch({}, {})
+    own = _region_of_tile(region, at)
+    if scaling is None:
+        return sketch_tile(tile, own, request.symmetric)
+    rows, cols = region.packed(at)
+    row_units = scaling.row_units[rows]
+    col_units = scaling.col_units[cols]
+    return sketch_tile(tile, own, request.symmetric, row_units, col_units)
+
+
+def _region_of_tile(region: Region, at: Index) -> Region:
     return Region(region.rows.only(at[0]), region.cols.only(at[1]))
 
 
-def _beats_narrower_formats(menu: TruncationOptions, tile: Tile) -> bool:
-    """Whether no narrower format is worth measuring, as some factors are smaller and no worse."""
-    sizes = factor_bytes(menu.counts, sum(tile.shape))
+def _beats_narrower_formats(truncations: TruncationOptions, tile: Tile) -> bool:
+    """Say whether no narrower format is worth measuring, as factors are smaller and no worse."""
+    sizes = factor_bytes(truncations.counts, sum(tile.shape))
     for fmt in STORED:
-        if (size := fmt.itemsize * math.prod(tile.shape)) > sizes[0]:
+        dense_size = fmt.itemsize * math.prod(tile.shape)
+        if dense_size > sizes[0]:
             continue
-        if not least_error(tile, fmt) > menu.errors[sizes <= size].min(initial=np.inf):
+        best_error = truncations.errors[sizes <= dense_size].min(initial=np.inf)
+        if not least_error(tile, fmt) > best_error:
             return False
     return True
 
 
-def _is_own_mirror(tile: Tile, index: Index) -> bool:
-    """Whether it is a symmetric tile on the diagonal. As factors it would not be exactly so."""
-    return index[0] == index[1] and tile.shape[0] == tile.shape[1] and is_symmetric(tile.values())
-
-
-def _marks(block: Block, request: Request) -> Floats:
-    if not request.narrow:
+def _take_fingerprints(block: Block, request: Request) -> Floats:
+    if not request.narrow:  # Nothing reads the fingerprints of a product's operands here.
         return np.zeros((*block.region.numblocks, 2))
     return fingerprint_tiles(block, request.transposed)
 
 
-def _dense_findings(block: Block, request: Request) -> tuple[Floats, Floats]:
+def _measure_dense(block: Block, request: Request) -> Findings:
+    """Measure each tile in the dense formats that it may take."""
     if request.narrow:
         log_budget = math.inf if request.log_norm is None else request.log_tol + request.log_norm
-        log_most = min(log_budget, request.log_most)
-        return storage_errors(block, request.dtype, log_most), _marks(block, request)
-    norms, codes = tile_norms(block), block.dense_codes
-    found = np.empty((*codes.shape, len(FORMATS), 2))
-    for at, _ in block.region:
-        found[at] = _only_exact(norms[at], codes[at] or FLOAT64.code)
-    return found, _marks(block, request)
+        dense = storage_errors(block, request.dtype, min(log_budget, request.log_error_limit))
+    else:
+        norms = tile_norms(block)
+        codes = block.dense_codes
+        dense = np.empty((*codes.shape, len(FORMATS), 2))
+        for at, _ in block.region:
+            code = FLOAT64.code if codes[at] == ZERO.code else codes[at]
+            dense[at] = _list_keep_or_drop(norms[at], code)
+    return Findings(dense, _take_fingerprints(block, request), truncations={}, hashes={})
 
 
-def _only_exact(norm: float, code: int) -> Floats:
-    """The findings for a tile that can only be dropped, or kept in the format that it has."""
-    found = np.full((len(FORMATS), 2), np.inf)
-    found[ZERO.code], found[code] = (norm, -np.inf), (-np.inf, norm)
-    return found
+def _list_keep_or_drop(log_norm: float, code: int) -> Floats:
+    """Give `Findings.dense` for a tile that can only be dropped, or kept in the format `code`."""
+    options = np.full((len(FORMATS), 2), np.inf)
+    options[ZERO.code] = log_norm, -np.inf
+    options[code] = -np.inf, log_norm
+    return options
 
 
-def digests(block: Block) -> dict[Index, int]:
-    """The `_digest` of each dense tile off the diagonal."""
-    tiles = [(t, k) for k, t in block.tiles.items() if isinstance(t, Tile) and k[0] != k[1]]
-    with meter.timed("check", "symmetry"):
-        found = parallel.each(lambda pair: _digest(*pair), tiles)
-    return {index: digest for (_, index), digest in zip(tiles, found, strict=True)}
-
-
-def _digest(tile: Tile, index: Index) -> int:
-    """A hash of a tile's bits, which its mirror image shares if it is its transpose."""
-    bits = tile.values().view(np.uint64)
-    weights = (
-        np.random.default_rng(0).integers(2**63, size=(max(bits.shape), 2), dtype=np.uint64) * 2 + 1
-    )
-    xp, weights = library_of(bits), move(weights.T.copy(), tile.device)
-    first, second = weights if index[0] <= index[1] else weights[::-1]
-    if is_column_major(bits):
-        bits, first, second = bits.T, second, first
-    by_row, second = xp.empty(len(bits), np.uint64), second[: bits.shape[1]]
-    for rows in strips(bits):
-        mixed = xp.right_shift(bits[rows], 29, out=temporary("strip", bits[rows], np.uint64))
-        mixed ^= bits[rows]
-        by_row[rows] = xp.einsum("ij,j", mixed, second)
-    return int((by_row * first[: len(bits)]).sum())
-
-
-def with_factors(
+def truncate_and_merge(
     region: Region,
     codes: Codes,
     counts: Ints,
     dense: Sequence[Block],
     float64_factors: Sequence[Block],
 ) -> Block:
-    """The option `counts` of each master for which that has any direction, among `dense` tiles."""
-    found: Any = Block.gather(region, float64_factors).tiles
-    factored = counts.sum(-1) > 0
+    """Truncate each tile's float64 factors to `counts`. Where those are 0, take it from `dense`."""
+    factors: Any = Block.gather(region, float64_factors).tiles
+    factored = counts.sum(axis=-1) > 0
     with meter.timed("convert", "compression"):
-        tiles = {index: narrowed(found[index], counts[at]) for at, index in region if factored[at]}
+        tiles = {
+            index: narrowed(factors[index], counts[at]) for at, index in region if factored[at]
+        }
     return either(region, codes, factored, dense, [Block(region, tiles)])
 
 
 def samples_are_low_rank(
     tol: float, regions: Sequence[Region], blocks: Sequence[Sequence[Block]]
 ) -> list[bool]:
-    """For each region, whether its one tile, which lies in its `blocks`, seems to compress."""
+    """Say for each region whether its one tile, which lies in its `blocks`, seems to compress."""
+    answers = []
     with meter.timed("check", "ranks"):
-        tiles = (
-            Block.gather(*pair).dense_tile((0, 0)) for pair in zip(regions, blocks, strict=True)
-        )
-        return [looks_low_rank(tile.values(), tol) for tile in tiles]
+        for region, covering in zip(regions, blocks, strict=True):
+            tile = Block.gather(region, covering).dense_tile((0, 0))
+            answers.append(looks_low_rank(tile.values(), tol))
+    return answers

@@ -1,76 +1,91 @@
-"""A square matrix's diagonal and its product with fixed vectors, taken as its tiles are made."""
+"""The sketch of a square matrix: its diagonal, and its product with fixed random vectors.
+
+It is taken while the exact tiles exist, and later shows what storing them within ``tol`` has lost.
+"""
 
 from __future__ import annotations
 
-import functools
+import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dask_gemm_mp.backend import meter
-from dask_gemm_mp.backend.probes import SKETCH_SEED
+from dask_gemm_mp.backend.probes import SKETCH_SEED, copy_to_host, draw_vectors
 from dask_gemm_mp.tile import AnyTile, Region
-from dask_gemm_mp.tile.devices import Array, Floats, library_of, move
+from dask_gemm_mp.tile.devices import Array, Floats, move
 
 #: The number of vectors. Twice as many would cost a twentieth of compressing a kernel.
 COUNT = 8
-#: Their rows are drawn this many at a time.
+#: Their rows are drawn in pieces of this length. Stores hold sketches, so it must never change.
 _PIECE = 1024
 
 
 class Sketch(NamedTuple):
-    """Some tiles' parts of the diagonal and of the product, each by the row at which it begins."""
+    """What some tiles add to the diagonal and to the product. A part's key is its first row.
 
-    diagonal: dict[int, Array]  #: For a single tile, both are still on its device.
+    The parts from `sketch_tile` are still on the tile's device.
+    """
+
+    diagonal: dict[int, Array]
     product: dict[int, Array]
 
-    def whole(self, length: int) -> tuple[Floats, Floats]:
-        found = np.zeros(length), np.zeros((length, COUNT))
-        for out, parts in zip(found, self, strict=True):
-            for start, values in parts.items():
-                out[start : start + len(values)] = values
-        return found
+    def assemble(self, length: int) -> tuple[Floats, Floats]:
+        """Build the diagonal and the product of a matrix with `length` rows."""
+        diagonal = np.zeros(length)
+        product = np.zeros((length, COUNT))
+        for start, values in self.diagonal.items():
+            diagonal[start : start + len(values)] = values
+        for start, values in self.product.items():
+            product[start : start + len(values)] = values
+        return diagonal, product
 
 
 def vectors(start: int, stop: int) -> Floats:
-    """Rows of standard normal vectors over √COUNT. They depend on no tiling."""
+    """Draw rows `start` to `stop` of the vectors. They do not depend on the tiling."""
     first = start // _PIECE
-    pieces = [_piece(n) for n in range(first, max(-(-stop // _PIECE), first + 1))]
-    return np.concatenate(pieces)[start - first * _PIECE : stop - first * _PIECE]
+    end = max(math.ceil(stop / _PIECE), first + 1)
+    pieces = [draw_vectors(SKETCH_SEED, COUNT, piece, _PIECE) for piece in range(first, end)]
+    offset = first * _PIECE
+    return np.concatenate(pieces)[start - offset : stop - offset]
 
 
-@functools.lru_cache(maxsize=128)
-def _piece(number: int) -> Floats:
-    # NumPy promises that this generator's numbers never change.
-    generator = np.random.RandomState([SKETCH_SEED, number])
-    return generator.standard_normal((_PIECE, COUNT)) / COUNT**0.5  # type: ignore[no-any-return]
+def sketch_tile(
+    tile: AnyTile,
+    region: Region,
+    mirrored: bool,
+    row_units: Floats | float = 1.0,
+    col_units: Floats | float = 1.0,
+) -> Sketch:
+    """Sketch the one tile of `region` and, if it is `mirrored`, its transpose across the diagonal.
 
-
-def of_tile(tile: AnyTile, region: Region, mirrored: bool, units: tuple[Any, Any]) -> Sketch:
-    """That of the one tile of `region` and, if it is `mirrored`, of its transpose across from it.
-
-    The vectors are divided by the `units` of the tile's rows and columns.
+    Each row of the vectors is divided by the unit of the column that it multiplies.
     """
-    (rows, cols), found = region.placed((0, 0)), Sketch({}, {})
+    rows, cols = region.placed((0, 0))
+    sketch = Sketch({}, {})
     with meter.timed("check", "probes"), np.errstate(all="ignore"):
-        sides = [(tile, rows, cols, units[1])]
-        if mirrored and rows != cols:
-            sides.append((tile.T, cols, rows, units[0]))
-        for own, to, by, unit in sides if all(tile.shape) else ():
-            x = move(vectors(by.start, by.stop) / np.reshape(unit, (-1, 1)), tile.device)
-            found.product[to.start] = own.apply(x)
-        if (length := min(rows.stop, cols.stop) - (start := max(rows.start, cols.start))) > 0:
+        if all(tile.shape):
+            sketch.product[rows.start] = _multiply(tile, cols, col_units)
+            if mirrored and rows != cols:
+                sketch.product[cols.start] = _multiply(tile.T, rows, row_units)
+        start = max(rows.start, cols.start)
+        length = min(rows.stop, cols.stop) - start
+        if length > 0:  # The matrix's diagonal crosses this tile.
             dense = tile.dense()
-            square = dense.data[start - rows.start :, start - cols.start :]
-            found.diagonal[start] = dense.holding(square.diagonal()[None, :length].copy()).values()[
-                0
-            ]
-    return found
+            corner = dense.data[start - rows.start :, start - cols.start :]
+            stored = corner.diagonal()[None, :length].copy()
+            sketch.diagonal[start] = dense.holding(stored).values()[0]
+    return sketch
 
 
-def added(sketches: Iterable[Sketch]) -> Sketch:
-    """Their sum, on the host."""
+def _multiply(tile: AnyTile, cols: slice, units: Floats | float) -> Array:
+    scaled = vectors(cols.start, cols.stop) / np.reshape(units, (-1, 1))
+    return tile.apply(move(scaled, tile.device))
+
+
+def add_sketches(sketches: Iterable[Sketch]) -> Sketch:
+    """Add up `sketches`, and bring the sum to the host."""
     total = Sketch({}, {})
     with np.errstate(all="ignore"):
         for sketch in sketches:
@@ -78,10 +93,7 @@ def added(sketches: Iterable[Sketch]) -> Sketch:
             for start, values in sketch.product.items():
                 total.product[start] = total.product.get(start, 0) + values
     places = [(parts, start) for parts in total for start in parts]
-    if places:  # One copy to the host takes them all.
-        flat = [parts[start].reshape(-1) for parts, start in places]
-        joined = move(library_of(flat[0]).concatenate(flat), "cpu")
-        pieces = np.split(joined, np.cumsum([x.size for x in flat])[:-1])
-        for (parts, start), piece in zip(places, pieces, strict=True):
-            parts[start] = piece.reshape(parts[start].shape)
+    on_host = copy_to_host([parts[start] for parts, start in places])
+    for (parts, start), values in zip(places, on_host, strict=True):
+        parts[start] = values
     return total

@@ -1,7 +1,8 @@
 """Noticing that a lazy input gives other values than it gave when ``tol`` measured it.
 
-A tile's mark is log2 of its norm, and uᵀTv over that norm for two fixed random vectors. Unlike a
-checksum, it lets pass the last-bit differences between one BLAS or device and another.
+The fingerprint of a tile T is the pair (log2 ‖T‖, uᵀTv / ‖T‖), for fixed standard normal vectors u
+and v. Unlike a checksum, it tolerates the last-bit differences between one BLAS or device and
+another.
 """
 
 from __future__ import annotations
@@ -12,51 +13,55 @@ from collections.abc import Sequence
 import numpy as np
 
 from dask_gemm_mp.backend import meter
-from dask_gemm_mp.backend.probes import MARK_SEED, tile_norms
+from dask_gemm_mp.backend.probes import MARK_SEED, copy_to_host, draw_vectors, tile_norms
 from dask_gemm_mp.matrix.block_tasks import convert
 from dask_gemm_mp.tile import Block, Region
-from dask_gemm_mp.tile.devices import Floats, library, move
+from dask_gemm_mp.tile.devices import Floats, move
 from dask_gemm_mp.tile.formats import Codes
 
-#: Marks may differ by this much through rounding alone.
+#: Fingerprints may differ by this much through rounding alone.
 LEAST_SLACK = 2.0**-40
 
 
 def fingerprint_tiles(block: Block, transposed: bool = False) -> Floats:
-    """The mark of each tile. If `block` is a `transposed` view, they are those of the original."""
+    """Take each tile's fingerprint. A `transposed` view gives those of the original tiles."""
     if transposed:
         return fingerprint_tiles(block.T).swapaxes(0, 1)
-    region, norms = block.region, tile_norms(block)
+    region = block.region
+    norms = tile_norms(block)
     fingerprints = np.stack([norms, np.zeros(norms.shape)], axis=-1)
     longest = max(*region.rows.sizes, *region.cols.sizes)
-    left, right = np.random.default_rng(MARK_SEED).standard_normal((longest, 2)).T
+    vectors = draw_vectors(MARK_SEED, count=2, piece=0, length=longest) * math.sqrt(2)
+    u = vectors[:, 0]
     with meter.timed("check", "marks"):
-        right, columns = move(right[:, None].copy(), block.device or "cpu"), {}
+        v = move(vectors[:, 1:].copy(), block.device or "cpu")
+        scales = {}
+        products = []
         for at, index in region:
             if math.isfinite(norms[at]):
-                scale = 256 * round(norms[at] / 256)
-                column = block.tiles[index].apply(right[: region.tile_shape(at)[1]], scale)
-                columns[at] = column[:, 0], 2.0 ** (scale - norms[at])
-        if columns:  # One copy to the host takes them all.
-            joined = move(
-                library(block.device).concatenate([c for c, _ in columns.values()]), "cpu"
-            )
-            for at, (column, factor) in columns.items():
-                own, joined = joined[: len(column)], joined[len(column) :]
-                fingerprints[at][1] = left[: len(own)] @ own * factor
+                # Only a tile far from 1 is scaled, to keep its product in range.
+                scales[at] = 256 * round(norms[at] / 256)
+                width = region.tile_shape(at)[1]
+                products.append(block.tiles[index].apply(v[:width], scales[at]))
+        for (at, scale), product in zip(scales.items(), copy_to_host(products), strict=True):
+            fingerprints[at][1] = u[: len(product)] @ product[:, 0] * 2.0 ** (scale - norms[at])
     return fingerprints
 
 
 def convert_unchanged(
     region: Region, codes: Codes | None, fingerprints: Floats, slack: float, blocks: Sequence[Block]
 ) -> Block:
-    """The tiles of `region`, in any `codes` that are given, if they still have `fingerprints`."""
+    """Check that the tiles of `region` still have `fingerprints`, and convert them to `codes`.
+
+    Without `codes` they keep their formats. Tiles that `codes` drops are not checked.
+    """
     block = Block.gather(region, blocks)
     same = np.isclose(
-        fingerprint_tiles(block), fingerprints, 0, max(slack, LEAST_SLACK), equal_nan=True
+        fingerprint_tiles(block), fingerprints, rtol=0, atol=max(slack, LEAST_SLACK), equal_nan=True
     )
     for at, index in region:
-        if (codes is None or codes[at]) and not same[at].all():
+        is_kept = codes is None or codes[at]
+        if is_kept and not same[at].all():
             raise ValueError(
                 f"the input changed after tol measured it: tile {index} has other values now. "
                 "Persist the input first, or make it give the same values every time"

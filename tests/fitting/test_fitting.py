@@ -9,16 +9,17 @@ import pytest
 import dask_gemm_mp as mp
 from dask_gemm_mp.backend.probes import storage_errors
 from dask_gemm_mp.fitting import driver as fitting
-from dask_gemm_mp.fitting import product_operands
+from dask_gemm_mp.fitting import product_operands, symmetry
 from dask_gemm_mp.lowrank.tile import decode, encoded
 from dask_gemm_mp.matrix.loading import is_symmetric
-from dask_gemm_mp.tile import Block, bits
+from dask_gemm_mp.tile import Block, Tile, bits
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
 from dask_gemm_mp.tile.table import TileTable
 from support import error, normal
 
-N, TILE = 384, 96
+N = 384
+TILE = 96
 POINTS = np.linspace(0, 1, N)
 NEAR = np.exp(-np.abs(POINTS[:, None] - POINTS) * 60)
 
@@ -42,7 +43,8 @@ def bounded(request):
 
 def check(matrix, values, tol):
     """The table is exact, and the values are within `tol`."""
-    table, array = matrix.table, mp.MixedArray(matrix)
+    table = matrix.table
+    array = mp.MixedArray(matrix)
     assert table.exact
     assert error(array, values) <= tol
     blocks = [x for x in dict(array.persist().expr.hlg).values() if isinstance(x, Block)]
@@ -60,7 +62,9 @@ def test_a_bound_is_fitted_and_compressed(bounded):
     matrix, values = bounded
     with np.errstate(divide="ignore"):
         norms = np.log2(np.linalg.norm(values.reshape(4, TILE, 4, TILE), axis=(1, 3)))
-    for found in (fitting.fitted(matrix, 1e-9), *fitting.compressed([(matrix, norms)], 1e-9)):
+    fitted = fitting.fit_to_tol(matrix, 1e-9)
+    [compressed] = product_operands.compress_operands([(matrix, norms)], 1e-9)
+    for found in (fitted, compressed):
         table = check(found, values, 1e-9)
         assert (table.ranks[0, 1], table.codes[0, 3]) == (1, 0)
 
@@ -76,8 +80,9 @@ def test_operands_are_not_compressed_if_most_products_are_skipped(monkeypatch, r
     monkeypatch.setattr(product_operands, "_LEAST_VOLUME", 600**3)
     points = np.linspace(0, 1, 1024)
     x = np.exp(-rate * np.abs(points[:, None] - points))
-    a, b = mp.asarray(x, 128), mp.asarray(x * (1 + points), 128)
-    assert len(fitting.seeming_to_compress([a._matrix, b._matrix], 1e-11)) == 2
+    a = mp.asarray(x, 128)
+    b = mp.asarray(x * (1 + points), 128)
+    assert len(product_operands.find_compressible([a._matrix, b._matrix], 1e-11)) == 2
     with mp.profile() as profile:
         mp.plan(a, b, tol=1e-10)
     assert (profile.conversion_time > 0) == repays
@@ -88,7 +93,8 @@ def test_the_measured_rounding_of_directions_is_that_of_storing_them(fmt):
     ties = np.arange(-(2**12), 2**12 + 1) / 2**12
     rows = np.stack([ties, np.tanh(normal(1, len(ties))[0])])
     rows = np.concatenate([rows * 2.0**-power for power in range(0, 44, 3)])
-    decode(encoded(rows, fmt), fmt, stored := np.empty_like(rows))
+    stored = np.empty_like(rows)
+    decode(encoded(rows, fmt), fmt, stored)
     np.testing.assert_array_equal(bits.rounded(rows.astype(FLOAT32.dtype), fmt, LIFTS[fmt]), stored)
 
 
@@ -108,3 +114,14 @@ def test_any_one_entry_breaks_symmetry():
         x = NEAR[:70, :70].copy()
         x[index] = 2
         assert not is_symmetric(x)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_hashes_find_just_the_tiles_that_are_transposes(order):
+    upper = normal(5, 7)
+    changed = upper.T.copy()
+    changed[3, 2] = np.nextafter(changed[3, 2], np.inf)
+    tiles = {(0, 1): upper, (1, 0): upper.T.copy(order), (0, 2): upper, (2, 0): changed}
+    hashes = {index: symmetry.hash_tile(Tile.of(x), index) for index, x in tiles.items()}
+    equal = symmetry.find_equal_mirrors(hashes, (3, 3))
+    assert np.argwhere(equal).tolist() == [[0, 1], [1, 0]]

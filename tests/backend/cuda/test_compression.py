@@ -13,7 +13,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.fitting import survey_tasks
+from dask_gemm_mp.fitting import survey_tasks, symmetry
 from dask_gemm_mp.lowrank.recompress import ThinSum
 from dask_gemm_mp.lowrank.tile import LowRankTile
 from dask_gemm_mp.matrix import sketch
@@ -130,11 +130,11 @@ def test_guesses_and_digests_are_those_of_the_cpu(cupy):
     far = SMOOTH[:TILE, -TILE:]
     assert survey_tasks.looks_low_rank(cupy.asarray(far), 1e-6)
     assert not survey_tasks.looks_low_rank(cupy.asarray(normal(TILE, TILE)), 1e-6)
-    mirror = survey_tasks._digest(Tile.of(cupy.asarray(far.T.copy())), (2, 0))
+    mirror = symmetry.hash_tile(Tile.of(cupy.asarray(far.T.copy())), (2, 0))
     assert (
         mirror
-        == survey_tasks._digest(Tile.of(far), (0, 2))
-        != survey_tasks._digest(Tile.of(far), (2, 0))
+        == symmetry.hash_tile(Tile.of(far), (0, 2))
+        != symmetry.hash_tile(Tile.of(far), (2, 0))
     )
 
 
