@@ -19,8 +19,9 @@ from dask.task_spec import TaskRef
 from dask_gemm_mp.backend import probes
 from dask_gemm_mp.matrix.blockwise import new_layer, per_tile, run, visit
 from dask_gemm_mp.matrix.lazy import LazyMatrix
-from dask_gemm_mp.matrix.materialize import held_operand, may_change, unchanged
+from dask_gemm_mp.matrix.materialize import materialize
 from dask_gemm_mp.matrix.tile_fingerprints import fingerprint_tiles
+from dask_gemm_mp.matrix.unchanged import may_change, unchanged
 from dask_gemm_mp.product.choice.error_model import Probed, scale_for
 from dask_gemm_mp.product.operands import operands_of
 from dask_gemm_mp.product.problem import A, B, C, Problem
@@ -42,7 +43,7 @@ def probe(problem: Problem) -> tuple[Problem, Probed]:
     operands = operands_of(problem)
     by_name = {x.name: x for x in _operands_read(problem, operands).values()}
     if fits_in_core(problem):
-        by_name = {name: held_operand(x) for name, x in by_name.items()}
+        by_name = {name: materialize(x, "costly") for name, x in by_name.items()}
     known = [None if x is None else x.table.norms for x in operands]
     first = _Pass(problem, _substitute(operands, by_name), known)
     probed = first.run()

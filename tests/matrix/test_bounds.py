@@ -15,6 +15,7 @@ import dask_gemm_mp as mp
 from dask_gemm_mp.backend.machine import Machine
 from dask_gemm_mp.matrix import block_tasks
 from dask_gemm_mp.matrix.lazy import Blueprint
+from dask_gemm_mp.matrix.materialize import fits_in_memory
 from dask_gemm_mp.tile.table import TileTable
 from support import error, normal, stock_cluster
 
@@ -96,7 +97,7 @@ def test_what_is_really_small_fits(K):
     C = bounded(K).persist()._matrix
     small = Machine(memory=next(m for m in range(10**6, 10**9, 10**4) if holds(m, K.nbytes)))
     assert not small.holds(C.table.bytes.sum())
-    assert replace(C, workers=replace(C.workers, machine=small)).fits
+    assert fits_in_memory(replace(C, workers=replace(C.workers, machine=small)))
 
 
 def holds(memory, nbytes):
