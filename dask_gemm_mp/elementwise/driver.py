@@ -19,7 +19,7 @@ from dask_gemm_mp.lowrank import sums
 from dask_gemm_mp.matrix import blockwise
 from dask_gemm_mp.matrix.convert import in_formats
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for
-from dask_gemm_mp.matrix.materialize import held
+from dask_gemm_mp.matrix.materialize import materialize
 from dask_gemm_mp.matrix.recipes import Call
 from dask_gemm_mp.matrix.storage_error import ExactSketch, error_of, error_of_product, error_of_sum
 from dask_gemm_mp.product.choice.budget import LARGEST_TOL
@@ -248,8 +248,7 @@ def _measure(matrix: LazyMatrix) -> _Term:
     """
     if matrix.table.log_norm is not None or matrix.table.norms is not None:
         return _as_term(matrix)
-    if matrix.fits:
-        matrix = held(matrix)
+    matrix = materialize(matrix, "fits")
     norms = blockwise.per_tile(matrix, blockwise.map_blocks(matrix, "norms", probes.tile_norms))
     if np.isnan(norms).any():
         return _as_term(matrix)
@@ -332,9 +331,10 @@ def _widen(
         codes = np.where(rounded, np.uint8(full_width.code), table.codes)
     else:
         codes = widened_map(table, rounded & (table.ranks < 0), tol, log_bounds)
-    if first.ceilings is None and last.ceilings is None:
-        return replace(table, codes=codes)
-    return replace(table, codes=codes, ceilings=WIDER[codes, WIDER[first.widest, last.widest]])
+    table = replace(table, codes=codes)
+    if not first.may_be_wider and not last.may_be_wider:
+        return table
+    return table.with_widest(WIDER[codes, WIDER[first.widest, last.widest]])
 
 
 def _keep_only_symmetry(table: TileTable, sources: list[TileTable]) -> TileTable:

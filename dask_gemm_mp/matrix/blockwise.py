@@ -32,30 +32,37 @@ def visit(
     remake: bool = False,
     by_tile: bool = False,
 ) -> dict[BlockId, TaskRef]:
-    """Add a task on the owner of each block. ``call(id)`` gives f and args for f(block, args).
+    """Add a task for each block, on its owner.
 
-    With `remake`, a block that has a recipe is made inside that task, and so never held. With
-    `by_tile` too, f may get a `LazyBlock`.
+    ``call(block_id)`` gives ``f, *args``, and the task runs ``f(block, *args)``. With `remake`, a
+    block that has a recipe is made inside that task, and so is never held. With `by_tile` too, f
+    may get a `LazyBlock`, which makes one tile at a time.
     """
+    recipe = matrix.recipe
+    is_as_stored = not matrix.transposed and matrix.scales is None
     refs = {}
     for block in matrix.layout.blocks():
-        as_stored = not (matrix.transposed or matrix.scales)
-        if by_tile and matrix.recipe and matrix.recipe.by_tile and as_stored:
-            argument = Task(None, *matrix.recipe.by_tile(matrix.region(block)))
+        if by_tile and is_as_stored and recipe is not None and recipe.by_tile is not None:
+            argument = Task(None, *recipe.by_tile(matrix.region(block)))
         elif remake and matrix.has_recipe:
             argument = matrix.remake(matrix.region(block), layer, standalone=True)
         else:
             argument = matrix.ref(block, layer)
-        (func, *args), owner = call(block), int(matrix.layout.owners[block])
-        key, order = layer.key(prefix, *block), None if remake else URGENT
+        function, *args = call(block)
         refs[block] = layer.add(
-            key, owner, func, argument, *args, round=order, workers=matrix.workers
+            layer.key(prefix, *block),
+            int(matrix.layout.owners[block]),
+            function,
+            argument,
+            *args,
+            round=None if remake else URGENT,
+            workers=matrix.workers,
         )
     return refs
 
 
 def new_layer(matrix: LazyMatrix) -> Layer:
-    """A layer whose tasks run once, and are never taken for those of another call."""
+    """Make a layer whose tasks run once, and are never taken for those of another call."""
     return Layer(uuid.uuid4().hex, matrix.workers)
 
 
@@ -70,39 +77,46 @@ def run_and_hold(
     kept: Mapping[Any, TaskRef],
     watch: Watch | None = None,
 ) -> tuple[dict[Any, Any], dict[Any, Any]]:
-    """`run`, and also compute the tasks `kept`, whose values stay on the workers as futures."""
-    graph, count = layer.graph(f"blockwise-{layer.token}"), len(refs)
+    """Compute the tasks `refs` and `kept`. The values of `kept` stay on the workers, as futures."""
+    graph = layer.graph(f"blockwise-{layer.token}")
     keys = [ref.key for ref in (*refs.values(), *kept.values())]
-    if (client := live_client()) is None:
-        found = fetch(graph, keys)
-        values, held = found[:count], found[count:]
-        return dict(zip(refs, values, strict=True)), dict(zip(kept, held, strict=True))
-    futures = unwanted = fetch(graph, keys, sync=False)
-    try:
-        if watch is not None:
-            watch(futures)
-        with progress.track(futures):
-            values = client.gather(futures[:count])
-        unwanted = futures[:count]
-        return dict(zip(refs, values, strict=True)), dict(zip(kept, futures[count:], strict=True))
-    finally:
-        # A traceback would keep the futures alive, and the other tasks running.
-        for future in unwanted:
-            future.release()
+    client = live_client()
+    if client is None:
+        results = fetch(graph, keys)
+        values = results[: len(refs)]
+    else:
+        results = fetch(graph, keys, sync=False)
+        to_release = results
+        try:
+            if watch is not None:
+                watch(results)
+            with progress.track(results):
+                values = client.gather(results[: len(refs)])
+            to_release = results[: len(refs)]
+        finally:
+            # A traceback would keep the futures alive, and the other tasks running.
+            for future in to_release:
+                future.release()
+    held = results[len(refs) :]
+    return dict(zip(refs, values, strict=True)), dict(zip(kept, held, strict=True))
 
 
 def map_blocks(
     matrix: LazyMatrix, prefix: str, *call: Any, watch: Watch | None = None
 ) -> dict[BlockId, Any]:
-    """``f(block, *args)`` for each block, given ``f, *args``. No lazy block is kept afterwards."""
+    """Compute ``f(block, *args)`` for each block, where `call` is ``f, *args``.
+
+    No block of a lazy matrix is kept afterwards.
+    """
     layer = new_layer(matrix)
-    return run(layer, visit(matrix, layer, prefix, lambda _: call, remake=matrix.has_recipe), watch)
+    refs = visit(matrix, layer, prefix, lambda _: call, remake=matrix.has_recipe)
+    return run(layer, refs, watch)
 
 
 def per_tile(matrix: LazyMatrix, parts: Mapping[BlockId, Floats]) -> Floats:
-    """One array with an entry per tile, from one such array for each block."""
-    rest = next(iter(parts.values())).shape[2:]
-    out = np.empty((*matrix.table.codes.shape, *rest))
+    """Join the blocks' arrays, which have an entry for each tile, into one for the matrix."""
+    entry_shape = next(iter(parts.values())).shape[2:]
+    out = np.empty((*matrix.table.codes.shape, *entry_shape))
     for block, part in parts.items():
         out[matrix.layout.tiles_of(block)] = part
     return out

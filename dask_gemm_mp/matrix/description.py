@@ -33,5 +33,5 @@ class Matrix:
         return False
 
     def remake_in(self, layout: Layout) -> Self:
-        """This matrix in other blocks, which its recipe makes as cheaply as its own."""
+        """Return this matrix in other blocks, which its recipe makes as cheaply as its own."""
         return replace(self, layout=layout)

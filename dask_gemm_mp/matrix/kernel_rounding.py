@@ -19,7 +19,7 @@ _MARGIN = 16
 
 
 def roundoff(*arrays: Any) -> float:
-    """The spacing at 1 of the coarsest floats among `arrays`, or that of float64."""
+    """Return the spacing at 1 of the coarsest floats among `arrays`, or that of float64."""
     dtypes = [x.dtype for x in arrays if isinstance(getattr(x, "dtype", None), np.dtype)]
     floats = [dtype for dtype in dtypes if "float" in dtype.name and dtype.itemsize < 8]
     digits = min((exact_format(x, narrow=True).digits for x in floats), default=FLOAT64.digits)
@@ -37,7 +37,9 @@ def agree(values: Array, others: Array, eps: float, stretched: Callable[[float],
     xp = library_of(values)
     largest = float(xp.where(xp.isfinite(values), abs(values), 0).max())
     gap = _largest_gap(values, others)
+    # Values near the bottom of the range of float64, or of float32, have lost digits to underflow.
     underflow = 2.0**-1000 if eps < 2.0**-50 else 2.0**-120
+    # Any kernel may lose the last quarter of its digits.
     if gap <= eps**0.75 * largest + underflow:
         return True
     if gap > MOST_ROUNDING * largest:
@@ -50,7 +52,7 @@ def agree(values: Array, others: Array, eps: float, stretched: Callable[[float],
 
 
 def _largest_gap(values: Array, others: Array) -> float:
-    """It is inf if only one of two entries is NaN."""
+    """Return the largest difference of two entries. It is inf where only one of them is NaN."""
     xp = library_of(values)
     same = (values == others) | (xp.isnan(values) & xp.isnan(others))
     with np.errstate(all="ignore"):

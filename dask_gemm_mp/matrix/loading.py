@@ -11,14 +11,14 @@ import numpy as np
 import scipy.sparse
 
 from dask_gemm_mp.matrix.kernel_rounding import agree, roundoff
-from dask_gemm_mp.tile import Block, Region, Tile, devices, parallel
+from dask_gemm_mp.tile import Block, Region, Span, Tile, devices, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Array, device_of, library_of, move
 from dask_gemm_mp.tile.formats import FLOAT64, Codes, Format, exact_format
 from dask_gemm_mp.tile.memory import transposed
 
 TileFunction = Callable[[slice, slice], Any]
-#: How a kernel is called for points with themselves: k(x), k(x, x), or k(x, x.copy()).
+#: How a kernel is called for points with themselves: as k(x), k(x, x), or k(x, x.copy()).
 OwnCall = Literal["alone", "twice", "copies"]
 
 #: Of a tile off the diagonal, this many rows and as many columns are checked for symmetry.
@@ -31,7 +31,7 @@ _COMPARED_ROWS = 32
 class SparseTiles:
     """A tile function that holds only the entries of some tiles of a sparse matrix."""
 
-    #: For the rows' and columns' (start, stop) of a tile: its values, their rows and their columns.
+    #: The values, rows and columns of each tile's entries, by the tile's `key`.
     entries: dict[tuple[int, ...], tuple[Any, Any, Any]]
 
     def __call__(self, rows: slice, cols: slice) -> Any:
@@ -51,10 +51,10 @@ class KernelTiles:
     """A tile function that applies a kernel to the points of a tile's rows and columns."""
 
     kernel: Callable[..., Any]
-    #: For the (start, stop) of each tile row, and of each tile column, its points.
+    #: The points of each tile row, and of each tile column, by its (start, stop).
     rows: dict[tuple[int, int], Any]
     cols: dict[tuple[int, int], Any]
-    #: For each tile row, what to add to its diagonal; None unless the matrix is symmetric.
+    #: What to add to the diagonal in each tile row. It is None unless the matrix is symmetric.
     nugget: dict[tuple[int, int], Any] | None
     format: Format  #: The format that was promised to hold the kernel's values.
     #: Where the kernel gets its points. They wait on the host, as a scheduler need not have CuPy.
@@ -64,33 +64,36 @@ class KernelTiles:
     checks_all: bool = False
 
     def __call__(self, rows: slice, cols: slice) -> Any:
-        x, y = self.rows[rows.start, rows.stop], self.cols[cols.start, cols.stop]
-        if 0 in (shape := (x.shape[0], y.shape[0])):
+        x = self.rows[rows.start, rows.stop]
+        y = self.cols[cols.start, cols.stop]
+        shape = x.shape[0], y.shape[0]
+        if 0 in shape:
             return np.zeros(shape, self.format.dtype)
         if self.nugget is None:
             return self._evaluate(x, y)
         if rows == cols:
-            return self._diagonal_tile(x, self.nugget[rows.start, rows.stop])
+            return self._make_diagonal_tile(x, self.nugget[rows.start, rows.stop])
         raw = self._evaluate(x, y)
         values = _to_tile(raw, shape, self.format).values()
-        for i, j in self._checked_parts(rows, cols):
-            mirror = self._values(y[j], x[i])
+        for i, j in self._choose_parts_to_check(rows, cols):
+            mirror = self._evaluate_in_float64(y[j], x[i])
             self._check_mirror(values[i, j], mirror.T, x[i], y[j], roundoff(raw, x))
         return raw
 
-    def _given(self, points: Any) -> Any:
-        """A copy for the kernel, which may change it."""
+    def _copy_points(self, points: Any) -> Any:
+        """Copy `points` to the kernel's device. The kernel may change what it is given."""
         on_gpu = self.device == "gpu" and devices.gpu_available()
         return move(points.copy(), "gpu" if on_gpu else "cpu")
 
     def _evaluate(self, x: Any, y: Any) -> Any:
-        return self.kernel(self._given(x), self._given(y))
+        return self.kernel(self._copy_points(x), self._copy_points(y))
 
-    def _values(self, x: Any, y: Any) -> Array:
+    def _evaluate_in_float64(self, x: Any, y: Any) -> Array:
         return _to_tile(self._evaluate(x, y), (x.shape[0], y.shape[0]), FLOAT64).values()
 
-    def _diagonal_tile(self, x: Any, noise: Any) -> Array:
-        raw = call_on_own(self.kernel, self._given(x), self.own_call)
+    def _make_diagonal_tile(self, x: Any, noise: Any) -> Array:
+        """Make a tile that is symmetric bit for bit, with `noise` added to its diagonal."""
+        raw = call_on_own(self.kernel, self._copy_points(x), self.own_call)
         values = _to_tile(raw, (x.shape[0], x.shape[0]), self.format).values()
         xp = library_of(values)
         if is_symmetric(values):
@@ -99,46 +102,61 @@ class KernelTiles:
             mirror = transposed(values)
             self._check_mirror(values, mirror, x, x, roundoff(raw, x))
             result = xp.where(xp.tri(len(values), dtype=bool), mirror, values)
-        noise = move(noise, device_of(result)) if np.ndim(noise) else noise
+        if np.ndim(noise):
+            noise = move(noise, device_of(result))
         xp.fill_diagonal(result, result.diagonal() + noise)
         if self.format.itemsize < 4:  # CuPy lacks most of these dtypes.
             result = move(result, "cpu")
         return result.astype(self.format.dtype, copy=False)
 
-    def _checked_parts(self, rows: slice, cols: slice) -> list[tuple[slice, slice]]:
-        """The parts of a tile whose mirror images are evaluated too. Each point is in some."""
+    def _choose_parts_to_check(self, rows: slice, cols: slice) -> list[tuple[slice, slice]]:
+        """Choose the parts of a tile whose mirror images are evaluated too.
+
+        They are a few whole rows and columns, so every point takes part in the check.
+        """
         whole = slice(None)
         if self.checks_all:
             return [(whole, whole)]
-        # Other tiles of the same points start at other lines.
+        # The seed makes other tiles of the same points start at other lines.
         generator = np.random.default_rng((rows.start, cols.start))
-        steps = (max((x.stop - x.start) // _MIRRORED_LINES, 1) for x in (rows, cols))
-        some_rows, some_cols = (slice(int(generator.integers(n)), None, n) for n in steps)
-        return [(some_rows, whole), (whole, some_cols)]
+
+        def choose_lines(side: slice) -> slice:
+            step = max((side.stop - side.start) // _MIRRORED_LINES, 1)
+            return slice(int(generator.integers(step)), None, step)
+
+        return [(choose_lines(rows), whole), (whole, choose_lines(cols))]
 
     def _check_mirror(self, values: Array, mirror: Array, x: Any, y: Any, eps: float) -> None:
-        def stretched(factor: float) -> Array:
-            # Only the change counts, as `values` may hold noise that kernel(x, y) lacks.
-            return values + (self._values(x * factor, y * factor) - self._values(x, y))
+        """Raise an error unless `values` and `mirror` differ only by the kernel's rounding."""
 
-        if not agree(values, mirror, eps, stretched):
+        def evaluate_stretched(factor: float) -> Array:
+            # Only the change counts, as `values` may hold noise that kernel(x, y) lacks.
+            stretched = self._evaluate_in_float64(x * factor, y * factor)
+            return values + (stretched - self._evaluate_in_float64(x, y))
+
+        if not agree(values, mirror, eps, evaluate_stretched):
             raise ValueError(
                 "the kernel is not symmetric, or its values depend on the other points that it is "
                 "given: kernel(a, b) is not kernel(b, a).T. Give y=x for an unsymmetric matrix"
             )
 
     def within(self, region: Region) -> KernelTiles:
-        """Only what `region` needs. Tasks share the arrays, so a graph holds each point once."""
-        rows, cols = (
-            {(a, a + n): points[a, a + n] for a, n in zip(span.starts, span.sizes, strict=True)}
-            for points, span in ((self.rows, region.rows), (self.cols, region.cols))
-        )
-        nugget = self.nugget and {key: self.nugget[key] for key in rows if key in cols}
+        """Keep only what `region` needs. Tasks share the arrays, so a graph has each point once."""
+        rows = _select_points(self.rows, region.rows)
+        cols = _select_points(self.cols, region.cols)
+        nugget = None
+        if self.nugget is not None:
+            nugget = {key: self.nugget[key] for key in rows if key in cols}
         return replace(self, rows=rows, cols=cols, nugget=nugget)
 
 
+def _select_points(points: dict[tuple[int, int], Any], span: Span) -> dict[tuple[int, int], Any]:
+    keys = ((start, start + size) for start, size in zip(span.starts, span.sizes, strict=True))
+    return {key: points[key] for key in keys}
+
+
 def call_on_own(kernel: Callable[..., Any], points: Any, how: OwnCall) -> Any:
-    """The kernel's matrix of `points` with themselves."""
+    """Evaluate the kernel for `points` with themselves."""
     if how == "alone":
         return kernel(points)
     return kernel(points, points if how == "twice" else points.copy())
@@ -164,21 +182,20 @@ class LazyBlock:
     source: TileFunction | Sequence[Any]
 
     def dense_tile(self, at: Index) -> Tile:
-        region, source = self.region, self.source
+        region = self.region
         try:
-            if callable(source):
-                raw = source(*region.placed(at))
+            if callable(self.source):
+                raw = self.source(*region.placed(at))
             else:
-                raw = source[at[0] * region.numblocks[1] + at[1]]
+                raw = self.source[at[0] * region.numblocks[1] + at[1]]
             return _to_tile(raw, region.tile_shape(at), self.format)
         except Exception as error:
-            _name_tile(
-                error, (region.rows.tiles[at[0]], region.cols.tiles[at[1]]), *region.placed(at)
-            )
+            index = region.rows.tiles[at[0]], region.cols.tiles[at[1]]
+            _name_tile(error, index, *region.placed(at))
             raise
 
     def whole(self) -> Block:
-        # Tiles that are made already only need to be copied.
+        # Tiles that are made already only need to be copied, which is not worth more threads.
         entries = math.prod(self.region.shape) if callable(self.source) else 0
         with parallel.on_host_cores(entries):
             block = Block.build(self.region, self.codes, lambda at, _: self.dense_tile(at))
@@ -186,7 +203,7 @@ class LazyBlock:
 
 
 def load(region: Region, codes: Codes, fmt: Format, source: TileFunction | Sequence[Any]) -> Block:
-    """All tiles of that `LazyBlock`."""
+    """Make all tiles of the `LazyBlock` with these fields."""
     return LazyBlock(region, codes, fmt, source).whole()
 
 
@@ -207,11 +224,12 @@ def check_unmasked(values: object) -> None:
 
 
 def real_values(raw: Any) -> Any:
-    """Anything that a tile can be made of, as a float64 NumPy array with the same values."""
+    """Turn anything that a tile can be made of into a float64 NumPy array with the same values."""
     return _to_tile(raw, np.shape(raw), FLOAT64).on("cpu").values()
 
 
 def _to_tile(raw: Any, shape: tuple[int, int], fmt: Format) -> Tile:
+    """Make a tile of `raw` in its own format, and check its `shape` and that `fmt` holds it."""
     check_unmasked(raw)
     if scipy.sparse.issparse(raw):
         raw = raw.toarray()
@@ -222,9 +240,7 @@ def _to_tile(raw: Any, shape: tuple[int, int], fmt: Format) -> Tile:
         raise ValueError(f"expected an array of shape {shape}, got one of shape {values.shape}")
     own = exact_format(values.dtype, narrow=True)
     check_integers(values)
-    if own.digits > fmt.digits and (
-        values.dtype.kind == "f" or bool((values.astype(fmt.dtype) != values).any())
-    ):
+    if own.digits > fmt.digits and _may_be_rounded(values, fmt):
         raise TypeError(
             f"expected {fmt.name} values but got {values.dtype}, which would be rounded; "
             "declare the input's real dtype"
@@ -232,7 +248,13 @@ def _to_tile(raw: Any, shape: tuple[int, int], fmt: Format) -> Tile:
     return Tile.of(values.astype(own.dtype, copy=False)).on(devices.current.get())
 
 
+def _may_be_rounded(values: Array, fmt: Format) -> bool:
+    """Whether a narrower `fmt` is unfit for `values`. Only integers are judged by their values."""
+    return values.dtype.kind == "f" or bool((values.astype(fmt.dtype) != values).any())
+
+
 def check_integers(values: Array) -> None:
+    """Refuse 64-bit integers that float64 may not hold exactly."""
     if values.dtype.kind in "iu" and values.dtype.itemsize == 8 and values.size:
         extreme = max(int(values.max()), int(values.min()), key=abs)
         if abs(extreme) > 2**53:

@@ -36,12 +36,12 @@ _MEMORY_SHARE = 0.5
 
 
 def apply(matrix: LazyMatrix, x: Floats) -> Floats:
-    """The matrix times the columns of `x`, at once and in float64."""
+    """Multiply the matrix by the columns of `x` in float64, and wait for the result."""
     return apply_sum([matrix], x)
 
 
 def apply_sum(matrices: Sequence[LazyMatrix], x: Floats) -> Floats:
-    """`apply` for the sum of matrices that lie on the same workers."""
+    """Do what `apply` does, for the sum of matrices that lie on the same workers."""
     layer = Layer(uuid.uuid4().hex, matrices[0].workers)
     keys = [ref.key for matrix in matrices for ref in _add_parts(matrix, x, layer, _multiply)]
     fuse = not all(matrix.is_held for matrix in matrices)
@@ -57,7 +57,10 @@ def add_sum(matrices: Sequence[LazyMatrix], x: TaskRef, layer: Layer) -> TaskRef
 
 
 def product(matrix: LazyMatrix, x: Floats | da.Array, dtype: np.dtype[Any]) -> da.Array:
-    """The lazy ``matrix @ x`` for a 1-D `x`, summed in float64, with a chunk for each tile row."""
+    """Make the lazy ``matrix @ x`` for a 1-D `x`.
+
+    It is summed in float64, and has a chunk for each tile row.
+    """
     identity = x.name if isinstance(x, da.Array) else x.tobytes()
     # Which blocks share a task depends on whether they are held, and on their known bytes.
     token = tokenize(matrix.token, matrix.is_held, matrix.table.exact, identity, dtype.name)
@@ -66,89 +69,99 @@ def product(matrix: LazyMatrix, x: Floats | da.Array, dtype: np.dtype[Any]) -> d
     if isinstance(x, da.Array):
         layer.needs(x.dask)
         chunks = listed(TaskRef((x.name, n)) for n in range(x.numblocks[0]))
-        column = layer.add(layer.key("matvec_vector"), None, _column, chunks)
+        column = layer.add(layer.key("matvec_vector"), None, _make_column, chunks)
     else:
         column = x[:, None]
-    refs, (length, _) = _add_parts(matrix, column, layer, _multiply_metered), matrix.shape
+    refs = _add_parts(matrix, column, layer, _multiply_metered)
+    length = matrix.shape[0]
     total = layer.add(layer.key("matvec_sum"), None, _join, listed(refs), length, dtype)
     [rows] = Span.of(matrix.chunks[0], [range(len(matrix.chunks[0]))])
     for tile in rows.tiles:
-        layer.add(layer.key("matvec", tile), None, _chunk, total, rows.packed(tile))
+        layer.add(layer.key("matvec", tile), None, _take_chunk, total, rows.packed(tile))
     name = f"matvec-{layer.token}"
-    graph, fuse = layer.graph(name), isinstance(x, da.Array) or not matrix.is_held
+    graph = layer.graph(name)
+    fuse = isinstance(x, da.Array) or not matrix.is_held
 
-    def at_once() -> Any:
+    def compute_at_once() -> Any:
+        """Sum the parts on the client, which saves the tasks that would join and cut them."""
         parts = fetch(graph, [ref.key for ref in refs], fuse=fuse)
         return _join(parts, length, dtype)[:, 0]
 
-    return with_shortcut(as_dask_array(graph, name, matrix.chunks[:1], dtype), at_once)
+    return with_shortcut(as_dask_array(graph, name, matrix.chunks[:1], dtype), compute_at_once)
 
 
 def _add_parts(
     matrix: LazyMatrix, x: Floats | TaskRef, layer: Layer, multiply: Callable[..., Part]
 ) -> list[TaskRef]:
     """Add the tasks that multiply, each on the owner of its blocks."""
-    machine, held, refs = matrix.workers.machine, matrix.is_held, []
+    machine = matrix.workers.machine
     room = _MEMORY_SHARE * (machine.spare_memory or math.inf)
+    # A matrix that is too large to hold is made inside the tasks that multiply it.
     remake = matrix.has_recipe and matrix.table.bytes.sum() > room * machine.workers
     # Tasks share these arrays, so the graph holds each once.
-    pieces = _pieces(x, matrix.spans[1]) if isinstance(x, np.ndarray) else None
+    pieces = _split(x, matrix.spans[1]) if isinstance(x, np.ndarray) else None
+
+    def read(block: BlockId) -> Any:
+        if remake:
+            return matrix.remake(matrix.region(block), layer, standalone=True)
+        return matrix.ref(block, layer)
+
+    refs = []
     # Blocks that are still to be made get a task each, so that none waits in memory for another.
-    for owner, ids in _batches(matrix, room if held else 0):
-        blocks = listed(
-            matrix.remake(matrix.region(b), layer, standalone=True)
-            if remake
-            else matrix.ref(b, layer)
-            for b in ids
-        )
-        spans = [matrix.spans[1][j] for j in sorted({j for _, j in ids})]
+    for owner, batch in _batch_blocks(matrix, room if matrix.is_held else 0):
+        blocks = listed(map(read, batch))
+        spans = [matrix.spans[1][j] for j in sorted({j for _, j in batch})]
+        right = Task(None, _split, x, spans) if pieces is None else {s: pieces[s] for s in spans}
         key = layer.key("matvec_part", len(layer.tasks))
-        right = Task(None, _pieces, x, spans) if pieces is None else {s: pieces[s] for s in spans}
-        refs.append(
-            layer.add(key, owner, multiply, blocks, right, round=None if remake else URGENT)
-        )
+        ref = layer.add(key, owner, multiply, blocks, right, round=None if remake else URGENT)
+        refs.append(ref)
     return refs
 
 
-def _batches(matrix: LazyMatrix, room: float) -> list[tuple[int, list[BlockId]]]:
-    """Each owner's blocks, in runs of at most `room` bytes or else of one block."""
-    runs: dict[int, list[list[BlockId]]] = defaultdict(list)
-    sizes, filled = matrix.table.bytes, defaultdict[int, float](lambda: math.inf)
-    fits = sizes.sum() < room
+def _batch_blocks(matrix: LazyMatrix, room: float) -> list[tuple[int, list[BlockId]]]:
+    """Group each owner's blocks in batches of under `room` bytes, or else of one block."""
+    batches: dict[int, list[list[BlockId]]] = defaultdict(list)
+    # These are the bytes in each owner's last batch. An owner's first block always starts one.
+    filled: dict[int, float] = defaultdict(lambda: math.inf)
+    tile_bytes = matrix.table.bytes
+    all_fit = tile_bytes.sum() < room
     for block in matrix.layout.blocks():
         owner = int(matrix.layout.owners[block])
-        size = 0 if fits else int(matrix.region(block).select(sizes).sum())
+        size = 0 if all_fit else int(matrix.region(block).select(tile_bytes).sum())
         filled[owner] += size
         if filled[owner] >= room:
-            runs[owner].append([])
+            batches[owner].append([])
             filled[owner] = size
-        runs[owner][-1].append(block)
-    return [(owner, run) for owner, own in runs.items() for run in own]
+        batches[owner][-1].append(block)
+    return [(owner, batch) for owner, own in batches.items() for batch in own]
 
 
-def _column(chunks: Sequence[Any]) -> Floats:
+def _make_column(chunks: Sequence[Any]) -> Floats:
     for chunk in chunks:
         check_unmasked(chunk)
     return np.concatenate([np.asarray(chunk, np.float64) for chunk in chunks])[:, None]
 
 
-def _pieces(x: Floats, spans: Sequence[Span]) -> dict[Span, Floats]:
+def _split(x: Floats, spans: Sequence[Span]) -> dict[Span, Floats]:
     return {span: x[span.entries()] for span in spans}
 
 
 def _multiply(blocks: Sequence[Block], x: dict[Span, Floats]) -> Part:
-    def run(own: list[Block]) -> Part:
-        return _added((block.region.rows, block.apply(x[block.region.cols])) for block in own)
+    def multiply_batch(batch: list[Block]) -> Part:
+        products = ((block.region.rows, block.apply(x[block.region.cols])) for block in batch)
+        return _add_up(products)
 
-    # With fewer blocks than threads, each block spreads its own rows over the threads.
-    entries = sum(math.prod(block.region.shape) for block in blocks)
-    entries *= len(blocks) >= parallel.current.get().number
-    parts = parallel.each(run, parallel.batches(list(blocks)), entries)
-    return _added(rows for part in parts for rows in part)
+    if len(blocks) >= parallel.current.get().number:
+        entries = sum(math.prod(block.region.shape) for block in blocks)
+    else:
+        # No work is offered to the threads here, as each block spreads its own rows over them.
+        entries = 0
+    parts = parallel.each(multiply_batch, parallel.batches(list(blocks)), entries)
+    return _add_up(rows for part in parts for rows in part)
 
 
-def _added(products: Iterable[Rows]) -> Part:
-    """One sum for each span. Products are added as they come, as together they may be large."""
+def _add_up(products: Iterable[Rows]) -> Part:
+    """Make one sum for each span. Products are added as they come, as together they are large."""
     sums: dict[Span, Any] = {}
     for span, values in products:
         sums[span] = sums[span] + values if span in sums else values
@@ -156,7 +169,7 @@ def _added(products: Iterable[Rows]) -> Part:
 
 
 def _multiply_metered(blocks: Sequence[Block], x: dict[Span, Floats]) -> Part:
-    """`_multiply` for one vector, as a product that profiles count."""
+    """Call `_multiply` for one vector, and let profiles count its flops and its time."""
     entries = sum(math.prod(tile.shape) for block in blocks for tile in block.tiles.values())
     meter.count("flops", FLOAT64.name, 2 * entries)
     with meter.timed("kernel", FLOAT64.name):
@@ -168,5 +181,5 @@ def _join(parts: Sequence[Part], length: int, dtype: Any) -> NDArray[Any]:
         return join_rows([rows for part in parts for rows in part], length).astype(dtype)
 
 
-def _chunk(column: Any, entries: slice) -> Any:
+def _take_chunk(column: Any, entries: slice) -> Any:
     return column[entries, 0].copy()

@@ -18,6 +18,7 @@ from dask_gemm_mp.matrix.loading import KernelTiles, LazyBlock, SparseTiles, Til
 from dask_gemm_mp.runtime.collection import ChunkTasks
 from dask_gemm_mp.runtime.task import listed
 from dask_gemm_mp.tile import Region
+from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.formats import ZERO, Codes, Format
 from dask_gemm_mp.tile.maps import Chunks
 
@@ -32,12 +33,13 @@ class Recipe:
     That lets a matrix be made on another grid, or anew for each use when it does not fit in memory.
     """
 
-    #: Gives the call for a region. If its second argument, `standalone`, is true, the call repeats
+    #: ``call(region, standalone)`` gives the call for a region. With `standalone`, that repeats
     #: the tasks of a dask array's chunks where it can, so that those chunks are never held.
     call: Callable[[Region, bool], Call]
     graphs: tuple[HighLevelGraph, ...] = ()  #: The graphs that its calls refer to.
     size: int = 1  #: The number of recipes nested in it, itself included.
-    #: For a function's values in their own format, gives the call that makes a `LazyBlock`.
+    #: If the tiles are a function's values in their own format, this gives the call that makes a
+    #: `LazyBlock` of a region.
     by_tile: Callable[[Region], Call] | None = None
     #: Whether it runs a user's code or reads files, and so may take any time.
     costly: bool = False
@@ -48,26 +50,34 @@ class SparseEntries:
 
     def __init__(self, matrix: Any, chunks: Chunks) -> None:
         coo = scipy.sparse.coo_array(matrix)
-        rows, cols = ([0, *itertools.accumulate(axis)] for axis in chunks)
-        i = np.searchsorted(rows[1:], coo.row, "right")
-        j = np.searchsorted(cols[1:], coo.col, "right")
-        tile = i * len(chunks[1]) + j
-        order = np.argsort(tile, kind="stable")
-        numbers, starts = np.unique(tile[order], return_index=True)
-        values, row, col = coo.data[order], coo.row[order], coo.col[order]
+        row_edges = [0, *itertools.accumulate(chunks[0])]
+        col_edges = [0, *itertools.accumulate(chunks[1])]
+        tiles_per_row = len(chunks[1])
+
+        # Number the tiles in row-major order, and sort the entries by their tile's number.
+        tile_rows = np.searchsorted(row_edges[1:], coo.row, "right")
+        tile_cols = np.searchsorted(col_edges[1:], coo.col, "right")
+        tile_of_entry = tile_rows * tiles_per_row + tile_cols
+        order = np.argsort(tile_of_entry, kind="stable")
+        numbers, starts = np.unique(tile_of_entry[order], return_index=True)
+        values = coo.data[order]
+        rows = coo.row[order]
+        cols = coo.col[order]
+
         #: Whether each tile has an entry.
-        self.filled = np.zeros((len(chunks[0]), len(chunks[1])), bool)
+        self.filled = np.zeros((len(chunks[0]), tiles_per_row), bool)
         self.filled.flat[numbers] = True
         self._entries: dict[tuple[int, ...], tuple[Any, Any, Any]] = {}
         runs = itertools.pairwise([*starts.tolist(), len(order)])
         for number, (start, stop) in zip(numbers.tolist(), runs, strict=True):
-            r, c = divmod(number, len(chunks[1]))
-            key = SparseTiles.key(slice(*rows[r : r + 2]), slice(*cols[c : c + 2]))
-            self._entries[key] = values[start:stop], row[start:stop], col[start:stop]
+            i, j = divmod(number, tiles_per_row)
+            key = SparseTiles.key(slice(*row_edges[i : i + 2]), slice(*col_edges[j : j + 2]))
+            self._entries[key] = values[start:stop], rows[start:stop], cols[start:stop]
 
     def within(self, region: Region) -> SparseTiles:
+        """Return a tile function that holds only the entries of `region`."""
         filled = np.argwhere(region.select(self.filled)).tolist()
-        keys = (SparseTiles.key(*region.placed((r, c))) for r, c in filled)
+        keys = (SparseTiles.key(*region.placed((i, j))) for i, j in filled)
         return SparseTiles({key: self._entries[key] for key in keys})
 
 
@@ -87,45 +97,66 @@ class Source:
     largest_integer: int | None = None
 
     def exact_codes(self, shape: tuple[int, int]) -> Codes:
-        """The map that keeps its values, for `shape` tiles."""
+        """Return the map that keeps its values. `shape` counts the tiles along each axis."""
         codes = np.full(shape, self.format.code, np.uint8)
         if isinstance(self.data, SparseEntries):
             codes[~self.data.filled] = ZERO.code
         return codes
 
     def recipe(self, codes: Codes) -> Recipe:
-        """How to load it in the formats `codes`. Tiles in the format ZERO are never read."""
-        data, fmt = self.data, self.format
-        if isinstance(data, SparseEntries):
-            return Recipe(lambda r, _: (load, r, r.select(codes), fmt, data.within(r)))
-        if callable(data):
+        """Make the recipe that loads it in the formats `codes`. ZERO tiles are never read."""
+        if isinstance(self.data, SparseEntries):
+            return _make_sparse_recipe(self.data, self.format, codes)
+        if callable(self.data):
+            return _make_function_recipe(self.data, self.format, codes, costly=not self.cheap)
+        return _make_array_recipe(self.data, self.format, codes)
 
-            def arguments(r: Region) -> Call:
-                own = data.within(r) if isinstance(data, KernelTiles) else data
-                return r, r.select(codes), fmt, own
 
-            exact = np.isin(codes, (ZERO.code, fmt.code)).all()
-            by_tile = (lambda r: (LazyBlock, *arguments(r))) if exact else None
-            return Recipe(
-                lambda r, _: (load, *arguments(r)), by_tile=by_tile, costly=not self.cheap
-            )
-        chunks = ChunkTasks(data) if isinstance(data, da.Array) else None
+def _make_sparse_recipe(entries: SparseEntries, fmt: Format, codes: Codes) -> Recipe:
+    def call(region: Region, standalone: bool) -> Call:
+        return load, region, region.select(codes), fmt, entries.within(region)
 
-        def call(region: Region, standalone: bool) -> Call:
-            def tile(at: tuple[int, int], index: tuple[int, int]) -> Any:
-                if chunks is None:
-                    return data[region.placed(at)]
-                return chunks.standalone(index) if standalone else TaskRef((data.name, *index))
+    return Recipe(call)
 
-            tiles = (tile(at, index) if codes[index] != ZERO.code else None for at, index in region)
-            return load, region, region.select(codes), fmt, listed(tiles)
 
-        if chunks is None:
-            return Recipe(call)
-        return Recipe(call, (data.dask,), costly=not _is_in_memory(data))
+def _make_function_recipe(
+    function: TileFunction, fmt: Format, codes: Codes, *, costly: bool
+) -> Recipe:
+    def restrict(region: Region) -> TileFunction:
+        return function.within(region) if isinstance(function, KernelTiles) else function
+
+    def call(region: Region, standalone: bool) -> Call:
+        return load, region, region.select(codes), fmt, restrict(region)
+
+    def by_tile(region: Region) -> Call:
+        return LazyBlock, region, region.select(codes), fmt, restrict(region)
+
+    keeps_format = np.isin(codes, (ZERO.code, fmt.code)).all()
+    return Recipe(call, by_tile=by_tile if keeps_format else None, costly=costly)
+
+
+def _make_array_recipe(array: Any, fmt: Format, codes: Codes) -> Recipe:
+    """`array` is a dask array with a chunk for each tile, or an array in this process."""
+    chunk_tasks = ChunkTasks(array) if isinstance(array, da.Array) else None
+
+    def call(region: Region, standalone: bool) -> Call:
+        def read_tile(position: Index, index: Index) -> Any:
+            if codes[index] == ZERO.code:
+                return None
+            if chunk_tasks is None:
+                return array[region.placed(position)]
+            return chunk_tasks.standalone(index) if standalone else TaskRef((array.name, *index))
+
+        tiles = listed(read_tile(position, index) for position, index in region)
+        return load, region, region.select(codes), fmt, tiles
+
+    if chunk_tasks is None:
+        return Recipe(call)
+    return Recipe(call, graphs=(array.dask,), costly=not _is_in_memory(array))
 
 
 def _is_in_memory(array: da.Array) -> bool:
     """Whether the chunks of `array` are persisted, or are parts of a NumPy array."""
-    first = array.dask.get((array.name, 0, 0)) if len(array.dask.layers) == 1 else None
-    return isinstance(first, Future | DataNode | np.ndarray)
+    if len(array.dask.layers) != 1:
+        return False
+    return isinstance(array.dask.get((array.name, 0, 0)), Future | DataNode | np.ndarray)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 #: The name under which a layer of a dask array notes a ``tol``.
 _NOTE = "stored with tol"
-#: 2 to this power is the largest such number in float64.
+#: The largest power of 2 in float64 has this exponent.
 _LARGEST_POWER = 1023
 
 
@@ -48,7 +48,7 @@ class ExactSketch(NamedTuple):
             return ExactSketch(self.rows * rows, self.cols * cols, self.product)
 
     def add(self, other: ExactSketch) -> ExactSketch | None:
-        """The sketch of the sum, or None if the two have different scales."""
+        """Return the sketch of the sum, or None if the two have different scales."""
         if not (np.array_equal(self.rows, other.rows) and np.array_equal(self.cols, other.cols)):
             return None
         with np.errstate(all="ignore"):
@@ -69,26 +69,35 @@ class NuggetFacts(NamedTuple):
 
 
 def error_of(matrix: LazyMatrix) -> StorageError | None:
-    """The bound on what `matrix` has lost, or None if no ``tol`` has touched it.
+    """Return the bound on what `matrix` has lost, or None if no ``tol`` has touched it.
 
     An old store, or a dask array made from stored tiles, has only a ``tol``. It is taken to have
     spent that twice: on its operands, and on itself.
     """
     error = matrix.table.error
     if error is None:
-        notes = (layer.collection_annotations or {} for layer in matrix.graph.layers.values())
-        tol = max([matrix.table.tol or 0.0, *(note.get(_NOTE, 0.0) for note in notes)])
+        tol = _find_largest_tol(matrix)
         if not tol:
             return None
         error = StorageError(relative=2 * tol)
     if not error.relative or (log_norm := matrix.table.log_norm) is None:
         return error
+    # The norm is known, so the relative part can join the absolute one.
     norm = 2.0 ** min(log_norm, _LARGEST_POWER)
     return StorageError(error.absolute + error.relative * norm)
 
 
+def _find_largest_tol(matrix: LazyMatrix) -> float:
+    """Find the largest ``tol`` that its table or a layer of its graph has noted, or else 0."""
+    tols = [matrix.table.tol or 0.0]
+    for layer in matrix.graph.layers.values():
+        if layer.collection_annotations:
+            tols.append(layer.collection_annotations.get(_NOTE, 0.0))
+    return max(tols)
+
+
 def error_of_sum(left: LazyMatrix, right: LazyMatrix, tol: float | None) -> StorageError | None:
-    """The bound for a sum or a difference that is rounded within `tol`."""
+    """Return the bound for a sum or a difference that is rounded within `tol`."""
     errors = [error for error in map(error_of, (left, right)) if error is not None]
     if not errors:
         return None
@@ -99,7 +108,7 @@ def error_of_sum(left: LazyMatrix, right: LazyMatrix, tol: float | None) -> Stor
 
 
 def error_of_product(left: LazyMatrix, right: LazyMatrix, tol: float | None) -> StorageError | None:
-    """An estimate for a matrix product or an entrywise one that is rounded within `tol`.
+    """Estimate the error of a matrix product or an entrywise one that is rounded within `tol`.
 
     The relative errors of the operands are taken to add. A strict bound, by ‖A‖·‖B‖, would be up
     to √n times higher.

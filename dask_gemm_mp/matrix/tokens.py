@@ -13,7 +13,7 @@ from dask_gemm_mp.backend.cubes import without_repeats
 
 
 def token_of(value: object) -> str:
-    """A token for nested dataclasses, tuples, mappings and arrays.
+    """Make a token for nested dataclasses, tuples, mappings and arrays.
 
     Only fields that are declared with ``compare=False`` are left out. Dask's own `tokenize` takes
     seconds on the many small tuples of a schedule.
@@ -26,12 +26,13 @@ def token_of(value: object) -> str:
 def _is_plain(items: Any) -> bool:
     """Whether it holds only integers and tuples of them, so that its text says all."""
     kinds = set(map(type, items))
-    return kinds <= {int} or (
-        kinds <= {int, tuple} and all(type(x) is int or _is_plain(x) for x in items)
-    )
+    if kinds <= {int}:
+        return True
+    return kinds <= {int, tuple} and all(type(x) is int or _is_plain(x) for x in items)
 
 
 def _feed(write: Callable[[Any], None], value: Any) -> None:
+    """Pass the bytes that stand for `value` to `write`."""
     if isinstance(value, np.ndarray):
         write(f"{value.dtype}{value.shape}".encode())
         write(without_repeats(value).tobytes())

@@ -230,18 +230,17 @@ class Manifest:
     @property
     def table(self) -> TileTable:
         counts = self.records["counts"]
-        widest = WIDER[self.codes, self.records["code"]]
-        return TileTable(
+        table = TileTable(
             self.chunks,
             self.codes,
             norms=self.norms,
             tol=self.tol,
             factors=counts.copy() if counts.any() else None,
-            ceilings=None if np.array_equal(widest, self.codes) else widest,
             named=self.named,
             largest_integer=self.largest_integer,
             error=self.error,
         )
+        return table.with_widest(WIDER[self.codes, self.records["code"]])
 
     def document(self) -> dict[str, Any]:
         """The manifest as JSON.

@@ -44,7 +44,8 @@ class TileTable:
     """The size, format, rank and norm of every tile. Plans are made from these facts alone.
 
     A table may overstate, but never understates: no tile takes more than its `bytes`, and a zero
-    tile is zero.
+    tile is zero. `widest` and `bytes` are always the bound, so memory and traffic are planned from
+    them. `codes` is the map that users see, and from which methods and results' formats are chosen.
     """
 
     chunks: Chunks
@@ -59,8 +60,9 @@ class TileTable:
     #: What is known of the entries. A symmetric matrix has the same tiles along both axes.
     structure: Structure = "general"
     #: The widest format that each tile can have, or None if that is `codes`. A tile that was merged
-    #: from tiles with different scales may need a wider format than theirs to keep its values.
-    ceilings: Codes | None = None
+    #: from tiles with different scales may need a wider format than theirs to keep its values. It
+    #: is still dense, so this does not affect `exact`. Use it through `widest` and `with_widest`.
+    _widest: Codes | None = None
     #: False if tasks decide how to hold the tiles. Each may then be zero, or factors of any rank
     #: and formats, in place of what is stated here, as long as that takes no more bytes.
     exact: bool = True
@@ -88,7 +90,16 @@ class TileTable:
     @property
     def widest(self) -> Codes:
         """For each tile, a format that is sure to hold it."""
-        return self.codes if self.ceilings is None else self.ceilings
+        return self.codes if self._widest is None else self._widest
+
+    @property
+    def may_be_wider(self) -> bool:
+        """Whether any tile may have a wider format than `codes` says."""
+        return self._widest is not None
+
+    def with_widest(self, widest: Codes) -> TileTable:
+        """This table, for tiles that may be as wide as `widest`."""
+        return replace(self, _widest=None if np.array_equal(widest, self.codes) else widest)
 
     @property
     def may_have_factors(self) -> bool:
@@ -97,7 +108,7 @@ class TileTable:
     def as_found(self, codes: Codes, counts: NDArray[np.int32]) -> TileTable:
         """The exact table, given the format of each tile and the `factors` that it has."""
         factors = counts.copy() if counts.any() else None
-        return replace(self, codes=codes, factors=factors, ceilings=None, exact=True)
+        return replace(self, codes=codes, factors=factors, _widest=None, exact=True)
 
     @property
     def is_symmetric(self) -> bool:
@@ -153,7 +164,7 @@ class TileTable:
         norms = None if self.norms is None else self.norms.T
         factors = None if self.factors is None else self.factors.swapaxes(0, 1)
         structure = _TRANSPOSED.get(self.structure, self.structure)
-        ceilings = None if self.ceilings is None else self.ceilings.T
+        widest = None if self._widest is None else self._widest.T
         return replace(
             self,
             chunks=self.chunks[::-1],
@@ -161,7 +172,7 @@ class TileTable:
             norms=norms,
             factors=factors,
             structure=structure,
-            ceilings=ceilings,
+            _widest=widest,
         )
 
 
