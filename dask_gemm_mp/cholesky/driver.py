@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from dask_gemm_mp.array.labels import labels_of, match_labels
-from dask_gemm_mp.cholesky import graph as left_looking
+from dask_gemm_mp.cholesky import audit, graph
+from dask_gemm_mp.cholesky.accuracy import Accuracy
 from dask_gemm_mp.cholesky.factor import CholeskyFactor
+from dask_gemm_mp.cholesky.half import make_half_table, take_half
 from dask_gemm_mp.cholesky.likelihood import Errors, Origin
 from dask_gemm_mp.cholesky.memory_plan import plan_bands
-from dask_gemm_mp.cholesky.square_tiles import in_square_tiles
-from dask_gemm_mp.cholesky.tasks import Accuracy, Breakdown
-from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling
+from dask_gemm_mp.cholesky.square_tiles import to_square_tiles
+from dask_gemm_mp.cholesky.tasks import Breakdown
 from dask_gemm_mp.fitting.nugget import LIKELIHOOD_LIMIT
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.storage_error import error_of
@@ -30,8 +31,10 @@ from dask_gemm_mp.tile.placement import check_grid
 #: The first attempt lets each tile be off by this share of what the audit accepts. A tile has three
 #: such errors, of its updates, its compression and its rounding, and few tiles use up all three.
 _FIRST_SHARE = 0.8
-#: Each further attempt is this much more accurate, down to float64's own rounding.
-_TIGHTER, _FINEST = 2.0**-7, 2.0**-46
+#: Each further attempt allows this share of the error of the one before.
+_TIGHTER = 2.0**-7
+#: No attempt aims below this relative error, which is near float64's own rounding.
+_FINEST = 2.0**-46
 #: Tiles are compressed only if log2 of ‖K‖ is within this, so that squares of errors stay in range.
 _LOG_NORM_LIMIT = 300
 
@@ -81,83 +84,159 @@ def cholesky(
     >>> F.solve([6.0, 4.0]), round(F.logdet(), 6)
     (array([1., 1.]), 1.386294)
     """
-    tol, grid = check_tol(tol), None if grid is None else check_grid(grid)
-    (matrix, tiles), (rows, columns) = in_square_tiles(K), labels_of(K)
-    labels = match_labels(rows, columns, "K's rows and columns")
-    stored_with = matrix.table.tol
-    origin = Origin(stored_with, error_of(matrix), matrix.sketch, matrix.nugget)
-    tightens = matrix.nugget is not None and (tol or 0) <= matrix.nugget.asked_tol
-    tol = min(tol, stored_with) if tightens and tol and stored_with else tol
-    tol, workers = tol or matrix.table.tol, workers_for([matrix], device, grid)
-    owners = math.prod(grid) if grid else workers.machine.workers
-    table = left_looking.half_table(matrix.table, tiles)
-    itemsize = None if tol else matrix.dtype.itemsize
-    bands = plan_bands(table, itemsize, owners, workers.machine, spills=bool(workers.names))
-    half = left_looking.lower_half(matrix, table, bands.rows, workers)
-    sizes = left_looking.sizes_of(half) if tol else None
-    attempts = _attempts(half, *(sizes or (math.nan, None)), tol, bands.holds_dense)
-    if itemsize == FLOAT32.itemsize:
-        attempts.insert(0, Accuracy(FLOAT32))
+    tol = check_tol(tol)
+    if grid is not None:
+        grid = check_grid(grid)
+    matrix, tiles = to_square_tiles(K)
+    row_labels, column_labels = labels_of(K)
+    labels = match_labels(row_labels, column_labels, "K's rows and columns")
+    origin = Origin(matrix.table.tol, error_of(matrix), matrix.sketch, matrix.nugget)
+    protects_likelihood = _protects_likelihood(matrix, tol)
+    tol = _choose_tol(tol, matrix.table.tol, protects_likelihood)
+
+    # Deal out the tile rows of L to the workers, in bands that fit in their memory.
+    workers = workers_for([matrix], device, grid)
+    table = make_half_table(matrix.table, tiles)
+    bands = plan_bands(
+        table,
+        itemsize=None if tol else matrix.dtype.itemsize,
+        owners=math.prod(grid) if grid else workers.machine.workers,
+        machine=workers.machine,
+        spills=bool(workers.names),
+    )
+
+    # H = tril(K) − diag(K) / 2, so that K = H + Hᵀ.
+    half = take_half(matrix, table, bands.rows, workers)
+
+    # Each attempt allows an error of ε·‖K‖ / n in an entry of LLᵀ, with ever smaller ε < tol.
+    if tol is None:
+        sizes = None
+        attempts = _list_dense_attempts(matrix.dtype)
+    else:
+        sizes = audit.measure_sizes(half)
+        attempts = _list_attempts(half, sizes, tol, bands.holds_dense)
+
     for accuracy in attempts:
-        found = left_looking.factor(half, accuracy._replace(room=bands.room), tol)
         is_last = accuracy is attempts[-1]
-        if isinstance(found, Breakdown):
+
+        # LLᵀ ≈ H + Hᵀ.
+        result = graph.factor(half, accuracy._replace(room=bands.room), tol)
+        if isinstance(result, Breakdown):
             # Only the last attempt shows that a pivot is the matrix's own, and not our rounding's.
-            if is_last or not math.isfinite(found.pivot):
-                raise _not_positive_definite(found, matrix)
+            if is_last or not math.isfinite(result.pivot):
+                raise _explain_breakdown(result, matrix)
             continue
-        # Probes may read low, so only the last attempt is taken at its word.
-        accepted = -1 if tol is None else math.inf if is_last else tol / ERROR_MARGIN
-        errors = Errors(half, *found, origin, sizes, accepted)
-        if tol is None or _is_kept(errors, tol, tightens and not is_last):
-            return CholeskyFactor(*found, labels, errors)
-        del found, errors  # The next attempt needs their memory.
+        lower, diagonal = result
+
+        # ‖LLᵀ − K‖ ≤ tol·‖K‖?
+        accepted = _choose_accepted_error(tol, is_last)
+        errors = Errors(half, lower, diagonal, origin, known_sizes=sizes, accepted=accepted)
+        if tol is not None:
+            if is_last:
+                _warn_if_missed(errors, tol)
+            elif not _is_accurate_enough(errors, protects_likelihood):
+                del result, lower, errors  # The next attempt needs their memory.
+                continue
+        return CholeskyFactor(lower, diagonal, labels, errors)
     raise AssertionError("the last attempt returns or raises")
 
 
-def _is_kept(errors: Errors, tol: float, tightens: bool) -> bool:
-    """Whether an attempt is accurate enough, or the last.
+def _protects_likelihood(matrix: LazyMatrix, tol: float | None) -> bool:
+    """Whether K has a nugget, and `tol` is no looser than the one that `from_kernel` was given."""
+    if matrix.nugget is None:
+        return False
+    return tol is None or tol <= matrix.nugget.asked_tol
 
-    With `tightens`, which a nugget sets, the likelihood's error must pass too.
-    """
-    if not (error := errors.in_units.error) > errors.accepted:
-        error = max(error, errors.plain.error)
-    if errors.accepted < math.inf:
+
+def _choose_tol(
+    asked: float | None, stored: float | None, protects_likelihood: bool
+) -> float | None:
+    """The factor's tol, from the one that was `asked` for and the one that K is `stored` with."""
+    if asked is None:
+        return stored
+    if protects_likelihood and stored is not None:
+        return min(asked, stored)
+    return asked
+
+
+def _list_dense_attempts(dtype: np.dtype[Any]) -> list[Accuracy]:
+    """The ways to factor without tol. A float32 matrix gets a second attempt in float64."""
+    if dtype.itemsize == FLOAT32.itemsize:
+        return [Accuracy(FLOAT32), Accuracy(FLOAT64)]
+    return [Accuracy(FLOAT64)]
+
+
+def _list_attempts(
+    half: LazyMatrix, sizes: audit.Sizes, tol: float, holds_dense: bool
+) -> list[Accuracy]:
+    """Ever more accurate ways to factor under `tol`. The last is dense if the workers hold that."""
+    log_norm, scaling = sizes
+    least_share = scaling.least_share if scaling else 0
+    if not -_LOG_NORM_LIMIT - least_share < log_norm < _LOG_NORM_LIMIT:
+        return [Accuracy(FLOAT64)]
+
+    rms_entry = 2.0**log_norm / half.shape[0]
+    entry_errors = []
+    relative_error = _FIRST_SHARE * min(tol, LARGEST_TOL) / ERROR_MARGIN
+    while relative_error > _FINEST:
+        entry_errors.append(relative_error * rms_entry)
+        relative_error *= _TIGHTER
+    entry_errors.append(0 if holds_dense else _FINEST * rms_entry)
+
+    shares: tuple[float, ...] = ()
+    if scaling and least_share:
+        shares = tuple(np.exp2(scaling.shares[0]).tolist())
+    rates = half.workers.machine.device.rates
+    return [Accuracy(FLOAT64, per_entry, rates, shares=shares) for per_entry in entry_errors]
+
+
+def _choose_accepted_error(tol: float | None, is_last: bool) -> float:
+    """The largest measured error at which a factor is kept, or -1 if it is kept unmeasured."""
+    if tol is None:
+        return -1
+    if is_last:
+        return math.inf
+    # Probes may read low, so an attempt that could be bettered must pass with a margin.
+    return tol / ERROR_MARGIN
+
+
+def _measure_error(errors: Errors) -> float:
+    """The larger of the errors with and without scaling K to a unit diagonal."""
+    scaled = errors.in_units.error
+    if scaled > errors.accepted:
+        return scaled  # The attempt has failed already, so the second audit is saved.
+    return max(scaled, errors.plain.error)
+
+
+def _is_accurate_enough(errors: Errors, protects_likelihood: bool) -> bool:
+    """Whether to keep an attempt. With a nugget, the likelihood's error must pass too."""
+    if not _measure_error(errors) <= errors.accepted:
+        return False
+    if protects_likelihood and errors.spoils_likelihood():
         # A better factor cannot make up for what storing K has lost.
-        helps = error <= errors.accepted and tightens and errors.spoils_likelihood()
-        return error <= errors.accepted and not (helps and errors.parts.storage < LIKELIHOOD_LIMIT)
-    if not error <= tol / 2:
-        message = f"the factor may miss tol={tol:g}: its error measures {error:.1e}"
-        warn(f"{message}, and float64 can do no better", AccuracyWarning)
+        retry_helps = errors.parts.storage < LIKELIHOOD_LIMIT
+        return not retry_helps
     return True
 
 
-def _attempts(
-    half: LazyMatrix, log_norm: float, units: DiagonalScaling | None, tol: float | None, dense: bool
-) -> list[Accuracy]:
-    """Ever more accurate ways to factor in float64. `dense` says whether a dense factor fits."""
-    least = units.least_share if units else 0
-    if tol is None or not -_LOG_NORM_LIMIT - least < log_norm < _LOG_NORM_LIMIT:
-        return [Accuracy(FLOAT64)]
-    rms, rates = 2.0**log_norm / half.shape[0], half.workers.machine.device.rates
-    shares = tuple(np.exp2(units.shares[0]).tolist()) if units and least else ()
-    share, found = _FIRST_SHARE * min(tol, LARGEST_TOL) / ERROR_MARGIN, []
-    while share > _FINEST:
-        found.append(share * rms)
-        share *= _TIGHTER
-    found.append(0 if dense else _FINEST * rms)
-    return [Accuracy(FLOAT64, per_entry, rates, shares=shares) for per_entry in found]
+def _warn_if_missed(errors: Errors, tol: float) -> None:
+    """Warn if the last attempt, which is kept in any case, may miss `tol`."""
+    error = _measure_error(errors)
+    if not error <= tol / 2:
+        message = f"the factor may miss tol={tol:g}: its error measures {error:.1e}"
+        warn(f"{message}, and float64 can do no better", AccuracyWarning)
 
 
-def _not_positive_definite(found: Breakdown, matrix: LazyMatrix) -> np.linalg.LinAlgError:
-    if not math.isfinite(found.pivot):
-        cause = f"the matrix holds NaN or inf in row {found.row}, or overflows there"
+def _explain_breakdown(breakdown: Breakdown, matrix: LazyMatrix) -> np.linalg.LinAlgError:
+    if not math.isfinite(breakdown.pivot):
+        cause = f"the matrix holds NaN or inf in row {breakdown.row}, or overflows there"
         return np.linalg.LinAlgError(f"{cause}; remove or fill such entries")
     remedy = "give its diagonal a nugget, or a larger one, or remove repeated points"
-    if (tol := matrix.table.tol) is not None:
+    tol = matrix.table.tol
+    if tol is not None:
         remedy += (
             f". Storing it with tol={tol:.2g} may be the cause; if so, lower that, or pass the "
             "noise to from_kernel as nugget=, which lowers it as needed"
         )
-    cause = f"the pivot of row {found.row} is {found.pivot:.2g}"
+    cause = f"the pivot of row {breakdown.row} is {breakdown.pivot:.2g}"
     return np.linalg.LinAlgError(f"the matrix is not positive definite: {cause}; {remedy}")

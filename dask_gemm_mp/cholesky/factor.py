@@ -14,11 +14,10 @@ from dask_gemm_mp.array.creation import asarray
 from dask_gemm_mp.array.inputs import array_like
 from dask_gemm_mp.array.labels import labels_of, match_labels
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.cholesky import graph as left_looking
-from dask_gemm_mp.cholesky import solve as substitution
+from dask_gemm_mp.cholesky import graph, solve
 from dask_gemm_mp.cholesky.likelihood import Errors
 from dask_gemm_mp.cholesky.refine import refine
-from dask_gemm_mp.cholesky.square_tiles import in_square_tiles
+from dask_gemm_mp.cholesky.square_tiles import to_square_tiles
 from dask_gemm_mp.display import text
 from dask_gemm_mp.matrix import matvec
 from dask_gemm_mp.matrix.lazy import LazyMatrix, dtype_for
@@ -44,7 +43,10 @@ class CholeskyFactor:
         self, factor: LazyMatrix, diagonal: Floats, labels: Any, errors: Errors | None = None
     ) -> None:
         """`diagonal` is that of L. Without `errors`, K is not known."""
-        self._factor, self._diagonal, self._rows, self._errors = factor, diagonal, labels, errors
+        self._factor = factor
+        self._diagonal = diagonal
+        self._labels = labels
+        self._errors = errors
 
     @classmethod
     def from_lower(cls, L: Any, *, device: str = "auto") -> CholeskyFactor:
@@ -66,12 +68,12 @@ class CholeskyFactor:
         >>> mp.linalg.CholeskyFactor.from_lower([[2.0, 0.0], [1.0, 1.0]]).solve([6.0, 4.0])
         array([1., 1.])
         """
-        matrix, tiles = in_square_tiles(L)
-        matrix, workers = (
-            rechunk_matrix(matrix, (tiles, tiles)),
-            workers_for([matrix], device, None),
-        )
-        return cls(*left_looking.given_factor(matrix, workers), labels_of(L)[0])
+        matrix, tiles = to_square_tiles(L)
+        retiled = rechunk_matrix(matrix, (tiles, tiles))
+        workers = workers_for([matrix], device, None)
+        lower, diagonal = graph.adopt_factor(retiled, workers)
+        row_labels, _ = labels_of(L)
+        return cls(lower, diagonal, row_labels)
 
     @property
     def L(self) -> MixedArray:
@@ -113,7 +115,9 @@ class CholeskyFactor:
         """
         if not misfit >= 0:
             raise ValueError(f"misfit is yᵀK⁻¹y / n, so it must be at least 0, not {misfit}")
-        return bool(self._errors and self._errors.spoils_likelihood(max(misfit, 1.0)))
+        if self._errors is None:
+            return False
+        return self._errors.spoils_likelihood(max(misfit, 1.0))
 
     def logdet(self, misfit: float = 1.0) -> float:
         """The natural logarithm of the determinant of LLᵀ.
@@ -128,6 +132,7 @@ class CholeskyFactor:
             message = f"tol may move a log-likelihood by {misfit * self.likelihood_error:.2g}"
             advice = self._errors.advise(misfit)
             warn(f"{message}. {advice}", AccuracyWarning)
+        # log det LLᵀ = 2·Σ log |L(i,i)|.
         return 2 * math.fsum(np.log(np.abs(self._diagonal)))
 
     @progress.stage("Solving")
@@ -157,7 +162,7 @@ class CholeskyFactor:
         """
         if rtol is not None and self._errors is None:
             raise ValueError("rtol refines against K, which from_lower does not know; leave it out")
-        return self._solve(b, (False, True), check_tol(rtol, "rtol"))
+        return self._solve(b, transposes=(False, True), rtol=check_tol(rtol, "rtol"))
 
     @progress.stage("Solving")
     def solve_triangular(self, b: Any, trans: bool = False) -> Any:
@@ -170,37 +175,56 @@ class CholeskyFactor:
         """
         if trans not in (False, True):
             raise ValueError(f"trans must be True or False, not {trans!r}")
-        return self._solve(b, (bool(trans),), None)
+        return self._solve(b, transposes=(bool(trans),), rtol=None)
 
     def _solve(self, b: Any, transposes: Sequence[bool], rtol: float | None) -> Any:
-        values, n = array_like(b), self._factor.shape[0]
+        """Apply L⁻¹, or L⁻ᵀ, for each of `transposes` in turn. The result is of b's own kind."""
+        values = self._read_right_hand_sides(b)
+        is_vector = len(values.shape) == 1
+        columns = values[:, None] if is_vector else values
+        x = self._solve_columns(columns, transposes, rtol)
+        if isinstance(b, MixedArray):
+            return asarray(x)
+        return x[:, 0] if is_vector else x
+
+    def _read_right_hand_sides(self, b: Any) -> Any:
+        """Check the shape and labels of `b`, and return its values as a NumPy or dask array."""
+        values = array_like(b)
+        n = self._factor.shape[0]
         if len(values.shape) not in (1, 2) or values.shape[0] != n:
             raise ValueError(
                 f"the factor has shape {(n, n)}, so b cannot have shape {values.shape}"
             )
-        match_labels(self._rows, labels_of(b)[0], "K's rows and b's")
+        match_labels(self._labels, labels_of(b)[0], "K's rows and b's")
         if isinstance(values, LazyMatrix):
-            values = MixedArray(values).to_dask().astype(values.working_dtype)
-        lazy, is_vector = isinstance(values, da.Array), len(values.shape) == 1
-        dtype = dtype_for(self._factor.table.codes, exact_format(values.dtype).dtype)
-        columns = values[:, None] if is_vector else values
-        x: Any
-        if lazy and rtol is None and columns.size:
-            x = substitution.solve_lazily(self._factor, columns, transposes, dtype)
-        else:
-            x = self._at_once(real_values(columns.compute() if lazy else columns), transposes, rtol)
-            x = x if rtol else x.astype(dtype, copy=False)
-            x = da.from_array(x, (self._factor.chunks[0], "auto" if x.size else -1)) if lazy else x
-        return asarray(x) if isinstance(b, MixedArray) else x[:, 0] if is_vector else x
+            return MixedArray(values).to_dask().astype(values.working_dtype)
+        return values
 
-    def _at_once(self, b: Floats, transposes: Sequence[bool], rtol: float | None) -> Floats:
-        solved = partial(substitution.solve, self._factor, transposes=transposes)
+    def _solve_columns(self, b: Any, transposes: Sequence[bool], rtol: float | None) -> Any:
+        """`_solve` for a 2-D NumPy or dask array."""
+        dtype = dtype_for(self._factor.table.codes, exact_format(b.dtype).dtype)
+        is_lazy = isinstance(b, da.Array)
+        if is_lazy and rtol is None and b.size:
+            return solve.solve_lazily(self._factor, b, transposes, dtype)
+
+        x = self._solve_now(real_values(b.compute() if is_lazy else b), transposes, rtol)
+        if rtol is None:
+            x = x.astype(dtype, copy=False)  # A refined solution stays in float64.
+        if is_lazy:
+            return da.from_array(x, (self._factor.chunks[0], "auto" if x.size else -1))
+        return x
+
+    def _solve_now(self, b: Floats, transposes: Sequence[bool], rtol: float | None) -> Floats:
+        """Solve for values on the client, and refine the solution if there is an `rtol`."""
         if not b.size:
             return b.copy()
+        solve_with_factor = partial(solve.solve, self._factor, transposes=transposes)
         if rtol is None or self._errors is None:
-            return solved(b)
+            return solve_with_factor(b)
+        # K·x = H·x + Hᵀ·x.
         half = self._errors.half
-        x, reached = refine(partial(matvec.apply_sum, [half, half.T]), solved, b, rtol)
+        multiply_by_k = partial(matvec.apply_sum, [half, half.T])
+        x, reached = refine(multiply_by_k, solve_with_factor, b, rtol)
         if not reached <= rtol:
             message = f"the solution misses rtol={rtol:g}: its relative residual is {reached:.1e}"
             remedy = "Raise rtol, or factor with a smaller tol"

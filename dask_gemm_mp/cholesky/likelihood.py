@@ -15,9 +15,8 @@ from typing import NamedTuple
 import dask
 import numpy as np
 
-from dask_gemm_mp.cholesky import graph as left_looking
-from dask_gemm_mp.cholesky import solve
-from dask_gemm_mp.cholesky.graph import Audit
+from dask_gemm_mp.cholesky import audit, solve
+from dask_gemm_mp.cholesky.audit import Audit, Sizes
 from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling
 from dask_gemm_mp.fitting.nugget import AIM, FINEST_TOL, LIKELIHOOD_LIMIT, MARGIN
 from dask_gemm_mp.matrix import matvec, sketch
@@ -70,34 +69,34 @@ class Errors:
     diagonal: Floats  #: The diagonal of `lower`.
     origin: Origin
     #: `sizes`, if the factorization has already measured them.
-    known_sizes: tuple[float, DiagonalScaling | None] | None = None
+    known_sizes: Sizes | None = None
     #: The largest error at which the factor is kept. Profiles are told only of such errors.
     accepted: float = -1
 
     @cached_property
-    def sizes(self) -> tuple[float, DiagonalScaling | None]:
+    def sizes(self) -> Sizes:
         """log2 of ‖K‖, and the scaling that gives K a unit diagonal if there is one."""
-        return self.known_sizes or left_looking.sizes_of(self.half)
+        return self.known_sizes or audit.measure_sizes(self.half)
 
     @property
     def log_norm(self) -> float:
-        return self.sizes[0]
+        return self.sizes.log_norm
 
     @property
     def scaling(self) -> DiagonalScaling | None:
-        return self.sizes[1]
+        return self.sizes.scaling
 
     @cached_property
     def plain(self) -> Audit:
         """‖LLᵀ − K‖ / ‖K‖."""
-        return left_looking.probed_error(self.half, self.lower, self.log_norm, self.accepted)
+        return audit.probe_error(self.half, self.lower, self.log_norm, self.accepted)
 
     @cached_property
     def in_units(self) -> Audit:
         """The same error, once K is scaled to a unit diagonal."""
         if self.scaling is None or self.scaling.least_share > _NEARLY_EVEN:
             return self.plain
-        return left_looking.probed_in_units(self.half, self.lower, self.scaling)
+        return audit.probe_error_in_units(self.half, self.lower, self.scaling)
 
     @property
     def likelihood(self) -> float:

@@ -14,7 +14,7 @@ import numpy as np
 
 from dask_gemm_mp.backend.machine import Machine
 from dask_gemm_mp.display.text import size
-from dask_gemm_mp.tile.placement import Axis
+from dask_gemm_mp.tile.placement import Axis, Ints
 from dask_gemm_mp.tile.table import TileTable
 
 #: The dense tiles that a thread has in hand while it sums, compresses or factors one.
@@ -26,6 +26,8 @@ _COMPRESSOR = 10**8
 
 
 class Bands(NamedTuple):
+    """The bands of tile rows, and the memory that the plan leaves for them."""
+
     rows: Axis  #: Its groups are the bands, and its lines their owners.
     room: float  #: The bytes of L that one task may read.
     holds_dense: bool  #: Whether a dense float64 factor stays within that.
@@ -34,36 +36,76 @@ class Bands(NamedTuple):
 def plan_bands(
     half: TileTable, itemsize: int | None, owners: int, machine: Machine, spills: bool
 ) -> Bands:
-    """Deal out the rows of L for K's lower `half`. L is dense if it has an `itemsize`."""
-    memory = machine.memory and max(machine.memory - (0 if itemsize else _COMPRESSOR), 10**6)
-    spare = replace(machine, memory=memory).spare_memory or math.inf
+    """Deal out the rows of L for K's lower `half`, or raise `MemoryError` if they cannot fit.
+
+    `itemsize` is that of a dense L, or None under ``tol``. `spills` says whether there are workers
+    that can move rows to disk.
+    """
+    spare = _find_spare_memory(machine, compresses=itemsize is None)
+
+    # These are bytes for each tile row: of H, of a dense float64 L, and of its diagonal tile.
     tiles = np.array(half.chunks[0])
-    dense, diagonal, own = 8 * tiles * np.cumsum(tiles), 8 * tiles**2, half.bytes.sum(1)
-    least = dense * itemsize // 8 if itemsize else diagonal
-    expected = least if itemsize else np.minimum(dense, _GROWTH * own)
-    scratch = _TILES_IN_HAND * min(machine.threads, 4) * diagonal.max()
-    if spills:
-        # Half of the memory is for the rows that are fetched, sent and read back meanwhile.
-        needed, room = scratch + 4 * least.max(), (spare - scratch) / 2
+    input_bytes = half.bytes.sum(1)
+    dense_bytes = 8 * tiles * np.cumsum(tiles)
+    diagonal_bytes = 8 * tiles**2
+    if itemsize is None:
+        least_bytes = diagonal_bytes
+        expected_bytes = np.minimum(dense_bytes, _GROWTH * input_bytes)
     else:
-        needed = scratch + own.sum() + least.sum()
-        room = spare - scratch - own.sum() - diagonal.sum() + least.max()
+        least_bytes = dense_bytes * itemsize // 8
+        expected_bytes = least_bytes
+
+    scratch = _TILES_IN_HAND * min(machine.threads, 4) * diagonal_bytes.max()
+    if spills:
+        needed = scratch + 4 * least_bytes.max()
+        # Half of the memory is for the rows that are fetched, sent and read back meanwhile.
+        room = (spare - scratch) / 2
+        # A band may pass its share by one row, and a task reads another beside it.
+        band_bytes = max(room - 2 * expected_bytes.max(), 1)
+    else:
+        needed = scratch + input_bytes.sum() + least_bytes.sum()
+        room = spare - scratch - input_bytes.sum() - diagonal_bytes.sum() + least_bytes.max()
+        band_bytes = math.inf
     if needed > spare:
-        side = 2 ** int(math.log2(max(tiles.max() * spare / needed, 1)))
-        remedy = f"smaller tiles, such as chunks={side}" if spills else "a cluster, which can spill"
-        raise MemoryError(
-            f"a Cholesky factorization of order {tiles.sum():,} in tiles of {tiles.max()} needs "
-            f"{size(needed)} of memory at once, but a worker can spare {size(int(spare))} of its "
-            f"{size(machine.memory or 0)}; use {remedy}, a K stored with tol, or more memory"
-        )
-    # A band may pass its share by one row, and a task reads another beside it.
-    share = max(room - 2 * expected.max(), 1) if spills else math.inf
+        raise _explain_shortage(tiles, needed, spare, machine, spills)
+
+    rows = _deal_rows(half.chunks[0], owners, expected_bytes, band_bytes)
+    holds_dense = rows.total(dense_bytes).max() + dense_bytes.max() <= room
+    return Bands(rows, room, holds_dense)
+
+
+def _find_spare_memory(machine: Machine, compresses: bool) -> float:
+    """The bytes that the plan may use on a worker, which are infinite if it has no limit."""
+    if machine.memory:
+        reserved = _COMPRESSOR if compresses else 0
+        machine = replace(machine, memory=max(machine.memory - reserved, 10**6))
+    return machine.spare_memory or math.inf
+
+
+def _deal_rows(tiles: tuple[int, ...], owners: int, row_bytes: Ints, band_bytes: float) -> Axis:
+    """Give each tile row an owner, and cut each owner's rows into bands of about `band_bytes`."""
     # Later rows are more work, so the order of the owners turns at each end.
-    owner_of = np.resize(np.r_[:owners, owners - 1 : -1 : -1], len(tiles))[::-1]
-    bands: dict[tuple[int, ...], int] = {}
+    there_and_back = [*range(owners), *reversed(range(owners))]
+    owner_of = np.resize(there_and_back, len(tiles))[::-1]
+    bands = []
+    band_owners = []
     for owner in np.unique(owner_of).tolist():
         rows = np.flatnonzero(owner_of == owner)
-        numbers = (np.cumsum(expected[rows]) - expected[rows]) // share
-        bands |= {tuple(rows[numbers == n].tolist()): owner for n in np.unique(numbers)}
-    axis = Axis(half.chunks[0], tuple(bands), tuple(bands.values()))
-    return Bands(axis, room, axis.total(dense).max() + dense.max() <= room)
+        bytes_before = np.cumsum(row_bytes[rows]) - row_bytes[rows]
+        band_of = bytes_before // band_bytes
+        for band in np.unique(band_of):
+            bands.append(tuple(rows[band_of == band].tolist()))
+            band_owners.append(owner)
+    return Axis(tiles, tuple(bands), tuple(band_owners))
+
+
+def _explain_shortage(
+    tiles: Ints, needed: int, spare: float, machine: Machine, spills: bool
+) -> MemoryError:
+    side = 2 ** int(math.log2(max(tiles.max() * spare / needed, 1)))
+    remedy = f"smaller tiles, such as chunks={side}" if spills else "a cluster, which can spill"
+    return MemoryError(
+        f"a Cholesky factorization of order {tiles.sum():,} in tiles of {tiles.max()} needs "
+        f"{size(needed)} of memory at once, but a worker can spare {size(int(spare))} of its "
+        f"{size(machine.memory or 0)}; use {remedy}, a K stored with tol, or more memory"
+    )

@@ -31,11 +31,14 @@ _STAGE_SHARE = 0.25
 
 
 def solve(factor: LazyMatrix, b: Floats, transposes: Sequence[bool]) -> Floats:
-    """Apply L⁻¹, or L⁻ᵀ, for each of `transposes` in turn, to the columns of `b`, at once."""
-    layer, spans, refs = Layer(uuid.uuid4().hex, factor.workers, product=True), factor.spans[0], {}
+    """Apply L⁻¹, or L⁻ᵀ, for each of `transposes` in turn, to the columns of `b`, and wait."""
+    layer = Layer(uuid.uuid4().hex, factor.workers, product=True)
+    spans = factor.spans[0]
+    refs = {}
     for start in range(0, b.shape[1], _PANEL):
         parts = [b[span.placed(0), start : start + _PANEL] for span in spans]
-        for span, ref in zip(spans, _solved(layer, factor, parts, transposes, start), strict=True):
+        solved = _add_solves(layer, factor, parts, transposes, panel=start)
+        for span, ref in zip(spans, solved, strict=True):
             refs[span, start] = ref
     x = np.empty(b.shape)
     for (span, start), part in blockwise.run(layer, refs).items():
@@ -44,59 +47,89 @@ def solve(factor: LazyMatrix, b: Floats, transposes: Sequence[bool]) -> Floats:
 
 
 def solve_lazily(
-    factor: LazyMatrix, b: da.Array, transposes: Sequence[bool], dtype: Any
+    factor: LazyMatrix, b: da.Array, transposes: Sequence[bool], dtype: np.dtype[Any]
 ) -> da.Array:
     """`solve` as a dask array, with a chunk for each tile row and panel."""
-    fits = _PANEL // 4 <= max(b.chunks[1]) <= 2 * _PANEL
-    b = b.rechunk((factor.chunks[0], b.chunks[1] if fits else _PANEL))
+    # The columns of b keep their chunks if those are near enough to a panel's width.
+    keeps_chunks = _PANEL // 4 <= max(b.chunks[1]) <= 2 * _PANEL
+    b = b.rechunk((factor.chunks[0], b.chunks[1] if keeps_chunks else _PANEL))
     layer = Layer(uuid.uuid4().hex, factor.workers, product=True)
     layer.needs(b.dask)
-    count, panels = b.numblocks
+    rows, panels = b.numblocks
     for panel in range(panels):
-        parts = [Task(None, real_values, TaskRef((b.name, k, panel))) for k in range(count)]
-        for k, ref in enumerate(_solved(layer, factor, parts, transposes, panel)):
+        parts = [Task(None, real_values, TaskRef((b.name, k, panel))) for k in range(rows)]
+        for k, ref in enumerate(_add_solves(layer, factor, parts, transposes, panel)):
             key = layer.key("solve", k, panel)
             layer.add(key, factor.layout.owners[k, 0], np.asarray, ref, dtype)
     name = f"solve-{layer.token}"
     return as_dask_array(layer.graph(name), name, b.chunks, dtype)
 
 
-def _solved(
+def _add_solves(
     layer: Layer, factor: LazyMatrix, parts: list[Any], transposes: Sequence[bool], panel: int
 ) -> list[TaskRef]:
+    """Add the tasks for one panel, whose `parts` are an array or a task for each tile row."""
     for transposed in transposes:
-        parts = (_backward if transposed else _forward)(layer, factor, parts, panel)
+        add_solve = _add_backward if transposed else _add_forward
+        parts = add_solve(layer, factor, parts, panel)
     return parts
 
 
-def _forward(layer: Layer, factor: LazyMatrix, b: list[Any], panel: int) -> list[TaskRef]:
+def _add_forward(layer: Layer, factor: LazyMatrix, b: list[Any], panel: int) -> list[TaskRef]:
+    """Add the tasks of x = L⁻¹·b."""
     x: list[TaskRef] = []
-    for k, part in enumerate(b):
+    for k in range(len(b)):
+        # x(k) = L(k,k)⁻¹·(b(k) − Σ L(k,j)·x(j)), over the nonzero tiles with j < k.
         used = tuple(np.flatnonzero(factor.table.codes[k, :k]).tolist())
-        arguments = factor.ref((k, 0), layer), part, used, listed(x[j] for j in used)
+        earlier = listed(x[j] for j in used)
+        row = factor.ref((k, 0), layer)
         key = layer.key("solve_forward", k, panel)
-        x.append(layer.add(key, factor.layout.owners[k, 0], solve_tasks.forward, *arguments))
+        owner = factor.layout.owners[k, 0]
+        x.append(layer.add(key, owner, solve_tasks.solve_forward, row, b[k], used, earlier))
     return x
 
 
-def _backward(layer: Layer, factor: LazyMatrix, b: list[Any], panel: int) -> list[TaskRef]:
-    """A column of L is spread over all workers, so each sums its own part of it."""
+def _add_backward(layer: Layer, factor: LazyMatrix, b: list[Any], panel: int) -> list[TaskRef]:
+    """Add the tasks of x = L⁻ᵀ·b. A column of L is spread over the workers, so each sums a part."""
+    owners = factor.layout.owners[:, 0].tolist()
+    stages = _plan_stages(factor, len(set(owners)))
     x: dict[int, TaskRef] = {}
-    owners, sizes = factor.layout.owners[:, 0].tolist(), factor.table.bytes.sum(1)
-    # Rows are used up in stages from the last one on, so a factor that has spilled is read once.
-    room = _STAGE_SHARE * (factor.workers.machine.spare_memory or math.inf) * len(set(owners))
-    stages = ((sizes.sum() - np.cumsum(sizes)) // room).astype(int).tolist()
     for k in reversed(range(len(b))):
         groups = defaultdict(list)
-        for i in (k + 1 + np.flatnonzero(factor.table.codes[k + 1 :, k])).tolist():
+        nonzero_below = k + 1 + np.flatnonzero(factor.table.codes[k + 1 :, k])
+        for i in nonzero_below.tolist():
             groups[owners[i], stages[i]].append(i)
-        sums: list[Any] = []
+
+        # s = Σ L(i,k)ᵀ·x(i), over the rows i > k of one owner and one stage.
+        sums: list[Task | TaskRef] = []
         for (owner, stage), own in groups.items():
             rows = listed(factor.ref((i, 0), layer) for i in own)
-            call = solve_tasks.backward_sum, k, rows, listed(x[i] for i in own)
-            key = layer.key("solve_sum", k, owner, stage, panel)
-            inline = (owner, stage) == (owners[k], stages[k])
-            sums.append(Task(None, *call) if inline else layer.add(key, owner, *call, round=stage))
-        last = solve_tasks.backward, factor.ref((k, 0), layer), b[k], listed(sums)
-        x[k] = layer.add(layer.key("solve_backward", k, panel), owners[k], *last, round=stages[k])
+            later = listed(x[i] for i in own)
+            if owner == owners[k] and stage == stages[k]:
+                # This sum runs inside the task of x(k).
+                sums.append(Task(None, solve_tasks.sum_column, k, rows, later))
+            else:
+                key = layer.key("solve_sum", k, owner, stage, panel)
+                ref = layer.add(key, owner, solve_tasks.sum_column, k, rows, later, round=stage)
+                sums.append(ref)
+
+        # x(k) = L(k,k)⁻ᵀ·(b(k) − Σ s).
+        key = layer.key("solve_backward", k, panel)
+        row = factor.ref((k, 0), layer)
+        x[k] = layer.add(
+            key, owners[k], solve_tasks.solve_backward, row, b[k], listed(sums), round=stages[k]
+        )
     return [x[k] for k in range(len(b))]
+
+
+def _plan_stages(factor: LazyMatrix, owners: int) -> list[int]:
+    """The stage of a backward solve in which each tile row of L is read.
+
+    Rows are used up in stages from the last one on, so a factor that has spilled is read once.
+    """
+    spare = factor.workers.machine.spare_memory or math.inf
+    stage_bytes = _STAGE_SHARE * spare * owners
+    row_bytes = factor.table.bytes.sum(1)
+    bytes_below = row_bytes.sum() - np.cumsum(row_bytes)
+    stages: list[int] = (bytes_below // stage_bytes).astype(int).tolist()
+    return stages

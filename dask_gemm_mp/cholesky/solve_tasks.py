@@ -18,38 +18,45 @@ from dask_gemm_mp.tile.devices import Floats, move
 from dask_gemm_mp.tile.formats import FLOAT64
 
 
-def forward(row: Block, b: Any, used: Sequence[int], earlier: Sequence[Floats]) -> Floats:
-    """Tile row k of L⁻¹b, from that of b and the `earlier` ones `used` of the solution."""
+def solve_forward(row: Block, b: Floats, used: Sequence[int], earlier: Sequence[Floats]) -> Floats:
+    """x(k) = L(k,k)⁻¹·(b(k) − Σ L(k,j)·x(j)), where `earlier` has x(j) for each j in `used`."""
     k = row.region.rows.tiles[0]
-    known = _applied([(row.tiles[k, j], x) for j, x in zip(used, earlier, strict=True)])
-    return _substitute(row, np.asarray(b, np.float64) - known, trans=False)
+    total = _sum_products([row.tiles[k, j] for j in used], earlier)
+    return _solve_diagonal(row, np.asarray(b, np.float64) - total, trans=False)
 
 
-def backward_sum(k: int, rows: Sequence[Block], later: Sequence[Floats]) -> Any:
-    """Σ L(i,k)ᵀ·x(i) over some `rows` i of L, with the `later` parts x(i) of the solution."""
-    tiles = (row.tiles[row.region.rows.tiles[0], k].T for row in rows)
-    return _applied(list(zip(tiles, later, strict=True)))
+def sum_column(k: int, rows: Sequence[Block], later: Sequence[Floats]) -> Floats | float:
+    """Σ L(i,k)ᵀ·x(i) over some `rows` i of L, where `later` has x(i) for each."""
+    tiles = [row.tiles[row.region.rows.tiles[0], k].T for row in rows]
+    return _sum_products(tiles, later)
 
 
-def backward(row: Block, b: Any, sums: Sequence[Floats | float]) -> Floats:
-    """Tile row k of L⁻ᵀb, from that of b and from each worker's `backward_sum`."""
-    return _substitute(row, np.asarray(b, np.float64) - sum(sums), trans=True)
+def solve_backward(row: Block, b: Floats, sums: Sequence[Floats | float]) -> Floats:
+    """x(k) = L(k,k)⁻ᵀ·(b(k) − Σ sums), where each of `sums` comes from `sum_column`."""
+    return _solve_diagonal(row, np.asarray(b, np.float64) - sum(sums), trans=True)
 
 
-def _applied(pairs: Sequence[tuple[AnyTile, Floats]]) -> Any:
+def _sum_products(tiles: Sequence[AnyTile], parts: Sequence[Floats]) -> Floats | float:
+    """Σ tile·part, on the host. It is 0 if there are no tiles."""
+    pairs = list(zip(tiles, parts, strict=True))
     with meter.timed("kernel", FLOAT64.name):
-        total = sum(tile.apply(move(x)) for tile, x in pairs)
+        total: Any = sum(tile.apply(move(x)) for tile, x in pairs)
     for tile, x in pairs:
         sides = tile.shape
         entries = tile.rank * sum(sides) if isinstance(tile, LowRankTile) else math.prod(sides)
         meter.count("flops", FLOAT64.name, 2 * entries * x.shape[1])
-    return move(total, "cpu") if pairs else 0.0
+    if not pairs:
+        return 0.0
+    on_host: Floats = move(total, "cpu")
+    return on_host
 
 
-def _substitute(row: Block, b: Floats, trans: bool) -> Floats:
+def _solve_diagonal(row: Block, b: Floats, trans: bool) -> Floats:
     """L(k,k)⁻¹·b, or with `trans`, L(k,k)⁻ᵀ·b."""
     k = row.region.rows.tiles[0]
-    diagonal, x = row.tiles[k, k].values(), move(b.T.copy())
+    diagonal = row.tiles[k, k].values()
+    # The backend's trsm solves from the right and in place, so it gets a copy of bᵀ.
+    x = move(b.T.copy())
     meter.count("flops", FLOAT64.name, diagonal.size * len(x))
     with meter.timed("kernel", FLOAT64.name):
         interface.current().trsm(diagonal.T if trans else diagonal, x, FLOAT64, upper=trans)

@@ -16,7 +16,7 @@ from scipy.spatial.distance import cdist
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.backend.probes import COUNT
-from dask_gemm_mp.cholesky import graph as left_looking
+from dask_gemm_mp.cholesky import audit, graph, tasks
 from support import bytes_sent, error, fake_cupy, normal, stock_cluster
 from support.midway import kill, stalling, until
 
@@ -38,8 +38,8 @@ def residual(factor, k):
 @pytest.fixture
 def attempts(monkeypatch):
     """What each attempt at a factorization gave."""
-    found, factor = [], left_looking.factor
-    monkeypatch.setattr(left_looking, "factor", lambda *a: found.append(factor(*a)) or found[-1])
+    found, factor = [], graph.factor
+    monkeypatch.setattr(graph, "factor", lambda *a: found.append(factor(*a)) or found[-1])
     return found
 
 
@@ -112,7 +112,7 @@ def test_numpys_cholesky_runs_on_ours(attempts):
 def test_definiteness_that_compression_costs_is_recovered(attempts):
     k = covariance(600, nugget=1e-8, length=0.3, power=2)
     assert residual(cholesky(mp.asarray(k, 150), tol=1e-3), k) <= 1e-3
-    assert isinstance(attempts[0], left_looking.Breakdown)
+    assert isinstance(attempts[0], tasks.Breakdown)
 
 
 def test_a_pivot_that_two_attempts_share_may_still_be_ours(attempts):
@@ -323,13 +323,13 @@ def test_on_the_gpu_double(gpu, tol):
     [(float, None, None), (np.float32, None, None), (float, None, 1e-6), (float, 1e-9, 1e-8)],
 )
 def test_no_tile_leaves_the_gpu(gpu, monkeypatch, dtype, stored, tol):
-    def audit(*arguments, run=left_looking.probed_error):
+    def probe(*arguments, run=audit.probe_error):
         before, found = len(gpu.downloads), run(*arguments)
         assert max(gpu.downloads[before:]) <= 8 * 600 * COUNT  # Products with the probe vectors.
         del gpu.downloads[before:]
         return found
 
-    monkeypatch.setattr(left_looking, "probed_error", audit)
+    monkeypatch.setattr(audit, "probe_error", probe)
     k = covariance(600).astype(dtype)
     matrix = mp.asarray(importlib.import_module("cupy").asarray(k), 200, tol=stored).persist()
     gpu.downloads.clear()

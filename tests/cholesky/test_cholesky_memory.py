@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.backend.machine import Machine
-from dask_gemm_mp.cholesky import graph as left_looking
+from dask_gemm_mp.cholesky import graph, stuck_workers
 from dask_gemm_mp.runtime import workers
 from support import error, normal, stock_cluster
 from support.midway import until
@@ -50,7 +50,7 @@ def test_a_factor_larger_than_memory_spills(monkeypatch):
 
         client.run(fill)
         until(lambda: not client.cluster.scheduler.running)
-        monkeypatch.setattr(left_looking, "_PATIENCE", 0.2)
+        monkeypatch.setattr(stuck_workers, "_PATIENCE", 0.2)
         with pytest.raises(MemoryError, match=r"stays paused at .* of its 381\.47 MiB"):
             cholesky(covariance(100))
 
@@ -58,9 +58,9 @@ def test_a_factor_larger_than_memory_spills(monkeypatch):
 @pytest.mark.parametrize("tol", [None, 1e-8])
 def test_bands_give_the_same_factor(client, spare, monkeypatch, tol):
     k, b = covariance(800, chunks=80).persist(), normal(800)
-    lower, counts, factor = np.linalg.cholesky(k.compute()), [], left_looking.factor
+    lower, counts, factor = np.linalg.cholesky(k.compute()), [], graph.factor
     monkeypatch.setattr(
-        left_looking,
+        graph,
         "factor",
         lambda half, *rest: counts.append(len(half.layout.rows.groups)) or factor(half, *rest),
     )

@@ -9,7 +9,7 @@ import scipy.linalg
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.array.kernel_functions import roughness
-from dask_gemm_mp.cholesky import solve as substitution
+from dask_gemm_mp.cholesky import solve
 from dask_gemm_mp.fitting.nugget import Nugget
 from dask_gemm_mp.matrix.chunks import chunks_to_factor
 from support import error, likelihoods
@@ -236,7 +236,7 @@ def test_an_easy_case_keeps_its_tol_and_needs_no_solve_or_second_pass(monkeypatc
     k = mp.from_kernel(counted, points(1024), chunks=256, nugget=0.01, tol=1e-8)
     made, factor = sum(sizes), cholesky(k)
     with monkeypatch.context() as patch:
-        patch.delattr(substitution, "solve")
+        patch.delattr(solve, "solve")
         factor.logdet()
     assert 0 < factor.likelihood_error < 1e-4
     assert (k.tol, sum(sizes)) == (1e-8, made)

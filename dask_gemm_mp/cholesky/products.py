@@ -1,0 +1,154 @@
+"""The sums K(i,k) − Σₗ L(i,l)·L(k,l)ᵀ, from which the tiles of L are made.
+
+The ranks and norms of L are known only on the workers, so each product gets its method here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from dask_gemm_mp.backend.method import Facts
+from dask_gemm_mp.backend.method_choice import choose, with_required_methods
+from dask_gemm_mp.backend.methods import FACTORS, SKIP, in_format
+from dask_gemm_mp.cholesky.accuracy import Accuracy
+from dask_gemm_mp.lowrank.recompress import ThinSum
+from dask_gemm_mp.lowrank.thin_terms import Side, thin_terms
+from dask_gemm_mp.lowrank.tile import LowRankTile
+from dask_gemm_mp.product.update import Work, update
+from dask_gemm_mp.tile import AnyTile, Block, Region, Span, parallel
+from dask_gemm_mp.tile.devices import Array
+from dask_gemm_mp.tile.formats import Codes
+
+#: The share of a tile's error that is spent on skipped and narrow products.
+_METHODS_SHARE = 0.5
+#: log2 of a bound, in budgets, that no method but float64 meets. Its square is still in range.
+_LOG_LARGEST_BOUND = 200
+
+
+class Products:
+    """The products L(i,l)·L(k,l)ᵀ for the tiles (i, k) of `region`.
+
+    ``columns[l]`` holds the left operands L(i,l), and `row` holds the right ones L(k,l). Dense
+    products are summed at once for the whole region. Those of low rank wait for `subtract_from`.
+    """
+
+    def __init__(
+        self, accuracy: Accuracy, region: Region, columns: Sequence[Block], row: Block
+    ) -> None:
+        k = region.cols.tiles[0]
+        self._region = region
+        self._columns = columns
+        self._right = {j: row.tiles[k, j] for j in range(len(columns)) if (k, j) in row.tiles}
+        self._log_norm: Callable[[AnyTile], float] = cache(_measure_log_norm)
+        self._right_side = cache(lambda j: Side(self._right[j], self._log_norm(self._right[j])))
+
+        self._per_entry = np.array([accuracy.per_entry_at(i, k) for i in region.rows.tiles])
+        # The errors of a tile's k + 1 terms add in squares, so each may have 1/√(k + 1) of it.
+        per_term = math.sqrt(min(region.rows.sizes) * region.shape[1] / (k + 1)) * self._per_entry
+        self._log_cutoffs = [math.log2(error) if error else -math.inf for error in per_term]
+
+        self._methods = self._choose_methods(accuracy, row.region.cols)
+        self._dense_sums = self._sum_dense_products(row)
+
+    def subtract_from(self, source: Block, position: int) -> ThinSum:
+        """The tile at `position` down `source`, less its products.
+
+        If it is a diagonal tile, only the upper triangle of the result counts.
+        """
+        index = self._region.index((position, 0))
+        pairs = []
+        for j in np.flatnonzero(self._methods[position, :, 0] == FACTORS.code).tolist():
+            left = self._columns[j].tiles[index[0], j]
+            pairs.append((Side(left, self._log_norm(left)), self._right_side(j)))
+        terms = []
+        if pairs:
+            terms = [(x, -y) for x, y in thin_terms(pairs, self._log_cutoffs[position])]
+
+        total = ThinSum(self._region.tile_shape((position, 0)), terms)
+        if index in source.tiles:
+            total.add_tile(1.0, source.tiles[index])
+        if index in self._dense_sums.tiles:
+            total.add_tile(-1.0, self._dense_sums.tiles[index])
+        return total
+
+    def _choose_methods(self, accuracy: Accuracy, inner: Span) -> Codes:
+        """The method of each product (i, l, k)."""
+        if not (accuracy.per_entry and self._columns):
+            shape = (len(self._region.rows.tiles), len(self._columns), 1)
+            return np.full(shape, in_format(accuracy.format).code, np.uint8)
+        facts, present = self._gather_facts(inner)
+        methods = choose(facts, dict(accuracy.rates), 1.0)
+        return with_required_methods(facts, np.where(present, methods, np.uint8(SKIP.code)))
+
+    def _gather_facts(self, inner: Span) -> tuple[Facts, Array]:
+        """What the chooser must know of each product, and whether both of its tiles exist."""
+        rows = self._region.rows
+        count = len(self._columns)
+        # There is a line of tiles for each row of left operands, and a last one for the right ones.
+        lines = [
+            [column.tiles.get((i, j)) for j, column in enumerate(self._columns)] for i in rows.tiles
+        ]
+        lines.append([self._right.get(j) for j in range(count)])
+
+        def tabulate(fact: Callable[[AnyTile], float], if_zero: float) -> tuple[Array, Array]:
+            """A `fact` of each left operand, by (i, l), and of each right one, by (l, k)."""
+            table = np.array([[fact(tile) if tile else if_zero for tile in line] for line in lines])
+            return table[:-1], table[-1:].T
+
+        codes = tabulate(lambda tile: tile.format.code, if_zero=0)
+        log_left, log_right = tabulate(self._log_norm, if_zero=-math.inf)
+        ranks = tabulate(_get_rank, if_zero=-1)
+        present = (codes[0] > 0)[:, :, None] & (codes[1] > 0)
+
+        # bound(i,l) = ‖L(i,l)‖·‖L(k,l)‖ / budget(i).
+        budgets = _METHODS_SHARE * self._per_entry * math.sqrt(math.prod(self._region.shape))
+        log_left = log_left - np.log2(budgets)[:, None]
+        log_bounds = np.fmin(log_left[:, :, None] + log_right, _LOG_LARGEST_BOUND)
+        bounds = np.where(present, np.exp2(log_bounds), 0.0)
+
+        sizes = (
+            np.array(rows.sizes),
+            np.array(inner.sizes[:count]),
+            np.array(self._region.cols.sizes),
+        )
+        # Products of L are far from random, so each is expected to be as large as its bound.
+        return Facts(sizes, codes, ranks, bounds, typical=bounds), present
+
+    def _sum_dense_products(self, row: Block) -> Block:
+        """Sum the products that are not of low rank, by the `update` that `gemm` uses."""
+        region = self._region
+        methods = np.where(self._methods == FACTORS.code, np.uint8(SKIP.code), self._methods)
+        used = np.flatnonzero(methods.any((0, 2))).tolist()
+        if not used:
+            return Block(region, {})
+        k = region.cols.tiles[0]
+        steps = [row.region.cols.only(j) for j in used]
+        left = []
+        right = []
+        for j, step in zip(used, steps, strict=True):
+            left.append(partial(Block.gather, Region(region.rows, step), [self._columns[j]]))
+            right.append(partial(Block, Region(step, region.cols), {(j, k): self._right[j].T}))
+        work = Work(
+            region,
+            steps,
+            methods[:, used],
+            symmetric=region.rows == region.cols,
+            threaded=len(region.rows.tiles) > 1 and parallel.current.get().number > 1,
+        )
+        return update(work, left, right, None)
+
+
+def _get_rank(tile: AnyTile) -> int:
+    """A tile's rank, or -1 if it is dense."""
+    return tile.rank if isinstance(tile, LowRankTile) else -1
+
+
+def _measure_log_norm(tile: AnyTile) -> float:
+    """log2 of a tile's norm. That of a factored tile of L follows from its weights."""
+    if isinstance(tile, LowRankTile):
+        return math.log2(tile.weights @ tile.weights) / 2 + tile.exponent
+    return tile.log2_norm()
