@@ -104,6 +104,8 @@ def _schedule_and_build(
 def _estimate_storage_error(problem: Problem, tol: float | None) -> StorageError | None:
     """Estimate what ``tol`` has lost in the operands and in the product, for likelihoods."""
     a, b, c = operands_of(problem)
+    assert a is not None
+    assert b is not None
     error = error_of_product(a, b, tol)
     if c is not None and problem.beta and (added := error_of(c)) is not None:
         return added.times(problem.beta).plus(*(error or ()))

@@ -179,9 +179,10 @@ class Store:
 
 def _encode(tile: AnyTile, kind: Kind) -> bytes | memoryview:
     """The file of a tile that is on the host: its entries, or its weights and then its factors."""
-    if not isinstance(tile, LowRankTile):
+    if isinstance(tile, Tile):
         [entries] = tile.buffers
         return np.ascontiguousarray(entries, kind.dtype).data.cast("B")
+    assert isinstance(tile, LowRankTile)
     header = FACTORS_HEADER.pack(1, kind.nbytes - FACTORS_HEADER.size)
     parts = tile.weights, *(rows for _, rows in tile.stored_rows())
     return b"".join([header, *(x.astype(x.dtype.newbyteorder("<")).tobytes() for x in parts)])
