@@ -33,7 +33,7 @@ from dask_gemm_mp.array.scales import (
 from dask_gemm_mp.elementwise.driver import elementwise
 from dask_gemm_mp.matrix.block_tasks import assemble
 from dask_gemm_mp.matrix.lazy import LazyMatrix
-from dask_gemm_mp.matrix.storage_error import noted
+from dask_gemm_mp.matrix.storage_error import note_tol
 from dask_gemm_mp.runtime import collection
 from dask_gemm_mp.runtime.plugin import prepare_cluster
 from dask_gemm_mp.runtime.workers import find_workers
@@ -136,7 +136,7 @@ class BlockedArray(collection.ArraySubclass):
         if self._chunked is None:
             self._use_all_workers()
             chunked = dense_chunks.to_dask(self._tiles, self._scales)
-            self._chunked = noted(chunked, self._tiles.table.tol)
+            self._chunked = note_tol(chunked, self._tiles.table.tol)
         return self._chunked
 
     def to_dask(self) -> da.Array:
@@ -219,7 +219,7 @@ class BlockedArray(collection.ArraySubclass):
         rebuilt = (collection.rebuild(x, _cull(graph, [_only_key(x)])) for x in lazy)
         scales = [s._replace(by=next(rebuilt)) if s.is_lazy else s for s in self._scales]
         of_tiles = _cull(graph, tiles.keys.values()) if lazy else graph
-        return type(self)(tiles.persisted(of_tiles), self._labels, scales)
+        return type(self)(tiles.with_graph(of_tiles), self._labels, scales)
 
 
 def _cull(graph: Mapping[Key, Any], keys: Iterable[Key]) -> dict[Key, Any]:

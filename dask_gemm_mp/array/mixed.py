@@ -20,6 +20,7 @@ from dask_gemm_mp.fitting.formats import change_formats
 from dask_gemm_mp.matrix import matvec, outputs
 from dask_gemm_mp.matrix.chunks import resolve_chunks
 from dask_gemm_mp.matrix.lazy import LazyMatrix
+from dask_gemm_mp.matrix.materialize import materialize
 from dask_gemm_mp.matrix.retile import rechunk_matrix, slice_matrix
 from dask_gemm_mp.tile import devices, maps
 
@@ -56,7 +57,7 @@ class MixedArray(BlockedArray):
 
         If tasks choose how to hold the tiles, a lazy matrix gives the formats of dense ones.
         """
-        table = self._tiles.known.table
+        table = materialize(self._tiles, "held").table
         return maps.from_codes(table.codes, table.ranks)
 
     @property
@@ -70,7 +71,7 @@ class MixedArray(BlockedArray):
     @property
     def nbytes(self) -> int:
         """The bytes of the stored entries and factors. Of a lazy matrix, it is an upper bound."""
-        return int(self._tiles.known.table.bytes.sum())
+        return int(materialize(self._tiles, "held").table.bytes.sum())
 
     @property
     def ranks(self) -> NDArray[np.int64]:
@@ -78,10 +79,10 @@ class MixedArray(BlockedArray):
 
         The ranks of a product show once it is persisted. This then waits for its tiles.
         """
-        return self._tiles.known.table.ranks.copy()
+        return materialize(self._tiles, "held").table.ranks.copy()
 
     def __repr__(self) -> str:
-        table = self._tiles.known_now.table
+        table = materialize(self._tiles, "finished").table
         formats = maps.describe(maps.from_codes(table.codes))
         if not table.exact:
             formats = f"at most {formats}"
@@ -97,7 +98,7 @@ class MixedArray(BlockedArray):
     def _repr_html_(self) -> str:
         from dask_gemm_mp.display import html
 
-        tiles = self._tiles.known_now
+        tiles = materialize(self._tiles, "finished")
         return html.array(tiles.table, self.dtype.name, len(tiles.graph.layers))
 
     def __bool__(self) -> bool:

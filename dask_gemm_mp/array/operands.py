@@ -12,7 +12,7 @@ from dask_gemm_mp.array.inputs import are_transposes, array_like, to_matrix
 from dask_gemm_mp.array.labels import Labels, labels_of, match_labels
 from dask_gemm_mp.matrix.chunks import check_count, common_cuts, resolve_chunks
 from dask_gemm_mp.matrix.lazy import LazyMatrix
-from dask_gemm_mp.matrix.materialize import measured
+from dask_gemm_mp.matrix.materialize import materialize
 from dask_gemm_mp.product.operands import Operands, make_problem, workers_for
 from dask_gemm_mp.product.options import ProductOptions
 from dask_gemm_mp.product.problem import Problem
@@ -55,9 +55,9 @@ def _cut_to_matching_tiles(
     y = x if a is b else array_like(b)
     z = None if c is None else array_like(c)
     squeeze = _check_shapes(x, y, z)
-    x = _with_facts(x, options.alpha, for_tol)
-    y = _with_facts(y, options.alpha, for_tol)
-    z = _with_facts(z, options.beta, for_tol)
+    x = _materialize_operand(x, options.alpha, for_tol)
+    y = _materialize_operand(y, options.alpha, for_tol)
+    z = _materialize_operand(z, options.beta, for_tol)
     transposes = are_transposes(x, y)
 
     # A vector becomes one row or one column.
@@ -98,14 +98,14 @@ def _operand_precision(x: Any, options: ProductOptions) -> str | None:
     return FLOAT32.name if exact_format(x.dtype, narrow=True) is FLOAT32 else None
 
 
-def _with_facts(x: Any, weight: float, for_tol: bool) -> Any:
+def _materialize_operand(x: Any, weight: float, for_tol: bool) -> Any:
     """Return a matrix with what is known of its tiles, unless its `weight` is 0.
 
     Only a product with a tolerance may compute at the call. On a cluster, it measures `x` now.
     """
     if not (weight and isinstance(x, LazyMatrix)):
         return x
-    return measured(x) if for_tol and x.workers.names else x.known
+    return materialize(x, "inexact" if for_tol and x.workers.names else "held")
 
 
 def _result_labels(a: Any, b: Any, c: Any, squeeze: Squeeze) -> Labels:

@@ -26,8 +26,8 @@ from dask_gemm_mp.cholesky.accuracy import Accuracy
 from dask_gemm_mp.cholesky.stuck_workers import wait_unless_stuck
 from dask_gemm_mp.cholesky.tasks import Breakdown
 from dask_gemm_mp.matrix import blockwise
-from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for, handed_on
-from dask_gemm_mp.matrix.materialize import persisted
+from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for, hand_on
+from dask_gemm_mp.matrix.materialize import materialize
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.runtime.workers import Workers
 from dask_gemm_mp.tile import Region, Span
@@ -52,7 +52,7 @@ def factor(
     diagonals = {}
     for k, (row, owner) in enumerate(zip(rows, owners, strict=True)):
         key = layer.key("cholesky_result", k)
-        blocks[k, 0] = layer.add(key, owner, handed_on, row, round=URGENT)
+        blocks[k, 0] = layer.add(key, owner, hand_on, row, round=URGENT)
         key = layer.key("cholesky_pivots", k)
         diagonals[k] = layer.add(key, owner, tasks.read_diagonal, row, round=URGENT)
     pivots, futures = blockwise.run_and_hold(layer, diagonals, blocks, wait_unless_stuck)
@@ -64,8 +64,8 @@ def factor(
     blueprint = Blueprint(table, dtype_for(codes), _lay_out_rows(tiles, owners), half.workers)
     keys = {block: ref.key for block, ref in blocks.items()}
     lazy = blueprint.holding(f"cholesky-{layer.token}", layer, keys)
-    lower = lazy.persisted({keys[block]: x for block, x in futures.items()})
-    return lower.known, np.concatenate(list(pivots.values()))
+    lower = lazy.with_graph({keys[block]: x for block, x in futures.items()})
+    return materialize(lower, "held"), np.concatenate(list(pivots.values()))
 
 
 def _add_factorization(
@@ -145,9 +145,9 @@ def adopt_factor(lower: LazyMatrix, workers: Workers) -> tuple[LazyMatrix, Float
     lazy = Blueprint(table, dtype, _lay_out_rows(tiles, owners), workers).derive(
         "from_lower", lower.token, [lower], lambda region: (input_tasks.adopt_row, region, dtype)
     )
-    rows = persisted(lazy)
+    rows = materialize(lazy, "always")
     pivots = blockwise.map_blocks(rows, "cholesky_pivots", tasks.read_diagonal)
-    return rows.known, np.concatenate([pivots[k, 0] for k in range(len(tiles))])
+    return rows, np.concatenate([pivots[k, 0] for k in range(len(tiles))])
 
 
 def _make_lower_codes(count: int, code: int) -> Codes:

@@ -15,7 +15,7 @@ from dask.tokenize import tokenize
 
 from dask_gemm_mp.cholesky import input_tasks
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
-from dask_gemm_mp.matrix.materialize import persisted
+from dask_gemm_mp.matrix.materialize import materialize
 from dask_gemm_mp.runtime.task import URGENT, Layer, listed
 from dask_gemm_mp.runtime.workers import Workers
 from dask_gemm_mp.tile import Block, Region, Span
@@ -84,7 +84,7 @@ def take_half(matrix: LazyMatrix, table: TileTable, bands: Axis, workers: Worker
         keys[i, j] = layer.key("cholesky_input", i, j)
         layer.add(keys[i, j], bands.lines[i], Block.gather, Region(rows, cols), parts)
     blueprint = Blueprint(table, np.dtype(np.float64), layout, workers)
-    return persisted(blueprint.holding(f"cholesky_input-{layer.token}", layer, keys)).known
+    return materialize(blueprint.holding(f"cholesky_input-{layer.token}", layer, keys), "always")
 
 
 def _find_parents(table: TileTable, tiles: tuple[int, ...]) -> list[Ints]:

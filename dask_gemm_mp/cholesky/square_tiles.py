@@ -10,7 +10,7 @@ import numpy as np
 from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.matrix.chunks import common_cuts, resolve_chunks
 from dask_gemm_mp.matrix.lazy import LazyMatrix
-from dask_gemm_mp.matrix.materialize import measured
+from dask_gemm_mp.matrix.materialize import materialize
 
 #: More dense tile rows than this are merged, as each must wait for the one before.
 _MOST_TILES = 256
@@ -32,7 +32,7 @@ def to_square_tiles(x: Any) -> tuple[LazyMatrix, tuple[int, ...]]:
     if not tiles:
         tiles = (0,)
     if isinstance(x, LazyMatrix):
-        x = measured(x)
+        x = materialize(x, "inexact")
         if x.table.may_have_factors:
             return x, tiles  # Merging would raise its ranks, or make its factors dense.
 

@@ -19,8 +19,9 @@ from dask_gemm_mp.fitting.survey import Job, run_surveys
 from dask_gemm_mp.fitting.survey_tasks import Request
 from dask_gemm_mp.matrix.convert import in_formats, merge_tiles, mirrored
 from dask_gemm_mp.matrix.lazy import LazyMatrix
-from dask_gemm_mp.matrix.materialize import held, may_change, unchanged
+from dask_gemm_mp.matrix.materialize import materialize
 from dask_gemm_mp.matrix.storage_error import NuggetFacts, error_of
+from dask_gemm_mp.matrix.unchanged import may_change, unchanged
 from dask_gemm_mp.runtime import progress
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.formats import ZERO, Codes
@@ -85,9 +86,9 @@ def fit_to_tol(
     keeps_structure = np.array_equal(copied, below) if symmetric else table.factors is None
     if keeps_structure:
         result = replace(result, table=result.table.following(original))
-    if table.factors is not None and result.fits:
+    if table.factors is not None:
         # Factors are held, so holding the few dense tiles too frees the float64 factors.
-        result = held(result)
+        result = materialize(result, "fits")
 
     # Record what has been lost.
     if error is None:  # The values that were surveyed are the exact ones.

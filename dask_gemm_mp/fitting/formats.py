@@ -7,7 +7,7 @@ from typing import Any
 from dask_gemm_mp.fitting.driver import fit_to_tol
 from dask_gemm_mp.matrix.convert import in_formats
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for
-from dask_gemm_mp.matrix.materialize import held
+from dask_gemm_mp.matrix.materialize import materialize
 from dask_gemm_mp.matrix.recipes import Source
 from dask_gemm_mp.product.options import check_tol
 from dask_gemm_mp.runtime.workers import find_workers
@@ -46,7 +46,7 @@ def change_formats(
     """Convert `matrix` to the formats of `precision`, or to those that `tol` needs."""
     tol = check_tol(tol, precision=precision)
     if tol is not None:
-        result = fit_to_tol(held(matrix) if matrix.fits else matrix, tol)
+        result = fit_to_tol(materialize(matrix, "fits"), tol)
         return result.with_table(named=False, largest_integer=None)
     codes = maps.resolve(precision, matrix.table.codes.shape, seed)
     result = in_formats(matrix, TileTable(matrix.chunks, codes).following(matrix.table))

@@ -18,7 +18,7 @@ from dask_gemm_mp.fitting.survey_tasks import Request
 from dask_gemm_mp.matrix import blockwise
 from dask_gemm_mp.matrix.convert import in_formats
 from dask_gemm_mp.matrix.lazy import LazyMatrix
-from dask_gemm_mp.matrix.materialize import held
+from dask_gemm_mp.matrix.materialize import materialize
 from dask_gemm_mp.product.choice.budget import COMPRESSION_SHARE
 from dask_gemm_mp.product.choice.error_model import Probed
 from dask_gemm_mp.product.choice.for_tol import choose_for_tol, compression_tol
@@ -188,7 +188,9 @@ def _hold_as_factors(survey: Survey, tol: float) -> LazyMatrix:
         dense_codes = np.where(factored, np.uint8(ZERO.code), fit.table.codes)
         matrix = in_formats(matrix, TileTable(old.chunks, dense_codes))
     copied = fit.mirrored & factored
-    return held(add_factors(matrix, survey.float64_factors(fit), fit.table, copied))
+    return materialize(
+        add_factors(matrix, survey.float64_factors(fit), fit.table, copied), "no_recipe"
+    )
 
 
 def _find_copies(matrix: LazyMatrix, norms: Floats) -> Mask:

@@ -151,7 +151,7 @@ def run_surveys(jobs: Sequence[Job], scaling: DiagonalScaling | None = None) -> 
         keys = {block: factor_refs[number, block].key for block in findings}
         blueprint = Blueprint(matrix.table, matrix.dtype, matrix.layout, matrix.workers)
         float64_factors = blueprint.holding(f"factors-{number}-{layer.token}", layer, keys)
-        float64_factors = float64_factors.persisted(
+        float64_factors = float64_factors.with_graph(
             {key: factors[number, block] for block, key in keys.items()}
         )
         sketch = add_sketches(fetched[key] for key in sketch_refs if key[0] == number)

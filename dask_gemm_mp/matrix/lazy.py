@@ -294,28 +294,6 @@ class LazyMatrix(Matrix):
             rebuild=new.rebuild if uses_all_workers else None,
         )
 
-    # The former names, which some callers still use.
-
-    persisted = with_graph
-
-    @property
-    def known(self) -> LazyMatrix:
-        from dask_gemm_mp.matrix.materialize import materialize
-
-        return materialize(self, "held")
-
-    @property
-    def known_now(self) -> LazyMatrix:
-        from dask_gemm_mp.matrix.materialize import materialize
-
-        return materialize(self, "finished")
-
-    @property
-    def fits(self) -> bool:
-        from dask_gemm_mp.matrix.materialize import fits_in_memory
-
-        return fits_in_memory(self)
-
 
 @dataclass(frozen=True, eq=False)
 class Blueprint:
@@ -496,7 +474,7 @@ def dtype_for(codes: Codes, *sources: Any) -> np.dtype[Any]:
     return np.dtype(np.float64 if wide else np.float32)
 
 
-def handed_on(block: Block, *_: object) -> Block:
+def hand_on(block: Block, *_: object) -> Block:
     """Return `block`. As a task, this renames it once the other arguments' tasks have ended."""
     return block
 

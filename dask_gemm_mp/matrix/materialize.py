@@ -141,19 +141,3 @@ def _inspect_blocks(matrix: LazyMatrix) -> list[Any]:
         layer.add(key, owner, formats_and_ranks, TaskRef(block_key), round=URGENT)
         keys.append(key)
     return fetch(layer.graph(f"facts-{layer.token}"), keys, fuse=False)
-
-
-# The former names, which some callers still use.
-
-from dask_gemm_mp.matrix.unchanged import may_change as may_change  # noqa: E402
-from dask_gemm_mp.matrix.unchanged import unchanged as unchanged  # noqa: E402
-
-persisted = _persist
-
-
-def held(matrix: LazyMatrix) -> LazyMatrix:
-    return materialize(matrix, "no_recipe")
-
-
-def measured(matrix: LazyMatrix) -> LazyMatrix:
-    return materialize(matrix, "inexact")

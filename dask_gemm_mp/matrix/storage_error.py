@@ -128,7 +128,7 @@ def _relative_error(matrix: LazyMatrix) -> float:
     return float(error.absolute / 2.0**log_norm)
 
 
-def noted(array: da.Array, tol: float | None) -> da.Array:
+def note_tol(array: da.Array, tol: float | None) -> da.Array:
     """Note in the graph of `array` that `tol` has stored its values, and return it.
 
     Whatever is made from it lazily has that graph too, so `error_of` finds the note.

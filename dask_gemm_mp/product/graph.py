@@ -18,7 +18,7 @@ from dask_gemm_mp.backend.integers import LARGEST_EXACT
 from dask_gemm_mp.backend.methods import NAN_CHECK, methods_in
 from dask_gemm_mp.backend.sums import Finish
 from dask_gemm_mp.matrix import block_tasks
-from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, handed_on, spans_of, transposed_view
+from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, hand_on, spans_of, transposed_view
 from dask_gemm_mp.matrix.tokens import token_of
 from dask_gemm_mp.product.audit import add_audit
 from dask_gemm_mp.product.check import Budget
@@ -287,7 +287,7 @@ class _Builder:
         """Hand a block on under a key that no other task reads, after the audit if it must wait."""
         key = self.layer.key("gemm_result", *block)
         owner = self.schedule.owners[block]
-        self.layer.add(key, owner, handed_on, TaskRef(source), verdict, round=URGENT)
+        self.layer.add(key, owner, hand_on, TaskRef(source), verdict, round=URGENT)
         return key
 
     # How tasks get their operands

@@ -62,7 +62,7 @@ def bounded(a):
         dense = {k: t for k, t in block.tiles.items() if k in held}
         thin = {k: held[k] for k in dense if isinstance(held[k], LowRankTile)}
         graph[key] = type(block).collect(block.region, dense | thin)
-    return mp.MixedArray(replace(wide.persisted(graph), table=table))
+    return mp.MixedArray(replace(wide.with_graph(graph), table=table))
 
 
 def tiles_of(a):
