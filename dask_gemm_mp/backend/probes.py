@@ -41,7 +41,7 @@ _CACHED_SIZE = 1024
 RESULT_SEED = 0x6D70_0001  #: It probes and audits a product.
 CHECK_SEED = 0x6D70_0002  #: It checks updates.
 SIGN_SEED = 0x6D70_0003  #: It draws random signs.
-MARK_SEED = 0x6D70_0004  #: It takes the fingerprints of tiles.
+FINGERPRINT_SEED = 0x6D70_0004  #: It takes the fingerprints of tiles.
 RANGE_SEED = 0x6D70_0005  #: It draws the samples that compress a tile.
 #: The seed of a sketch. Stores hold sketches, so it must never change.
 SKETCH_SEED = 0x6D70_0100

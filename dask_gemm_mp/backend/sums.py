@@ -44,7 +44,7 @@ class Sums(abc.ABC):
         #: The sums that are now whole tiles and have no accumulator, by their index in the matrix.
         self.held: dict[Index, AnyTile] = {}
 
-    def keep_compressed(
+    def allow_compression(
         self, dense_formats: Codes, narrow: bool, carried: Mapping[Index, AnyTile]
     ) -> None:
         """Start from the tiles `carried`, and let products of factors be summed as factors."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dask_gemm_mp.tile.parallel import threaded_libraries
+from dask_gemm_mp.tile.parallel import find_threaded_libraries
 
 
 def cores() -> tuple[int, ...]:
@@ -50,7 +50,7 @@ class _Limit:
         per_thread: list[tuple[Any, int]] = []
         with self._lock:
             self._tasks += 1
-            for library, is_per_thread in threaded_libraries().items():
+            for library, is_per_thread in find_threaded_libraries().items():
                 threads = library.num_threads
                 if threads > limit:
                     to_restore = per_thread if is_per_thread else self._shared

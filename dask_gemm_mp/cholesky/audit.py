@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_gemm_mp.cholesky import audit_tasks
 from dask_gemm_mp.cholesky.stuck_workers import wait_unless_stuck
-from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling, units_of
+from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling, find_diagonal_scaling
 from dask_gemm_mp.matrix import blockwise, matvec
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.tile import Span
@@ -44,7 +44,7 @@ def measure_sizes(half: LazyMatrix) -> Sizes:
         diagonals.update(own_diagonals)
     norms = blockwise.per_tile(half, block_norms)
     diagonal = np.concatenate([diagonals[k] for k in sorted(diagonals)])
-    return Sizes(log2_total(norms), units_of(diagonal, half.chunks, norms))
+    return Sizes(log2_total(norms), find_diagonal_scaling(diagonal, half.chunks, norms))
 
 
 def probe_error(half: LazyMatrix, lower: LazyMatrix, log_norm: float, accepted: float) -> Audit:

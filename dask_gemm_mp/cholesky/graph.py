@@ -28,7 +28,7 @@ from dask_gemm_mp.cholesky.tasks import Breakdown
 from dask_gemm_mp.matrix import blockwise
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for, hand_on
 from dask_gemm_mp.matrix.materialize import materialize
-from dask_gemm_mp.runtime.task import URGENT, Layer, listed
+from dask_gemm_mp.runtime.task import URGENT, Layer, make_task_list
 from dask_gemm_mp.runtime.workers import Workers
 from dask_gemm_mp.tile import Region, Span
 from dask_gemm_mp.tile.devices import Floats
@@ -88,8 +88,8 @@ def _add_factorization(
             tasks.factor_row,
             accuracy,
             Region(row_spans[i], whole),
-            listed([sources[max(i - 1, 0)], sources[i]]),
-            listed(columns),
+            make_task_list([sources[max(i - 1, 0)], sources[i]]),
+            make_task_list(columns),
             rows[i - 1] if i else None,
             receivers,
             round=URGENT,
@@ -126,9 +126,9 @@ def _add_factorization(
                     accuracy,
                     span,
                     sources[k],
-                    listed(columns),
+                    make_task_list(columns),
                     rows[k],
-                    listed(waits_for),
+                    make_task_list(waits_for),
                     round=k,
                 )
                 columns.append(column)

@@ -16,7 +16,7 @@ from dask.tokenize import tokenize
 from dask_gemm_mp.cholesky import input_tasks
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
 from dask_gemm_mp.matrix.materialize import materialize
-from dask_gemm_mp.runtime.task import URGENT, Layer, listed
+from dask_gemm_mp.runtime.task import URGENT, Layer, make_task_list
 from dask_gemm_mp.runtime.workers import Workers
 from dask_gemm_mp.tile import Block, Region, Span
 from dask_gemm_mp.tile.formats import FLOAT64
@@ -58,7 +58,7 @@ def take_half(matrix: LazyMatrix, table: TileTable, bands: Axis, workers: Worker
             covering = Region(rows.parents, cols.parents)
             if matrix.has_recipe:
                 # The band's owner makes these tiles of K itself, so nothing travels.
-                blocks = listed([matrix.remake(covering, layer)])
+                blocks = make_task_list([matrix.remake(covering, layer)])
                 yield Task(None, input_tasks.cut_half, region, covering, blocks, 0)
             elif rows.span.tiles[-1] >= cols.span.tiles[0]:
                 # K's owner cuts the part, so only what is on or below the diagonal travels.
@@ -71,7 +71,7 @@ def take_half(matrix: LazyMatrix, table: TileTable, bands: Axis, workers: Worker
                     input_tasks.cut_half,
                     region,
                     covering,
-                    listed(matrix.ref(block, layer) for block in sources),
+                    make_task_list(matrix.ref(block, layer) for block in sources),
                     int(travels),
                     round=URGENT,
                     workers=matrix.workers,
@@ -80,7 +80,7 @@ def take_half(matrix: LazyMatrix, table: TileTable, bands: Axis, workers: Worker
     keys = {}
     for i, j in layout.blocks():
         rows, cols = Span.of(bands.chunks, [bands.groups[i], layout.cols.groups[j]])
-        parts = listed(add_parts(i, j))
+        parts = make_task_list(add_parts(i, j))
         keys[i, j] = layer.key("cholesky_input", i, j)
         layer.add(keys[i, j], bands.lines[i], Block.gather, Region(rows, cols), parts)
     blueprint = Blueprint(table, np.dtype(np.float64), layout, workers)
@@ -120,4 +120,4 @@ def _split_by_line(
     for positions, sources in axis.by_line(parents[list(own)].tolist()):
         [span] = Span.of(tiles, [sorted(own[at] for at in positions)])
         [parent_span] = Span.of(axis.chunks, [sorted(set(sources))])
-        yield _Piece(span, parent_span, axis.touching(sources))
+        yield _Piece(span, parent_span, axis.find_groups(sources))

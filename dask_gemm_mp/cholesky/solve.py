@@ -21,7 +21,7 @@ from dask_gemm_mp.matrix import blockwise
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.loading import real_values
 from dask_gemm_mp.runtime.collection import as_dask_array
-from dask_gemm_mp.runtime.task import Layer, listed
+from dask_gemm_mp.runtime.task import Layer, make_task_list
 from dask_gemm_mp.tile.devices import Floats
 
 #: A panel has up to this many right-hand sides, which BLAS runs at its full rate.
@@ -81,7 +81,7 @@ def _add_forward(layer: Layer, factor: LazyMatrix, b: list[Any], panel: int) -> 
     for k in range(len(b)):
         # x(k) = L(k,k)⁻¹·(b(k) − Σ L(k,j)·x(j)), over the nonzero tiles with j < k.
         used = tuple(np.flatnonzero(factor.table.codes[k, :k]).tolist())
-        earlier = listed(x[j] for j in used)
+        earlier = make_task_list(x[j] for j in used)
         row = factor.ref((k, 0), layer)
         key = layer.key("solve_forward", k, panel)
         owner = factor.layout.owners[k, 0]
@@ -103,8 +103,8 @@ def _add_backward(layer: Layer, factor: LazyMatrix, b: list[Any], panel: int) ->
         # s = Σ L(i,k)ᵀ·x(i), over the rows i > k of one owner and one stage.
         sums: list[Task | TaskRef] = []
         for (owner, stage), own in groups.items():
-            rows = listed(factor.ref((i, 0), layer) for i in own)
-            later = listed(x[i] for i in own)
+            rows = make_task_list(factor.ref((i, 0), layer) for i in own)
+            later = make_task_list(x[i] for i in own)
             if owner == owners[k] and stage == stages[k]:
                 # This sum runs inside the task of x(k).
                 sums.append(Task(None, solve_tasks.sum_column, k, rows, later))
@@ -117,7 +117,13 @@ def _add_backward(layer: Layer, factor: LazyMatrix, b: list[Any], panel: int) ->
         key = layer.key("solve_backward", k, panel)
         row = factor.ref((k, 0), layer)
         x[k] = layer.add(
-            key, owners[k], solve_tasks.solve_backward, row, b[k], listed(sums), round=stages[k]
+            key,
+            owners[k],
+            solve_tasks.solve_backward,
+            row,
+            b[k],
+            make_task_list(sums),
+            round=stages[k],
         )
     return [x[k] for k in range(len(b))]
 

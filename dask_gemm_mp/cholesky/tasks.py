@@ -19,7 +19,7 @@ from dask_gemm_mp.cholesky.products import Products
 from dask_gemm_mp.display.text import size
 from dask_gemm_mp.lowrank.recompress import ThinSum
 from dask_gemm_mp.lowrank.tile import LowRankTile, squared_norms
-from dask_gemm_mp.lowrank.truncation import counts_for
+from dask_gemm_mp.lowrank.truncation import count_by_format
 from dask_gemm_mp.tile import AnyTile, Block, Region, Span, Tile, parallel, scaling
 from dask_gemm_mp.tile.block import OutputBuffers
 from dask_gemm_mp.tile.dense import log2_norm
@@ -222,7 +222,7 @@ def _solve_low_rank(
         costs = (weights * np.maximum(growth * gain, 1))[order]
         # Formats only narrow along the directions, so each counts as the costliest from it on.
         costs = np.maximum.accumulate(costs[::-1])[::-1]
-        counts = counts_for(costs, allowed / 4, len(weights))
+        counts = count_by_format(costs, allowed / 4, len(weights))
         tile = LowRankTile.of(directions[move(order)], new_weights[order], height, counts.tolist())
         return tile.times(1.0)
 

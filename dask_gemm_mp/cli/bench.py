@@ -15,7 +15,7 @@ from dask_gemm_mp.cli.printing import show
 from dask_gemm_mp.cli.result_file import ResultFile
 from dask_gemm_mp.cli.sweep import Sweep, warm_up
 from dask_gemm_mp.display import plots, text
-from dask_gemm_mp.runtime.workers import find_workers, hosts
+from dask_gemm_mp.runtime.workers import find_hosts, find_workers
 
 MIXES = ("100D:0S", "80D:20S", "50D:50S", "20D:80S", "0D:100S")
 
@@ -126,7 +126,7 @@ def _choose_arithmetic(
 def _set_up(client: Client, study: Study, sizes: Sequence[int | Percent]) -> list[Sweep]:
     """Lay out the cases of each size, print what limits them, and warm up."""
     workers = find_workers(study.device)
-    host_of = hosts(client)
+    host_of = find_hosts(client)
     names_by_host: dict[object, list[Hashable]] = {}
     for name in workers.names:
         names_by_host.setdefault(host_of[name], []).append(name)
@@ -185,7 +185,7 @@ def _describe_progress(study: Study, sweep: Sweep, case: Case, elapsed: float) -
     line = f"round {len(runs)} {elapsed:6.1f} s"
     if study.scaling:
         seconds = runs[-1].seconds
-        workers = text.counted(len(case.workers), "worker")
+        workers = text.format_count(len(case.workers), "worker")
         return (
             f"{line}  {case.label}, n = {case.size} on {workers}: "
             f"{seconds:.3f} s, {2e-9 * case.size**3 / seconds:.1f} Gflop/s"

@@ -125,7 +125,7 @@ def _note_shared_cores(client: Client, threads: dict[str, int]) -> list[tuple[st
     busy = threads_on[host]
     available = len(cores_on[host])
     line = (
-        f"{busy} threads of workers share {text.counted(available, 'core')} on {host}, "
+        f"{busy} threads of workers share {text.format_count(available, 'core')} on {host}, "
         f"so together they can reach about {available / busy:.0%} efficiency; start fewer workers"
     )
     return [("note", line)]

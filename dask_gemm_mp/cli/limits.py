@@ -18,7 +18,7 @@ from dask_gemm_mp.cli.cases import Case, Study, bytes_per_entry, find_shares
 from dask_gemm_mp.cli.sweep import Rates, persist_and_wait, release
 from dask_gemm_mp.display import text
 from dask_gemm_mp.runtime.task import Pin, PinnedTask
-from dask_gemm_mp.runtime.workers import Workers, find_workers, only
+from dask_gemm_mp.runtime.workers import Workers, find_workers, use_only
 from dask_gemm_mp.tile import devices, parallel
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
 
@@ -40,7 +40,7 @@ def measure(client: Client, device: str, largest: Case) -> Rates:
     infos = client.scheduler_info(n_workers=-1)["workers"]
     address_of = {info["name"]: address for address, info in infos.items()}
     address = address_of[first]
-    with only({first, last}):
+    with use_only({first, last}):
         pair = find_workers(device)
         threads = 1 if pair.device == "gpu" else pair.machine.threads
         pin = Pin(first, pair.device, pair.concurrent, threads=threads)
@@ -147,7 +147,7 @@ def diagnose(
         step = [case for case in cases if len(case.workers) == count]
         # The cases of a step differ only in their mix. This one needs the fastest transport.
         case = max(step, key=lambda case: estimate_needed_rate(case, rates, workers))
-        subject = f"n = {case.size} on {text.counted(count, 'worker')}"
+        subject = f"n = {case.size} on {text.format_count(count, 'worker')}"
 
         needed = estimate_needed_rate(case, rates, workers)
         if rates.transport_rate and needed:

@@ -58,7 +58,7 @@ def multiply_files(
         with connect.record_report(report):
             start = time.perf_counter()
             result = gemm(*operands.arrays(chunks, **options), **options)
-            written = stack.enter_context(output.staged(result, show_progress))
+            written = stack.enter_context(output.stage(result, show_progress))
             seconds = time.perf_counter() - start
         # The error is measured before the output takes its place, as it may replace an input.
         error = relative_error(written, *operands.arrays(chunks), **scalars)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dask_gemm_mp.storage.atomic import check_replaceable, replacing, status
+from dask_gemm_mp.storage.atomic import check_replaceable, replace_atomically, status
 
 
 class ResultFile:
@@ -28,6 +28,6 @@ class ResultFile:
     @contextmanager
     def write(self) -> Iterator[str]:
         """Yield the path of an empty draft, which becomes the file if the block succeeds."""
-        with replacing(self.check(), exclusive=not self._may_replace) as draft:
+        with replace_atomically(self.check(), exclusive=not self._may_replace) as draft:
             yield draft
         self._may_replace = True

@@ -20,7 +20,7 @@ from dask_gemm_mp.array.matmul import gemm
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.cli.cases import BASELINE, PURE, Case, Study, has_ideal
 from dask_gemm_mp.dashboard.profiling import profile
-from dask_gemm_mp.runtime.workers import find_workers, only
+from dask_gemm_mp.runtime.workers import find_workers, use_only
 from dask_gemm_mp.testing import relative_error
 from dask_gemm_mp.tile import maps
 
@@ -200,7 +200,7 @@ def warm_up(client: Client, study: Study, largest: Case) -> None:
     """Have each worker of the `largest` case import and compile what the study needs."""
     chunks = max(min(largest.size, _WARM_UP_SIZE) // 4, 1)
     small = largest._replace(size=chunks * max(4, *largest.grid), chunks=chunks)
-    with only(small.workers):
+    with use_only(small.workers):
         for arithmetic in study.timed:
             case = small._replace(arithmetic=arithmetic)
             result = _multiply(study, case, _make_operands(study, case))
@@ -212,7 +212,7 @@ def time_product(client: Client, study: Study, case: Case, with_error: bool) -> 
 
     The operands are made anew each time, so that the cluster holds those of one case only.
     """
-    with only(case.workers):
+    with use_only(case.workers):
         operands = [persist_and_wait(operand) for operand in _make_operands(study, case)]
         with profile() as recorded:
             result = _multiply(study, case, operands)

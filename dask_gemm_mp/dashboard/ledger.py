@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from dask_gemm_mp.dashboard.run import Run
 from dask_gemm_mp.dashboard.timesheet import Timesheet
-from dask_gemm_mp.runtime.reporter import Report, is_new
+from dask_gemm_mp.runtime.reporter import Report, note_if_new
 
 #: Work that begins after all workers were idle for this many seconds is a new run. Other Dask work
 #: and transfers belong to a run for this long after our last task, as they gather its result.
@@ -73,7 +73,7 @@ class Ledger:
         return {name: threads for name, (threads, since) in self.workers.items() if since <= moment}
 
     def add(self, report: Report) -> None:
-        if not is_new(report, self._heard):
+        if not note_if_new(report, self._heard):
             return
         self.changes += 1
         period = self._find_period(report)

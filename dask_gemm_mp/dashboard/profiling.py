@@ -126,7 +126,7 @@ def profile() -> Iterator[Profile]:
     {'float32': 2000000}
     """
     result = Profile()
-    with events.listening(result._add):
+    with events.listen(result._add):
         result._open = True
         start = time.perf_counter()
         try:

@@ -50,7 +50,7 @@ def array(table: TileTable, dtype_name: str, n_layers: int) -> str:
         factors=text.ranks(table.ranks),
         saving=saving,
         chunksize=tuple(map(max, table.chunks)),
-        graph=f"{text.counted(shades.size, 'tile')} in {text.counted(n_layers, 'graph layer')}",
+        graph=f"{text.format_count(shades.size, 'tile')} in {text.format_count(n_layers, 'graph layer')}",
         dtype=dtype_name,
         rows=rows,
         picture=heatmap.draw(shades, table.chunks),

@@ -29,7 +29,7 @@ def flops(amount: float) -> str:
     return _format_with_unit(amount, 1000, _FLOP_UNITS)
 
 
-def counted(number: int, noun: str) -> str:
+def format_count(number: int, noun: str) -> str:
     """A number with its noun, such as "1 tile" or "1,024 tiles"."""
     ending = "" if number == 1 else "s"
     return f"{number:,} {noun}{ending}"
@@ -40,7 +40,7 @@ def ranks(by_tile: NDArray[np.int64]) -> str:
     held = by_tile[by_tile >= 0]
     if not held.size:
         return ""
-    tiles = f"{held.size:,} of {counted(by_tile.size, 'tile')}"
+    tiles = f"{held.size:,} of {format_count(by_tile.size, 'tile')}"
     return f"{tiles}, rank {held.min()} to {held.max()}, mean {held.mean():.1f}"
 
 
@@ -51,7 +51,7 @@ def profile_facts(
     rows = []
     if products := int(amounts.get(("ranks", "products"), 0)):
         mean = amounts.get(("ranks", "directions"), 0) / products
-        count = counted(products, "tile product")
+        count = format_count(products, "tile product")
         rows.append(("from factors", f"{count}, at mean rank {mean:.1f}"))
     rows.append(("bytes moved", size(amounts.get(("worker", "sent"), 0))))
     rows.append(("error", "not measured without tol" if error is None else f"{error:.1e}"))

@@ -104,7 +104,7 @@ class _Operation:
         terms = []
         for block, negate in zip(self.blocks, (False, self.name == "sub"), strict=True):
             if index in block.tiles:
-                terms.append(scaling.shifted(block.tiles[index], 0, negate))
+                terms.append(scaling.scale_by_power(block.tiles[index], 0, negate))
         return terms
 
     def make_dense(self, at: Index, index: Index) -> Tile:
@@ -168,7 +168,7 @@ def shift(
         if isinstance(tile, Tile) and _leaves_range(tile, power, dtype):
             shifted[index] = _shift_and_round(tile, power, negate, dtype)
         else:
-            shifted[index] = scaling.shifted(tile, power, negate)
+            shifted[index] = scaling.scale_by_power(tile, power, negate)
     return Block.collect(region, shifted)
 
 

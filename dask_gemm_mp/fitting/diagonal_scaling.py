@@ -35,7 +35,9 @@ class DiagonalScaling(NamedTuple):
         return float(self.shares[0].min() + self.shares[1].min())
 
 
-def units_of(diagonal: Floats, chunks: Chunks, norms: Floats) -> DiagonalScaling | None:
+def find_diagonal_scaling(
+    diagonal: Floats, chunks: Chunks, norms: Floats
+) -> DiagonalScaling | None:
     """Find the scaling of a matrix, given log2 of its tiles' norms.
 
     There is none unless the whole diagonal is finite and positive.

@@ -66,7 +66,7 @@ def fit_to_tol(
     [survey] = run_surveys([Job(matrix, request, below)])
     scaling = survey.find_scaling()
     if nugget is not None:
-        tol = nugget.tightened(tol, survey.log_norm, scaling)
+        tol = nugget.tighten(tol, survey.log_norm, scaling)
     if scaling is not None and scaling.least_share < _LEAST_SHARE:
         request = request._replace(
             log_tol=math.log2(tol), log_norm=survey.log_norm, log_error_limit=math.inf

@@ -47,7 +47,7 @@ class Nugget(NamedTuple):
         """The smallest variance that is not zero."""
         return float(self.variances[self.variances > 0].min())
 
-    def tightened(self, tol: float, log_norm: float, scaling: DiagonalScaling | None) -> float:
+    def tighten(self, tol: float, log_norm: float, scaling: DiagonalScaling | None) -> float:
         """Give `tol`, or a smaller one if the likelihood needs it. `log_norm` is log2 ‖K‖."""
         if scaling is None:
             log_ratio = math.log2(self.least) - log_norm

@@ -25,7 +25,7 @@ from dask_gemm_mp.product.choice.for_tol import choose_for_tol, compression_tol
 from dask_gemm_mp.product.operands import operands_of
 from dask_gemm_mp.product.problem import A, B, C, Problem
 from dask_gemm_mp.product.schedule.strategy import fits_in_core
-from dask_gemm_mp.runtime.task import URGENT, listed
+from dask_gemm_mp.runtime.task import URGENT, make_task_list
 from dask_gemm_mp.tile import Region, Span
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.factored import LEAST_FACTORED_SIDE
@@ -33,9 +33,9 @@ from dask_gemm_mp.tile.formats import ZERO
 from dask_gemm_mp.tile.table import TileTable, log2_total
 
 #: A result with a shorter side than this does not repay compression, even if no product is skipped.
-_LEAST_SIDE = 3000
+_LEAST_SIDE_TO_COMPRESS = 3000
 #: Below this m·k·n, just finding out whether the operands compress would cost over 2%.
-_LEAST_VOLUME = 3500**3
+_LEAST_VOLUME_TO_COMPRESS = 3500**3
 #: At finer tolerances ranks are too high to gain, and float64's rounding hides them.
 _FINEST_TOL = 1e-13
 #: This many tiles are sampled to guess whether a matrix compresses.
@@ -81,7 +81,7 @@ def with_compressed_operands(problem: Problem, probed: Probed) -> tuple[Problem,
 
 def _may_repay(problem: Problem) -> bool:
     m, k, n = (int(sizes.sum()) for sizes in problem.sizes)
-    is_large = min(m, n) >= _LEAST_SIDE and m * k * n >= _LEAST_VOLUME
+    is_large = min(m, n) >= _LEAST_SIDE_TO_COMPRESS and m * k * n >= _LEAST_VOLUME_TO_COMPRESS
     # Compression runs on the host, where it takes longer than a GPU's whole product.
     return is_large and problem.machine.device is CPU and fits_in_core(problem)
 
@@ -107,7 +107,7 @@ def _compression_cost(operands: Iterable[tuple[LazyMatrix, Floats]], tol: float)
         kept_entries = np.outer(*matrix.chunks)[kept].sum()
         entries += kept_entries / 2 if symmetry.has_symmetric_norms(norms) else kept_entries
     # As measured, an entry takes about 1000 multiplications, and the graphs about 10¹⁰.
-    return entries * _LEAST_SIDE / 3 + _LEAST_VOLUME / 4
+    return entries * _LEAST_SIDE_TO_COMPRESS / 3 + _LEAST_VOLUME_TO_COMPRESS / 4
 
 
 def find_compressible(matrices: Sequence[LazyMatrix], tol: float) -> list[LazyMatrix]:
@@ -124,7 +124,7 @@ def find_compressible(matrices: Sequence[LazyMatrix], tol: float) -> list[LazyMa
             [cols] = Span.of(matrix.chunks[1], [[j]])
             region = Region(rows, cols)
             owner = int(layout.owners[layout.rows.group_of[i], layout.cols.group_of[j]])
-            covering = listed(matrix.covering(region, owner, layer))
+            covering = make_task_list(matrix.covering(region, owner, layer))
             samples_by_owner[owner].append((number, region, covering))
     if not samples_by_owner:
         return []
@@ -139,7 +139,7 @@ def find_compressible(matrices: Sequence[LazyMatrix], tol: float) -> list[LazyMa
             survey_tasks.samples_are_low_rank,
             tol,
             regions,
-            listed(blocks),
+            make_task_list(blocks),
             round=URGENT,
         )
     votes = defaultdict(list)

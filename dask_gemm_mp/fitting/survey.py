@@ -14,14 +14,14 @@ from dask.task_spec import TaskRef
 
 from dask_gemm_mp.fitting import survey_tasks, symmetry
 from dask_gemm_mp.fitting.choice import Fit, choose_smallest_table
-from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling, units_of
+from dask_gemm_mp.fitting.diagonal_scaling import DiagonalScaling, find_diagonal_scaling
 from dask_gemm_mp.fitting.survey_tasks import BlockScaling, Findings, Request
 from dask_gemm_mp.matrix import blockwise
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix
 from dask_gemm_mp.matrix.recipes import Call
 from dask_gemm_mp.matrix.sketch import add_sketches
 from dask_gemm_mp.matrix.storage_error import ExactSketch
-from dask_gemm_mp.runtime.task import URGENT, listed
+from dask_gemm_mp.runtime.task import URGENT, make_task_list
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.formats import ZERO
 from dask_gemm_mp.tile.placement import BlockId
@@ -94,7 +94,7 @@ class Survey:
     def find_scaling(self) -> DiagonalScaling | None:
         """Find the scaling to a unit diagonal, if the matrix is symmetric with a positive one."""
         if self.matrix.table.is_symmetric or self.exact_sketch(symmetry.ROUNDED_SKEW) is not None:
-            return units_of(self.diagonal, self.matrix.chunks, self.norms)
+            return find_diagonal_scaling(self.diagonal, self.matrix.chunks, self.norms)
         return None
 
     def exact_sketch(self, tol: float) -> ExactSketch | None:
@@ -141,7 +141,7 @@ def run_surveys(jobs: Sequence[Job], scaling: DiagonalScaling | None = None) -> 
                 sketches_by_owner[owner].append(add_part("sketch", number, block, owner, task))
         for owner, sketches in sketches_by_owner.items():
             key = layer.key("sketches", number, owner)
-            total = layer.add(key, owner, add_sketches, listed(sketches), round=URGENT)
+            total = layer.add(key, owner, add_sketches, make_task_list(sketches), round=URGENT)
             sketch_refs[number, owner] = total
     fetched, factors = blockwise.run_and_hold(layer, finding_refs | sketch_refs, factor_refs)
 

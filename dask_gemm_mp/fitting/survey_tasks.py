@@ -12,15 +12,15 @@ from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.probes import least_error, storage_errors, tile_norms
 from dask_gemm_mp.fitting.symmetry import hash_tile
 from dask_gemm_mp.lowrank.range_finder import looks_low_rank
-from dask_gemm_mp.lowrank.truncation import TruncationOptions, compress, narrowed
-from dask_gemm_mp.matrix.block_tasks import either
+from dask_gemm_mp.lowrank.truncation import TruncationOptions, compress, truncate
+from dask_gemm_mp.matrix.block_tasks import select_tiles
 from dask_gemm_mp.matrix.loading import LazyBlock, is_symmetric
 from dask_gemm_mp.matrix.sketch import Sketch, add_sketches, sketch_tile
 from dask_gemm_mp.matrix.tile_fingerprints import fingerprint_tiles
 from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask
-from dask_gemm_mp.tile.factored import most_rank
+from dask_gemm_mp.tile.factored import largest_rank
 from dask_gemm_mp.tile.formats import FLOAT64, FORMATS, STORED, ZERO, Codes
 from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.table import factor_bytes, log2_total
@@ -97,7 +97,7 @@ def survey(
     region = block.region
     # This maps each tile's position in the block to its index in the matrix.
     present = {at: index for at, index in region if _has_tile(block, at, index) and not copies[at]}
-    if any(most_rank(*region.tile_shape(at)) for at in present):
+    if any(largest_rank(*region.tile_shape(at)) for at in present):
         return _survey_with_compression(block, present, request, scaling)
 
     # All tiles are too small to hold as factors.
@@ -290,9 +290,9 @@ def truncate_and_merge(
     factored = counts.sum(axis=-1) > 0
     with meter.timed("convert", "compression"):
         tiles = {
-            index: narrowed(factors[index], counts[at]) for at, index in region if factored[at]
+            index: truncate(factors[index], counts[at]) for at, index in region if factored[at]
         }
-    return either(region, codes, factored, dense, [Block(region, tiles)])
+    return select_tiles(region, codes, factored, dense, [Block(region, tiles)])
 
 
 def samples_are_low_rank(

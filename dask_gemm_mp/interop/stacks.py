@@ -29,7 +29,7 @@ from dask_gemm_mp.product.choice.error_model import FINAL_ROUNDINGS
 from dask_gemm_mp.product.choice.result import FLOAT32_TOL
 from dask_gemm_mp.product.options import ProductOptions
 from dask_gemm_mp.runtime.collection import as_dask_array
-from dask_gemm_mp.runtime.events import AccuracyWarning, metered
+from dask_gemm_mp.runtime.events import AccuracyWarning, measure_task
 from dask_gemm_mp.runtime.plugin import prepare_cluster
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, exact_format
@@ -239,7 +239,7 @@ def _multiply_group(
     has_tolerance = bool(tol or atol)
     work = np.float64 if has_tolerance else dtype
     name = np.dtype(work).name
-    with metered("matmul_group"), np.errstate(all="ignore"):
+    with measure_task("matmul_group"), np.errstate(all="ignore"):
         with meter.timed("convert", name):
             a, b, *rest = (chunk_values(x).astype(work, copy=False) for x in chunks)
         c = rest[0] if rest else None

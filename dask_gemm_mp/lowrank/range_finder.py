@@ -17,7 +17,7 @@ from scipy.linalg import lapack
 from dask_gemm_mp.backend.probes import RANGE_SEED
 from dask_gemm_mp.lowrank.tile import squared_norms
 from dask_gemm_mp.tile.devices import Array, Floats, device_of, library_of, move
-from dask_gemm_mp.tile.factored import most_rank
+from dask_gemm_mp.tile.factored import largest_rank
 
 #: Without a guess of the rank, this many samples are taken first.
 _FIRST_SAMPLES = 24
@@ -53,10 +53,10 @@ def find_factors(
 ) -> tuple[Array, Array] | None:
     """Find Q with orthonormal rows, and B = Q·values, so that ‖values − QᵀB‖ is about `threshold`.
 
-    It gives None if that takes more than `most_rank`. A good `guess` of the rank saves time.
+    It gives None if that takes more than `largest_rank`. A good `guess` of the rank saves time.
     """
     height, width = values.shape
-    max_rank = most_rank(height, width)
+    max_rank = largest_rank(height, width)
     if not max_rank:
         return None
     max_samples = max_rank + _TEST_SAMPLES
@@ -155,7 +155,7 @@ def _extend_basis(basis: Array, new: Array) -> Array:
     return xp.concatenate([basis, new])
 
 
-def sorted_directions(basis: Array, b: Array) -> tuple[Array, Floats]:
+def sort_directions(basis: Array, b: Array) -> tuple[Array, Floats]:
     """Write basisᵀ·b as rows [uₚ, vₚ] of unit vectors and their falling weights, nearly as an SVD.
 
     Any orthogonal rotation keeps the product and the orthogonality of U. The eigenvectors of bbᵀ

@@ -13,14 +13,14 @@ import numpy as np
 
 from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.backend.probes import CHECK_SEED, vectors
-from dask_gemm_mp.lowrank.range_finder import find_factors, sorted_directions
+from dask_gemm_mp.lowrank.range_finder import find_factors, sort_directions
 from dask_gemm_mp.lowrank.thin_terms import Thin
 from dask_gemm_mp.lowrank.tile import LowRankTile
-from dask_gemm_mp.lowrank.truncation import counts_for
+from dask_gemm_mp.lowrank.truncation import count_by_format
 from dask_gemm_mp.tile import AnyTile, Span, Tile
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Array, Floats, library, move
-from dask_gemm_mp.tile.factored import most_rank
+from dask_gemm_mp.tile.factored import largest_rank
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
 from dask_gemm_mp.tile.memory import temporary
 from dask_gemm_mp.tile.table import factor_bytes
@@ -96,7 +96,7 @@ class ThinSum:
 
     def looks_low_rank(self, allowed: float) -> bool:
         """Guess from a few rows and columns. The answer is False if they hold NaN or inf."""
-        max_rank = most_rank(*self.shape)
+        max_rank = largest_rank(*self.shape)
         if not max_rank:
             return False
         if not self._dense and self.width <= 2 * max_rank:
@@ -116,7 +116,7 @@ class ThinSum:
         return bool(singular[3 * size // 4] <= allowed_in_sample)
 
     def directions(self, allowed: float) -> tuple[Array, Floats] | None:
-        """Find the fewest `sorted_directions`, maybe none, that leave an error of about `allowed`.
+        """Find the fewest `sort_directions`, maybe none, that leave an error of about `allowed`.
 
         It gives None if the sum has no low rank, or is not finite.
         """
@@ -136,7 +136,7 @@ class ThinSum:
             found = find_factors(values, _RANGE_SHARE * allowed, self._guess_rank())
             if found is None:
                 return None
-            rows, weights = sorted_directions(*found)
+            rows, weights = sort_directions(*found)
         rank = int((_tail_norms(weights) > _DROPPED_SHARE * allowed).sum())
         return rows[:rank], weights[:rank]
 
@@ -153,7 +153,7 @@ class ThinSum:
     def _guess_rank(self) -> int:
         """A sum seldom has a lower rank than its widest term. 0 stands for no guess."""
         widest = max((len(x) for x, _ in self._terms), default=0)
-        return widest if 2 * widest <= most_rank(*self.shape) else 0
+        return widest if 2 * widest <= largest_rank(*self.shape) else 0
 
     def tile(
         self, allowed: float, most_bytes: int, narrow: bool = False
@@ -168,7 +168,9 @@ class ThinSum:
         rows, weights = found
         if not len(weights):
             return None
-        counts = counts_for(_tail_norms(weights), _FORMATS_SHARE * allowed, len(weights), narrow)
+        counts = count_by_format(
+            _tail_norms(weights), _FORMATS_SHARE * allowed, len(weights), narrow
+        )
         if factor_bytes(counts, sum(self.shape)) >= most_bytes:
             return self.dense()
         with meter.timed("convert", "compression"):

@@ -19,7 +19,7 @@ from dask_gemm_mp.matrix.convert import mirrored
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, spans_of
 from dask_gemm_mp.matrix.tokens import token_of
 from dask_gemm_mp.product.choice.budget import LARGEST_TOL, SPENDABLE
-from dask_gemm_mp.runtime.task import URGENT, Layer, listed
+from dask_gemm_mp.runtime.task import URGENT, Layer, make_task_list
 from dask_gemm_mp.tile import Block, Region
 from dask_gemm_mp.tile.devices import Mask
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS
@@ -94,7 +94,7 @@ def _build(
     for i, j in layout.blocks():
         region = Region(rows[i], cols[j])
         owner = int(layout.owners[i, j])
-        left, right = (listed(x.covering(region, owner, layer)) for x in terms)
+        left, right = (make_task_list(x.covering(region, owner, layer)) for x in terms)
         keys[i, j] = layer.key(name, i, j)
         layer.add(
             keys[i, j],
@@ -107,7 +107,7 @@ def _build(
             name,
             left,
             right,
-            listed([region.select(summed), allowance]),
+            make_task_list([region.select(summed), allowance]),
         )
     upper = replace(dense, table=table).holding(f"{name}-{layer.token}", layer, keys)
     return mirrored(upper, table, copied)
@@ -144,4 +144,6 @@ def _add_allowance(layer: Layer, terms: Sequence[LazyMatrix], table: TileTable) 
     tol = _FACTORS_SHARE * SPENDABLE * min(table.tol, LARGEST_TOL)
     entries = math.prod(table.shape)
     key = layer.key("allowance", 0)
-    return layer.add(key, 0, sum_tasks.find_allowance, tol, entries, listed(norms), round=URGENT)
+    return layer.add(
+        key, 0, sum_tasks.find_allowance, tol, entries, make_task_list(norms), round=URGENT
+    )

@@ -13,7 +13,7 @@ import numpy as np
 from dask_gemm_mp.tile import bits, compiling
 from dask_gemm_mp.tile.dense import Extent, Tile, compiled_loops, log2_norm, scale_into
 from dask_gemm_mp.tile.devices import Array, Floats, device_of, library_of, move
-from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS, Place, most_rank
+from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS, Place, largest_rank
 from dask_gemm_mp.tile.formats import FLOAT64, Format
 from dask_gemm_mp.tile.memory import temporary
 
@@ -54,7 +54,7 @@ class LowRankTile:
         ends = np.cumsum([0, *counts]).tolist()
         rank = ends[-1]
         parts = [
-            encoded(rows[ends[n] : ends[n + 1]], fmt).reshape(-1).view(np.uint8)
+            encode(rows[ends[n] : ends[n + 1]], fmt).reshape(-1).view(np.uint8)
             for n, fmt in enumerate(FACTOR_FORMATS)
             if counts[n] or not rank  # Even a tile of rank 0 needs something to concatenate.
         ]
@@ -103,7 +103,7 @@ class LowRankTile:
         first, _ = parts[0]
         if len(parts) == 1 and first.shape == shape:
             return first
-        if sum(tile.rank for tile, _ in parts) > most_rank(*shape):
+        if sum(tile.rank for tile, _ in parts) > largest_rank(*shape):
             return None
         if below:
             mirrored = [(tile.T, (cols, rows)) for tile, (rows, cols) in parts]
@@ -324,7 +324,7 @@ def squared_norms(rows: Array) -> Floats:
     return move(sums, "cpu")  # type: ignore[no-any-return]
 
 
-def encoded(rows: Array, fmt: Format) -> Array:
+def encode(rows: Array, fmt: Format) -> Array:
     """Round directions to `fmt`."""
     xp = library_of(rows)
     if fmt.itemsize >= 4:
@@ -335,7 +335,7 @@ def encoded(rows: Array, fmt: Format) -> Array:
 
 
 def decode(rows: Array, fmt: Format, out: Array) -> None:
-    """Write the values of `encoded` directions to a float32 or float64 array."""
+    """Write the values of `encode` directions to a float32 or float64 array."""
     if fmt.itemsize >= 4:
         out[...] = rows
     elif type(rows) is np.ndarray:

@@ -1,7 +1,7 @@
 """The ways to truncate and round the factors of a tile, and the error that each has.
 
 `compress` finds float64 factors and measures the options. Once one is chosen for each tile of the
-matrix, `narrowed` makes it.
+matrix, `truncate` makes it.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_gemm_mp.backend import interface
-from dask_gemm_mp.lowrank.range_finder import find_factors, has_full_rank, sorted_directions
+from dask_gemm_mp.lowrank.range_finder import find_factors, has_full_rank, sort_directions
 from dask_gemm_mp.lowrank.tile import LowRankTile, squared_norms
 from dask_gemm_mp.tile import bits
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Array, Floats, is_column_major, move
-from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS, most_rank
+from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS, largest_rank
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
 from dask_gemm_mp.tile.memory import temporary
 from dask_gemm_mp.tile.placement import Ints
@@ -55,7 +55,7 @@ def compress(
     """
     norm = 2.0**log_norm
     threshold = 2.0 ** min(log_threshold, 1000)
-    max_rank = most_rank(*values.shape)
+    max_rank = largest_rank(*values.shape)
     if not (max_rank and threshold >= _FINEST * norm > 0):
         return None
     if test_rank_first and has_full_rank(values, max_rank, threshold):
@@ -63,7 +63,7 @@ def compress(
     found = find_factors(values, threshold)
     if found is None:
         return None
-    rows, weights = sorted_directions(*found)
+    rows, weights = sort_directions(*found)
     # Directions that no option keeps count as part of the residual.
     useful = int((weights > threshold * _LEVELS[0]).sum())
     rank = min(max(useful, 1), max_rank)
@@ -74,7 +74,7 @@ def compress(
     return factors.times(1.0), options
 
 
-def narrowed(float64_factors: LowRankTile, counts: Ints) -> LowRankTile:
+def truncate(float64_factors: LowRankTile, counts: Ints) -> LowRankTile:
     """Make the option `counts` of a tile that `compress` gave."""
     [(_, rows)] = float64_factors.stored_rows()
     height = float64_factors.sides[0]
@@ -83,7 +83,7 @@ def narrowed(float64_factors: LowRankTile, counts: Ints) -> LowRankTile:
     )
 
 
-def counts_for(
+def count_by_format(
     weights: Floats, dropped: Floats | float, ranks: Ints | int, narrow: bool = False
 ) -> Ints:
     """Count the directions in each format, for each rank and weight of a `dropped` direction.
@@ -108,7 +108,7 @@ def _measure_options(
     is_float32 = dtype == np.float32
     dropped = threshold * _LEVELS
     ranks = np.searchsorted(-weights, -dropped).clip(1, rank)
-    counts = counts_for(weights, dropped, ranks, narrow=is_float32)
+    counts = count_by_format(weights, dropped, ranks, narrow=is_float32)
 
     # Dropping directions adds in squares, as U is orthonormal and the residual lies outside it.
     residual = _measure_residual(values, rows, weights)

@@ -120,7 +120,7 @@ def diagonal(block: Block, at: Index, offset: int, length: int, dtype: np.dtype[
     return move(as_row.values(dtype)[0], "cpu")
 
 
-def either(region: Region, codes: Codes, second: Mask, *blocks: Sequence[Block]) -> Block:
+def select_tiles(region: Region, codes: Codes, second: Mask, *blocks: Sequence[Block]) -> Block:
     """Take the tiles that are not ZERO in `codes`, from the first matrix unless marked `second`."""
     sources = [Block.gather(region, own) for own in blocks]
     tiles = {}

@@ -46,7 +46,7 @@ def mirrored(matrix: LazyMatrix, table: TileTable, copied: Mask | None = None) -
         return matrix.with_table(structure=table.structure)
     # Without its recipe, a tile is copied to its mirror image, and not made again.
     matrix = replace(matrix, recipe=None)
-    return merge_tiles(table, block_tasks.either, table.codes, copied, matrix, matrix.T)
+    return merge_tiles(table, block_tasks.select_tiles, table.codes, copied, matrix, matrix.T)
 
 
 def merge_tiles(

@@ -24,7 +24,7 @@ from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.matrix.recipes import Call, Recipe
 from dask_gemm_mp.matrix.storage_error import ExactSketch, NuggetFacts, error_of
 from dask_gemm_mp.matrix.tokens import token_of
-from dask_gemm_mp.runtime.task import Layer, listed
+from dask_gemm_mp.runtime.task import Layer, make_task_list
 from dask_gemm_mp.runtime.workers import Workers, find_workers, live_client
 from dask_gemm_mp.tile import Block, Region, Span
 from dask_gemm_mp.tile.devices import Floats
@@ -198,8 +198,8 @@ class LazyMatrix(Matrix):
         """
         blocks = [
             (i, j)
-            for i in self.layout.rows.touching(region.rows.tiles)
-            for j in self.layout.cols.touching(region.cols.tiles)
+            for i in self.layout.rows.find_groups(region.rows.tiles)
+            for j in self.layout.cols.find_groups(region.cols.tiles)
         ]
         is_one_block = len(blocks) == 1 and self.region(blocks[0]) == region
         if self.has_recipe and not is_one_block:
@@ -211,7 +211,7 @@ class LazyMatrix(Matrix):
             if self.workers.name_of(holder) != layer.workers.name_of(owner):
                 part = _intersect(self.region(block), region)
                 key = layer.key("cut", tokenize(self.token, repr(part)))
-                whole = listed([ref])
+                whole = make_task_list([ref])
                 ref = layer.add(key, holder, block_tasks.cut, part, whole, workers=self.workers)
             refs.append(ref)
         return refs
@@ -335,7 +335,9 @@ class Blueprint:
 
         def make_call(region: Region, read: Callable[[LazyMatrix, Region], list[Any]]) -> Call:
             source = reads(region)
-            arguments = (x if isinstance(x, float) else listed(read(x, source)) for x in inputs)
+            arguments = (
+                x if isinstance(x, float) else make_task_list(read(x, source)) for x in inputs
+            )
             return *head(region), *arguments
 
         def call_for_block(region: Region, owner: int, layer: Layer) -> Call:

@@ -22,7 +22,7 @@ from dask_gemm_mp.backend.probes import Rows, join_rows
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.loading import check_unmasked
 from dask_gemm_mp.runtime.collection import as_dask_array, fetch, with_shortcut
-from dask_gemm_mp.runtime.task import URGENT, Layer, listed
+from dask_gemm_mp.runtime.task import URGENT, Layer, make_task_list
 from dask_gemm_mp.tile import Block, Span, parallel
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.formats import FLOAT64
@@ -51,7 +51,9 @@ def apply_sum(matrices: Sequence[LazyMatrix], x: Floats) -> Floats:
 
 def add_sum(matrices: Sequence[LazyMatrix], x: TaskRef, layer: Layer) -> TaskRef:
     """Add the tasks of `apply_sum` to `layer`, for vectors that a task makes."""
-    parts = listed(ref for matrix in matrices for ref in _add_parts(matrix, x, layer, _multiply))
+    parts = make_task_list(
+        ref for matrix in matrices for ref in _add_parts(matrix, x, layer, _multiply)
+    )
     key = layer.key("matvec_sum", len(layer.tasks))
     return layer.add(key, None, _join, parts, matrices[0].shape[0], np.float64, round=URGENT)
 
@@ -68,13 +70,13 @@ def product(matrix: LazyMatrix, x: Floats | da.Array, dtype: np.dtype[Any]) -> d
     column: Floats | TaskRef
     if isinstance(x, da.Array):
         layer.needs(x.dask)
-        chunks = listed(TaskRef((x.name, n)) for n in range(x.numblocks[0]))
+        chunks = make_task_list(TaskRef((x.name, n)) for n in range(x.numblocks[0]))
         column = layer.add(layer.key("matvec_vector"), None, _make_column, chunks)
     else:
         column = x[:, None]
     refs = _add_parts(matrix, column, layer, _multiply_metered)
     length = matrix.shape[0]
-    total = layer.add(layer.key("matvec_sum"), None, _join, listed(refs), length, dtype)
+    total = layer.add(layer.key("matvec_sum"), None, _join, make_task_list(refs), length, dtype)
     [rows] = Span.of(matrix.chunks[0], [range(len(matrix.chunks[0]))])
     for tile in rows.tiles:
         layer.add(layer.key("matvec", tile), None, _take_chunk, total, rows.packed(tile))
@@ -109,7 +111,7 @@ def _add_parts(
     refs = []
     # Blocks that are still to be made get a task each, so that none waits in memory for another.
     for owner, batch in _batch_blocks(matrix, room if matrix.is_held else 0):
-        blocks = listed(map(read, batch))
+        blocks = make_task_list(map(read, batch))
         spans = [matrix.spans[1][j] for j in sorted({j for _, j in batch})]
         right = Task(None, _split, x, spans) if pieces is None else {s: pieces[s] for s in spans}
         key = layer.key("matvec_part", len(layer.tasks))

@@ -1,4 +1,4 @@
-"""Dask arrays made from a matrix: its tiles, its diagonal, its norm and its sums."""
+"""Dask arrays made from a matrix: its diagonal, its norm and its sums."""
 
 from __future__ import annotations
 
@@ -16,19 +16,8 @@ from dask_gemm_mp.matrix.blockwise import visit
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.recipes import Call
 from dask_gemm_mp.runtime.collection import as_dask_array
-from dask_gemm_mp.runtime.task import Layer, listed
-from dask_gemm_mp.tile import Block
+from dask_gemm_mp.runtime.task import Layer, make_task_list
 from dask_gemm_mp.tile.block import Index
-
-
-def to_dask(matrix: LazyMatrix) -> da.Array:
-    """Make the dask array of the matrix's values, with a chunk for each tile."""
-    layer = Layer(tokenize("to_dask", matrix.token), matrix.workers)
-    chunks = matrix.layout.chunks
-    for i, j in itertools.product(range(len(chunks[0])), range(len(chunks[1]))):
-        key = layer.key("to_dask", i, j)
-        _add_tile_task(matrix, layer, key, (i, j), (Block.values, matrix.dtype))
-    return _wrap(layer, "to_dask", chunks, matrix.dtype)
 
 
 def diagonal(matrix: LazyMatrix) -> da.Array:
@@ -55,7 +44,7 @@ def norm(matrix: LazyMatrix) -> da.Array:
     """Make the Frobenius norm, as an array with no axes."""
     layer = Layer(tokenize("norm", matrix.token), matrix.workers)
     parts = visit(matrix, layer, "norm_part", lambda _: (reductions.norm_parts,))
-    layer.add(layer.key("norm"), None, reductions.total_norm, listed(parts.values()))
+    layer.add(layer.key("norm"), None, reductions.total_norm, make_task_list(parts.values()))
     return _wrap(layer, "norm", (), np.float64)
 
 
@@ -65,7 +54,7 @@ def row_sums(matrix: LazyMatrix) -> da.Array:
     parts = visit(matrix, layer, "sum_part", lambda _: (reductions.row_sums,))
     block_columns = matrix.layout.owners.shape[1]
     for i, span in enumerate(matrix.spans[0]):
-        row = listed(parts[i, j] for j in range(block_columns))
+        row = make_task_list(parts[i, j] for j in range(block_columns))
         total = layer.add(layer.key("sum_rows", i), None, probes.add_rows, row)
         for position, tile in enumerate(span.tiles):
             layer.add(layer.key("sum", tile), None, _take_entries, total, span.packed(position))

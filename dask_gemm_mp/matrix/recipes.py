@@ -16,7 +16,7 @@ from distributed import Future
 
 from dask_gemm_mp.matrix.loading import KernelTiles, LazyBlock, SparseTiles, TileFunction, load
 from dask_gemm_mp.runtime.collection import ChunkTasks
-from dask_gemm_mp.runtime.task import listed
+from dask_gemm_mp.runtime.task import make_task_list
 from dask_gemm_mp.tile import Region
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.formats import ZERO, Codes, Format
@@ -147,7 +147,7 @@ def _make_array_recipe(array: Any, fmt: Format, codes: Codes) -> Recipe:
                 return array[region.placed(position)]
             return chunk_tasks.standalone(index) if standalone else TaskRef((array.name, *index))
 
-        tiles = listed(read_tile(position, index) for position, index in region)
+        tiles = make_task_list(read_tile(position, index) for position, index in region)
         return load, region, region.select(codes), fmt, tiles
 
     if chunk_tasks is None:

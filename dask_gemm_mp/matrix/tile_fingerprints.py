@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dask_gemm_mp.backend import meter
-from dask_gemm_mp.backend.probes import MARK_SEED, copy_to_host, draw_vectors, tile_norms
+from dask_gemm_mp.backend.probes import FINGERPRINT_SEED, copy_to_host, draw_vectors, tile_norms
 from dask_gemm_mp.matrix.block_tasks import convert
 from dask_gemm_mp.tile import Block, Region
 from dask_gemm_mp.tile.devices import Floats, move
@@ -31,7 +31,7 @@ def fingerprint_tiles(block: Block, transposed: bool = False) -> Floats:
     norms = tile_norms(block)
     fingerprints = np.stack([norms, np.zeros(norms.shape)], axis=-1)
     longest = max(*region.rows.sizes, *region.cols.sizes)
-    vectors = draw_vectors(MARK_SEED, count=2, piece=0, length=longest) * math.sqrt(2)
+    vectors = draw_vectors(FINGERPRINT_SEED, count=2, piece=0, length=longest) * math.sqrt(2)
     u = vectors[:, 0]
     with meter.timed("check", "marks"):
         v = move(vectors[:, 1:].copy(), block.device or "cpu")

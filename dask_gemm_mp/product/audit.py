@@ -9,7 +9,7 @@ from dask.typing import Key
 
 from dask_gemm_mp.backend import probes
 from dask_gemm_mp.product.schedule.records import Schedule
-from dask_gemm_mp.runtime.task import URGENT, Layer, listed
+from dask_gemm_mp.runtime.task import URGENT, Layer, make_task_list
 from dask_gemm_mp.tile.maps import tile_bytes
 from dask_gemm_mp.tile.placement import BlockId
 
@@ -39,7 +39,7 @@ def add_audit(
         layer.key("gemm_audit", 0),
         owners[smallest],
         probes.audit,
-        listed(parts),
+        make_task_list(parts),
         tolerance.exact,
         tolerance.log_alarm,
         tolerance.asked,

@@ -37,7 +37,7 @@ from dask_gemm_mp.product.schedule.records import (
     Tiles,
 )
 from dask_gemm_mp.product.update import Work, update, update_and_finish
-from dask_gemm_mp.runtime.task import URGENT, Layer, listed
+from dask_gemm_mp.runtime.task import URGENT, Layer, make_task_list
 from dask_gemm_mp.runtime.workers import Workers
 from dask_gemm_mp.tile import Region, Span
 from dask_gemm_mp.tile.devices import Floats
@@ -125,7 +125,7 @@ def _join_refs(*refs: TaskRef | None) -> Any:
     A single one goes without a list, because a list costs as much to build and send as a task.
     """
     found = [ref for ref in refs if ref is not None]
-    return found[0] if len(found) == 1 else listed(found)
+    return found[0] if len(found) == 1 else make_task_list(found)
 
 
 class _Builder:
@@ -194,7 +194,9 @@ class _Builder:
         addend = self._operand(C, output.c, region.rows, (region.cols,))
         if not output.needs_sum:
             return self._add_chain(output, 0, spec, addend).key
-        sums = listed(self._add_chain(output, n, spec, addend) for n in range(len(output.chains)))
+        sums = make_task_list(
+            self._add_chain(output, n, spec, addend) for n in range(len(output.chains))
+        )
         key = self.layer.key("gemm_sum", i, j)
         self.layer.add(key, output.worker, finish, spec, sums, addend, round=URGENT)
         return key
@@ -305,7 +307,7 @@ class _Builder:
 
     def _make_refs(self, side: int, reads: Reads) -> Any:
         """List the panels and the local blocks that `reads` names."""
-        return listed(
+        return make_task_list(
             self.panels[read] if isinstance(read, int) else self._matrix(side).ref(read, self.layer)
             for read in reads
         )
@@ -318,7 +320,7 @@ class _Builder:
         if matrix.made_alone and side != C:
             # Dask does not run these, so the update can call each just when it needs those tiles.
             return [functools.partial(task) for task in tasks]
-        return listed(tasks)
+        return make_task_list(tasks)
 
     def _add_panel(self, number: int, panel: Panel) -> TaskRef:
         """Add the task that cuts a panel from its owner's blocks."""
@@ -332,7 +334,7 @@ class _Builder:
             panel.keep,
             panel.narrow,
             len(panel.consumers),
-            listed(map(self._gate, self.schedule.panel_gates(panel))),
+            make_task_list(map(self._gate, self.schedule.panel_gates(panel))),
             round=URGENT,
         )
 

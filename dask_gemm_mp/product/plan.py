@@ -110,7 +110,7 @@ class Plan:
     def _rows(self) -> list[tuple[str, str]]:
         m, k, n = self.shape
         total = max(sum(self.flops.values()), 1)
-        workers = text.counted(len(self.loads), "worker")
+        workers = text.format_count(len(self.loads), "worker")
         return [
             ("product", f"{m} x {k} by {k} x {n}, in {' x '.join(map(str, self.numblocks))} tiles"),
             ("grid", f"{self.grid[0]} x {self.grid[1]} on {workers} ({self.device})"),
@@ -198,7 +198,7 @@ def _factor_rows(schedule: Schedule) -> tuple[tuple[str, str], ...]:
             factored += int(np.count_nonzero(cube == FACTORS.code))
             running += int(np.count_nonzero(cube > NAN_CHECK.code))
     share = text.percent(factored / max(running, 1))
-    products = text.counted(running, "tile product")
+    products = text.format_count(running, "tile product")
     rows.append(("from factors", f"{factored:,} of {products} ({share})"))
     return tuple(rows)
 

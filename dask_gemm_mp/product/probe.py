@@ -26,7 +26,7 @@ from dask_gemm_mp.product.choice.error_model import Probed, scale_for
 from dask_gemm_mp.product.operands import operands_of
 from dask_gemm_mp.product.problem import A, B, C, Problem
 from dask_gemm_mp.product.schedule.strategy import fits_in_core
-from dask_gemm_mp.runtime.task import URGENT, Layer, listed
+from dask_gemm_mp.runtime.task import URGENT, Layer, make_task_list
 from dask_gemm_mp.tile import Block
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.formats import ZERO
@@ -183,7 +183,7 @@ class _Pass:
         sums = []
         for i in range(len(matrix.layout.rows.groups)):
             row = ((i, j) for j in range(len(matrix.layout.cols.groups)))
-            parts = listed(by_block[block] for block in row if block in by_block)
+            parts = make_task_list(by_block[block] for block in row if block in by_block)
             key = layer.key(f"probe_sum_{name}", i)
             sums.append(layer.add(key, None, _sum, parts, scramble, round=URGENT))
         if measure is None:
@@ -245,7 +245,7 @@ def _probe_blocks(
         if not right:
             return right
         tiles = (t for block in blocks for t in layout.cols.groups[block[1]])
-        return listed({right[t].key: right[t] for t in tiles}.values())
+        return make_task_list({right[t].key: right[t] for t in tiles}.values())
 
     def call(block: BlockId) -> tuple[Any, ...]:
         return probes.probe_with_norms, multiply, with_norms, scale, vectors_for(block)
@@ -267,7 +267,7 @@ def _probe_blocks(
             layer.key(f"probe_{name}", *own[0]),
             owner,
             _probe_row,
-            listed(matrix.ref(block, layer) for block in own),
+            make_task_list(matrix.ref(block, layer) for block in own),
             multiply,
             scale,
             vectors_for(*own),

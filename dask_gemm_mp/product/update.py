@@ -21,7 +21,7 @@ from dask_gemm_mp.tile import Block, FactoredTile, Region, Span, parallel
 from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.formats import FLOAT32, ZERO, Codes
-from dask_gemm_mp.tile.memory import keeping_buffers
+from dask_gemm_mp.tile.memory import keep_buffers
 
 #: Blocks that hold an operand's tiles, or for each step a function that makes the block it needs.
 Tiles = Sequence[Block] | Sequence[Callable[[], Block]]
@@ -113,7 +113,7 @@ def _resources(work: Work) -> Iterator[None]:
         else:
             token = parallel.current.set(parallel.Threads())
             stack.callback(parallel.current.reset, token)
-        stack.enter_context(keeping_buffers())
+        stack.enter_context(keep_buffers())
         yield
 
 
@@ -165,7 +165,7 @@ def _run_products(
             # A tile that has an output buffer stays dense.
             formats = np.where(codes == ZERO.code, work.dense_formats, np.uint8(ZERO.code))
             earlier, carried = _take_factored(earlier)
-            checked.keep_compressed(formats, work.narrow, carried)
+            checked.allow_compression(formats, work.narrow, carried)
 
     for steps in _group_steps(work, a, b):
         for method in _list_methods(steps):

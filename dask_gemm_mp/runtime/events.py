@@ -19,7 +19,7 @@ from distributed import Client
 from distributed.metrics import context_meter
 
 from dask_gemm_mp.backend import meter
-from dask_gemm_mp.runtime.reporter import TOPIC, Report, Reporter, is_new, report_now
+from dask_gemm_mp.runtime.reporter import TOPIC, Report, Reporter, note_if_new, report_now
 from dask_gemm_mp.runtime.workers import live_client
 
 #: The units, in Dask's metrics, of the quantities that are not times.
@@ -38,7 +38,7 @@ class AccuracyWarning(UserWarning):
 
 
 @contextmanager
-def metered(key: object) -> Iterator[None]:
+def measure_task(key: object) -> Iterator[None]:
     """Measure the task `key`, which runs in the block."""
     reading = meter.Reading()
     reporter = None
@@ -71,7 +71,7 @@ def _publish(reading: meter.Reading, reporter: Reporter | None) -> None:
 def _deliver(report: Report, *, to_listeners: bool = True) -> None:
     """Give the listeners a report, unless it has come before. It counts as heard either way."""
     with _delivery_lock:
-        if "sender" in report and not is_new(report, _heard):
+        if "sender" in report and not note_if_new(report, _heard):
             return
         if to_listeners:
             for listener in list(_listeners):
@@ -108,7 +108,7 @@ def follow(client: Client, *, always: bool = False) -> None:
 
 
 @contextmanager
-def listening(listener: Callable[[Report], None]) -> Iterator[None]:
+def listen(listener: Callable[[Report], None]) -> Iterator[None]:
     """Call `listener` with the reports of what runs in the block, here or on the cluster."""
     collect(edge=uuid.uuid4().hex, in_block=True)
     if client := live_client():

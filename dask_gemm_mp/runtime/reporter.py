@@ -206,7 +206,7 @@ def report_now(
     return list(reporter.recent)
 
 
-def is_new(report: Report, heard: dict[str, int]) -> bool:
+def note_if_new(report: Report, heard: dict[str, int]) -> bool:
     """Return whether a report is new, and note it in `heard`, the latest number of each sender.
 
     A report can come twice: once as an event, and once from `report_now`.

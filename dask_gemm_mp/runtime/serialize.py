@@ -47,7 +47,7 @@ def _is_on_gpu(block: Block) -> bool:
 def pinned_copies(parts: Sequence[Array]) -> list[Array]:
     """Return `parts`, with those that are on the GPU copied to pinned host memory."""
     copies = []
-    with devices.beside_tasks():
+    with devices.on_copy_stream():
         for part in parts:
             if devices.device_of(part) == "gpu":
                 part = part.get(out=_allocate_pinned(part.size))
@@ -59,7 +59,7 @@ def empty_frame(size: int, from_gpu: bool, *, gpu_aware: bool) -> Array:
     """Allocate memory to receive a frame in, as near to its block's device as MPI can reach."""
     if from_gpu and size and _gpu_worker.is_set():
         # If that memory is full, ordinary host memory will do.
-        with suppress(MemoryError), devices.beside_tasks():
+        with suppress(MemoryError), devices.on_copy_stream():
             if gpu_aware:
                 return devices.library("gpu").empty(size, np.uint8)
             return _allocate_pinned(size)
@@ -81,7 +81,7 @@ def _unpack(header: Header, parts: Sequence[Array]) -> Block:
     block_header = pickle.loads(header["block"])
     if header["device"] == "gpu" and _gpu_worker.is_set():
         # An error here would fail the whole transfer. On the host a block can wait for its task.
-        with suppress(MemoryError), devices.beside_tasks():
+        with suppress(MemoryError), devices.on_copy_stream():
             uploaded = [devices.move(part, "gpu") for part in parts]
             return frames.unpack(block_header, uploaded)
     return frames.unpack(block_header, [devices.move(part, "cpu") for part in parts])
@@ -89,7 +89,7 @@ def _unpack(header: Header, parts: Sequence[Array]) -> Block:
 
 def _to_host_frames(block: Block) -> tuple[Header, list[memoryview]]:
     on_gpu = block.device == "gpu"
-    with devices.beside_tasks() if on_gpu else nullcontext():
+    with devices.on_copy_stream() if on_gpu else nullcontext():
         header, parts = _pack(block, joined=on_gpu)
         return header, [memoryview(devices.move(part, "cpu")) for part in parts]
 
@@ -101,7 +101,7 @@ def _from_host_frames(header: Header, buffers: Sequence[Any]) -> Block:
 def _to_device_frames(block: Block) -> tuple[Header, list[Array]]:
     if block.device != "gpu":
         raise NotImplementedError  # Dask then tries the next family of serializers.
-    with devices.beside_tasks():
+    with devices.on_copy_stream():
         return _pack(block, joined=False)
 
 

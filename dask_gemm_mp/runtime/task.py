@@ -72,7 +72,7 @@ class PinnedTask(Task):
         inputs = {key: values[key] for key in self.dependencies if key in values}
         with (
             _enter_gpu(pin, threads) if on_gpu else _enter_cpu(threads),
-            events.metered(self.key),
+            events.measure_task(self.key),
             share_cores(pin.concurrent),
             np.errstate(all="ignore"),
         ):
@@ -217,7 +217,7 @@ class Layer:
         return HighLevelGraph(layers, dependencies)
 
 
-def listed(items: Iterable[Any]) -> Any:
+def make_task_list(items: Iterable[Any]) -> Any:
     """Make a list whose references Dask resolves. Dask does not look inside a plain list."""
     items = list(items)
     return List(*items) if items else []

@@ -100,7 +100,7 @@ _only: ContextVar[Collection[Hashable]] = ContextVar("dask_gemm_mp_only", defaul
 
 
 @contextmanager
-def only(names: Collection[Hashable]) -> Iterator[None]:
+def use_only(names: Collection[Hashable]) -> Iterator[None]:
     """Deal the matrices and products made in the block to these workers, while any of them runs.
 
     Each of them keeps the share of the cores that it has when all workers are in use.
@@ -201,7 +201,7 @@ def _name_order(worker: _Running) -> tuple[int, str]:
     return len(name), name
 
 
-def hosts(client: Client) -> dict[Hashable, object]:
+def find_hosts(client: Client) -> dict[Hashable, object]:
     """Map each running worker's name to its host. One host may have several addresses."""
     return {info["name"]: facts.host for info, facts in _running(client)}
 

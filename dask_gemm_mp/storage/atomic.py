@@ -53,7 +53,7 @@ def check_folder_of(path: str) -> None:
 
 
 @contextmanager
-def replacing(
+def replace_atomically(
     path: str, *, exclusive: bool = False, permissions: Permissions | None = None
 ) -> Iterator[str]:
     """Yield an empty file that takes the place of `path` if the block succeeds.
@@ -111,5 +111,5 @@ def _rename_if_free(draft: str, path: str) -> None:
 
 
 def is_draft(name: str) -> bool:
-    """Whether `replacing` gives its files such a name."""
+    """Whether `replace_atomically` gives its files such a name."""
     return name.startswith(".") and name.endswith(".partial")

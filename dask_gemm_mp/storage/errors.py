@@ -11,11 +11,11 @@ UNKNOWN_FORMAT = (
 
 
 class Refusal(Exception):
-    """Why a file cannot be read, and what to do. `naming` adds the path to the message."""
+    """Why a file cannot be read, and what to do. `blame_file` adds the path to the message."""
 
 
 @contextmanager
-def naming(path: str) -> Iterator[None]:
+def blame_file(path: str) -> Iterator[None]:
     """Raise every complaint about the content of `path` as a one-line `ValueError`."""
     try:
         yield

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, cast
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_gemm_mp.storage.atomic import replacing, status
+from dask_gemm_mp.storage.atomic import replace_atomically, status
 from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.permissions import Permissions
 from dask_gemm_mp.storage.stamps import Stamp
@@ -161,7 +161,7 @@ def write(
     """
     if file.is_local:
         with (
-            replacing(file.path, exclusive=exclusive, permissions=permissions) as draft,
+            replace_atomically(file.path, exclusive=exclusive, permissions=permissions) as draft,
             open(draft, "r+b") as stream,
         ):
             stream.write(data)
@@ -205,7 +205,7 @@ def flush_folder(folder: Location) -> None:
                 os.close(descriptor)
 
 
-def sizes(folder: Location) -> dict[str, int]:
+def list_sizes(folder: Location) -> dict[str, int]:
     """The size of each entry of a folder, by name; nothing if there is no such folder."""
     filesystem, path = folder.filesystem()
     filesystem.invalidate_cache()
@@ -250,7 +250,7 @@ def remove_tree(folder: Location) -> None:
 
 
 def remove_if_empty(folder: Location) -> None:
-    if _has_folders(folder) and not sizes(folder):
+    if _has_folders(folder) and not list_sizes(folder):
         filesystem, path = folder.filesystem()
         with suppress(OSError):
             filesystem.rmdir(path)

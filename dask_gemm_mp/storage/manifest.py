@@ -20,7 +20,7 @@ from dask_gemm_mp.array.labels import UNLABELLED, Labels
 from dask_gemm_mp.matrix.sketch import COUNT as SKETCH_COLUMNS
 from dask_gemm_mp.matrix.storage_error import ExactSketch, NuggetFacts
 from dask_gemm_mp.storage import fs
-from dask_gemm_mp.storage.errors import Refusal, naming
+from dask_gemm_mp.storage.errors import Refusal, blame_file
 from dask_gemm_mp.storage.fs import Location
 from dask_gemm_mp.storage.permissions import Permissions
 from dask_gemm_mp.tile import maps
@@ -118,7 +118,7 @@ def is_generation(name: str) -> bool:
 
 
 def generations(store: Location) -> set[str]:
-    return set(filter(is_generation, fs.sizes(store)))
+    return set(filter(is_generation, fs.list_sizes(store)))
 
 
 def write_group(
@@ -138,7 +138,7 @@ def is_store(folder: Location) -> bool:
     """Whether `folder` is a Zarr group that `save` wrote, and not anything else or nothing."""
     if not (folder / METADATA).exists():
         return False
-    with naming(folder.path):
+    with blame_file(folder.path):
         node = json.loads(fs.read(folder / METADATA))
         return node.get("node_type") == "group" and _ATTRIBUTE in node.get("attributes", {})
 
@@ -162,7 +162,7 @@ class Head(NamedTuple):
 
     @classmethod
     def read(cls, store: Location) -> Head:
-        with naming(store.path):
+        with blame_file(store.path):
             found = _read_group(store)
             if found["version"] > VERSION:
                 raise Refusal(
@@ -197,7 +197,7 @@ class Manifest:
 
     @classmethod
     def read(cls, store: Location, head: Head) -> Manifest:
-        with naming(store.path):
+        with blame_file(store.path):
             if head.generation is None:
                 raise Refusal(INCOMPLETE)
             if not (store / head.generation / METADATA).exists():

@@ -18,7 +18,7 @@ from numpy.lib import format as npy_format
 from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.matrix import blockwise
-from dask_gemm_mp.storage.atomic import check_replaceable, replacing
+from dask_gemm_mp.storage.atomic import check_replaceable, replace_atomically
 from dask_gemm_mp.storage.fs import Location
 from dask_gemm_mp.storage.load import load
 from dask_gemm_mp.storage.readers.raw import RawMatrix
@@ -62,12 +62,12 @@ class NpyOutput:
         return FileExistsError(f"{self.location.path} exists; pass {self.remedy} to replace it")
 
     @contextmanager
-    def staged(self, array: Any, watch: blockwise.Watch | None = None) -> Iterator[MixedArray]:
+    def stage(self, array: Any, watch: blockwise.Watch | None = None) -> Iterator[MixedArray]:
         """Write `array` and yield it as written. It becomes the file if the block succeeds."""
         matrix = to_matrix(array_like(array)).on_all_workers()
         path = self.check()
         try:
-            with replacing(path, exclusive=not self.overwrite) as draft:
+            with replace_atomically(path, exclusive=not self.overwrite) as draft:
                 layout = _write_header(draft, matrix.shape, matrix.dtype)
                 write = partial(_write_block, draft, layout)
                 blockwise.map_blocks(matrix, "write", write, watch=watch)

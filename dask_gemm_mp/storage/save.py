@@ -99,7 +99,7 @@ def save(
     if location.path.lower().endswith(".npy") and not location.is_directory():
         output = NpyOutput(location, overwrite)
         fs.make_folder(locate(os.path.dirname(location.path), None), parents=True)
-    with output.staged(array):
+    with output.stage(array):
         pass
 
 
@@ -135,7 +135,7 @@ class StoreOutput:
         )
 
     @contextmanager
-    def staged(self, array: Any, watch: blockwise.Watch | None = None) -> Iterator[MixedArray]:
+    def stage(self, array: Any, watch: blockwise.Watch | None = None) -> Iterator[MixedArray]:
         """Write `array` and yield it as written. It becomes the store if the block succeeds."""
         matrix = to_matrix(array_like(array)).on_all_workers()
         location = self.location
@@ -176,12 +176,12 @@ class StoreOutput:
 
 def _is_empty(folder: Location) -> bool:
     """Whether a folder holds nothing but files that are still being written."""
-    return all(map(is_draft, fs.sizes(folder)))
+    return all(map(is_draft, fs.list_sizes(folder)))
 
 
 def _is_free(folder: Location) -> bool:
     """Whether a folder is empty, or a store whose first save has not ended."""
-    names = fs.sizes(folder)
+    names = fs.list_sizes(folder)
     if METADATA in names:
         return False
     return all(map(is_draft, names)) or any(map(is_generation, names))

@@ -122,7 +122,7 @@ class Generation:
 
     def check_complete(self, manifest: Manifest) -> None:
         """Check from listings alone that every tile is there, at its full size."""
-        found = {name: fs.sizes(self.folder / name) for name in manifest.arrays()}
+        found = {name: fs.list_sizes(self.folder / name) for name in manifest.arrays()}
         for index, kind in manifest.files():
             if chunk_name(index) not in found[kind.name]:
                 raise self._tile_error(index, kind, "is missing")

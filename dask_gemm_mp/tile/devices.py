@@ -144,7 +144,7 @@ def _copy_stream(ordinal: int) -> Any:
 
 
 @contextmanager
-def beside_tasks() -> Iterator[None]:
+def on_copy_stream() -> Iterator[None]:
     """Queue GPU work on a stream that does not wait for running tasks, and finish it.
 
     It may read the results of finished tasks, as each task waits for its own work.

@@ -125,7 +125,7 @@ class FactoredTile(Protocol):
 AnyTile = Tile | FactoredTile
 
 
-def most_rank(height: int, width: int) -> int:
+def largest_rank(height: int, width: int) -> int:
     """Give the largest rank at which a tile is worth holding as factors, or 0 if there is none."""
     shorter = min(height, width)
     if shorter < LEAST_FACTORED_SIDE:

@@ -53,7 +53,7 @@ _pool = _Pool()
 
 
 @contextmanager
-def keeping_buffers() -> Iterator[None]:
+def keep_buffers() -> Iterator[None]:
     """Keep this thread's buffers while an update runs, and free them if no other follows soon."""
     if _pool.release is not None:
         _pool.release.cancel()
@@ -129,7 +129,7 @@ def transposed(array: TypedArray) -> TypedArray:
 def scratch(use: str, shape: tuple[int, int], dtype: DTypeLike) -> TypedArray:
     """Return a matrix on the host, at a fast pitch, valid until this thread next asks for `use`.
 
-    It may be as large as a block, so call this inside `keeping_buffers`.
+    It may be as large as a block, so call this inside `keep_buffers`.
     """
     height, width = shape
     padded = pitch(width, np.dtype(dtype).itemsize)

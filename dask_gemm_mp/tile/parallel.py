@@ -59,7 +59,7 @@ def on_host_cores(entries: float) -> Iterator[None]:
 
 
 @functools.cache
-def threaded_libraries() -> dict[Any, bool]:
+def find_threaded_libraries() -> dict[Any, bool]:
     """Return the BLAS and OpenMP libraries, and whether each has a limit for each thread."""
     # OpenMP's limit also reaches a BLAS that threadpoolctl does not know. Microsoft's is shared.
     return {
@@ -77,7 +77,7 @@ def _has_limit_per_thread(library: Any) -> bool:
 
 def limit_this_thread() -> None:
     """Leave this thread one BLAS thread. Under OpenMP and MKL it inherits no limit from others."""
-    for library, is_per_thread in threaded_libraries().items():
+    for library, is_per_thread in find_threaded_libraries().items():
         if is_per_thread:
             library.set_num_threads(1)
 

@@ -153,7 +153,7 @@ class Axis:
             result[list(group)] = number
         return result
 
-    def touching(self, tiles: Sequence[int]) -> list[int]:
+    def find_groups(self, tiles: Sequence[int]) -> list[int]:
         """Return the groups that hold any of `tiles`."""
         return sorted({self.places[tile][0] for tile in tiles})
 

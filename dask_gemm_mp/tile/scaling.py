@@ -140,7 +140,7 @@ def _wrap_data(tile: Tile, fmt: Format, out: Array, rounding: _Rounding) -> Tile
     return tile.holding(out) if fmt is tile.format else Tile(out, fmt, rounding.exponent)
 
 
-def shifted(tile: AnyTile, power: int, negate: bool) -> AnyTile:
+def scale_by_power(tile: AnyTile, power: int, negate: bool) -> AnyTile:
     """Multiply `tile` by ±2**power. Below float64 only its sign bits and its scale change."""
     if not isinstance(tile, Tile):
         return tile.times(-1.0 if negate else 1.0, power)
@@ -187,7 +187,7 @@ def operand_target(tile: Tile, fmt: Format, out: Array = None) -> gpu.Target:
     return _target(tile, fmt, out, _operand_rounding(tile, fmt))
 
 
-def lifted(tiles: Sequence[Tile]) -> list[Tile]:
+def lift_subnormals(tiles: Sequence[Tile]) -> list[Tile]:
     """Scale up, exactly, those `tiles` on a GPU that would have subnormals as float16 operands."""
     result = list(tiles)
     targets = []

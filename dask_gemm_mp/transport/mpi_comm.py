@@ -22,7 +22,7 @@ from distributed.comm.utils import from_frames, to_frames
 from distributed.utils import ensure_memoryview, nbytes, offload
 
 from dask_gemm_mp.runtime import serialize
-from dask_gemm_mp.tile.devices import Array, beside_tasks, device_of
+from dask_gemm_mp.tile.devices import Array, device_of, on_copy_stream
 from dask_gemm_mp.transport.auth_comm import AuthBackend, AuthComm, AuthConnector, AuthListener
 from dask_gemm_mp.transport.mpi_link import Inbox, Link
 
@@ -77,7 +77,7 @@ class MPIComm(AuthComm):
         if any(on_gpu) and not link.gpu_aware:
             frames = await offload(serialize.pinned_copies, frames)
         elif any(on_gpu):
-            with beside_tasks():
+            with on_copy_stream():
                 pass  # MPI needs the GPU's context on this thread, and this call makes it current.
         _, rank, inbox = self.remote_info[SCHEME]
         # Nothing may suspend between these two, or another write could get ahead on one path.

@@ -246,7 +246,7 @@ def test_an_easy_case_keeps_its_tol_and_needs_no_solve_or_second_pass(monkeypatc
 def test_only_a_rough_kernel_keeps_a_tol_that_the_bound_doubts(f, kept):
     x, noise = points(65536), np.array(0.01)
     nugget = Nugget(noise, lambda: roughness(f, "cpu", x, noise))
-    assert (nugget.tightened(1e-8, np.log2(7700), None) == 1e-8) == kept  # The norm for ROUGH.
+    assert (nugget.tighten(1e-8, np.log2(7700), None) == 1e-8) == kept  # The norm for ROUGH.
 
 
 @pytest.mark.parametrize("n", [14000, 16384, 30000])

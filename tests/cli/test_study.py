@@ -17,7 +17,7 @@ from dask_gemm_mp.cli import bench, limits, main, results, sweep
 from dask_gemm_mp.cli.cases import Percent, Study
 from dask_gemm_mp.display import bench_plots
 from dask_gemm_mp.runtime import serialize
-from dask_gemm_mp.runtime.workers import Workers, find_workers, only
+from dask_gemm_mp.runtime.workers import Workers, find_workers, use_only
 from support import fake_cupy, stock_cluster
 
 SINGLE = ("0D:100S",)
@@ -109,7 +109,7 @@ def test_it_says_what_would_idle_the_workers():
 def test_work_stays_on_the_chosen_worker_which_gets_no_more_cores(client):
     everyone = find_workers()
     for name in everyone.names:
-        with only([name]):
+        with use_only([name]):
             assert find_workers().concurrent == everyone.concurrent
             a = mp.standard_normal((64, 64), 16)
             c = sweep.persist_and_wait(a @ a.T)

@@ -262,7 +262,7 @@ with mp.cluster(1, processes=False, dashboard_address="127.0.0.1:0") as client:
 
 
 def test_nested_timers_count_each_moment_once():
-    with mp.profile() as profile, events.metered("task"), meter.timed("check", "outer"):
+    with mp.profile() as profile, events.measure_task("task"), meter.timed("check", "outer"):
         time.sleep(0.01)
         with meter.timed("kernel", "float64"):
             time.sleep(0.05)
@@ -272,7 +272,7 @@ def test_nested_timers_count_each_moment_once():
 
 def test_workers_batch_their_reports_and_profiles_miss_nothing(client):
     def short_task(n):
-        with events.metered(("short", n)):
+        with events.measure_task(("short", n)):
             meter.count("flops", "float32", 1)
 
     def reports():

@@ -190,7 +190,7 @@ def test_a_clusters_first_product_counts_the_loading_of_its_chunks(joins_late):
 
 def test_a_worker_that_retires_reports_its_last_moments(own):
     def short_task():
-        with events.metered("short"):
+        with events.measure_task("short"):
             meter.count("flops", "float32", 7)
 
     mp.eye(2).compute()
@@ -205,7 +205,7 @@ def test_a_worker_that_retires_reports_its_last_moments(own):
 def test_compiling_has_its_own_row():
     assert compiled_loops()
     loop = numba.njit(lambda x: x + 1)
-    with mp.profile() as profile, events.metered("task"), meter.timed("check", "probes"):
+    with mp.profile() as profile, events.measure_task("task"), meter.timed("check", "probes"):
         assert loop(1) == 2
     # Numba's own timer runs for about as long as it holds its lock.
     compiler_seconds = loop.get_metadata(loop.signatures[0])["timers"]["compiler_lock"]

@@ -10,7 +10,7 @@ import dask_gemm_mp as mp
 from dask_gemm_mp.backend.probes import storage_errors
 from dask_gemm_mp.fitting import driver as fitting
 from dask_gemm_mp.fitting import product_operands, symmetry
-from dask_gemm_mp.lowrank.tile import decode, encoded
+from dask_gemm_mp.lowrank.tile import decode, encode
 from dask_gemm_mp.matrix.loading import is_symmetric
 from dask_gemm_mp.tile import Block, Tile, bits
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS
@@ -76,8 +76,8 @@ def test_a_bound_is_mirrored(bounded):
 
 @pytest.mark.parametrize(("rate", "repays"), [(1, True), (2000, False)])
 def test_operands_are_not_compressed_if_most_products_are_skipped(monkeypatch, rate, repays):
-    monkeypatch.setattr(product_operands, "_LEAST_SIDE", 600)
-    monkeypatch.setattr(product_operands, "_LEAST_VOLUME", 600**3)
+    monkeypatch.setattr(product_operands, "_LEAST_SIDE_TO_COMPRESS", 600)
+    monkeypatch.setattr(product_operands, "_LEAST_VOLUME_TO_COMPRESS", 600**3)
     points = np.linspace(0, 1, 1024)
     x = np.exp(-rate * np.abs(points[:, None] - points))
     a = mp.asarray(x, 128)
@@ -94,7 +94,7 @@ def test_the_measured_rounding_of_directions_is_that_of_storing_them(fmt):
     rows = np.stack([ties, np.tanh(normal(1, len(ties))[0])])
     rows = np.concatenate([rows * 2.0**-power for power in range(0, 44, 3)])
     stored = np.empty_like(rows)
-    decode(encoded(rows, fmt), fmt, stored)
+    decode(encode(rows, fmt), fmt, stored)
     np.testing.assert_array_equal(bits.rounded(rows.astype(FLOAT32.dtype), fmt, LIFTS[fmt]), stored)
 
 

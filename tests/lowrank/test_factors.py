@@ -157,8 +157,8 @@ def test_nan_and_inf_spread_through_factors_as_in_numpy(pair):
 
 @pytest.mark.parametrize("tol", [1e-4, 1e-8])
 def test_dense_operands_are_compressed_only_where_they_have_low_rank(monkeypatch, tol):
-    monkeypatch.setattr(product_operands, "_LEAST_SIDE", 0)
-    monkeypatch.setattr(product_operands, "_LEAST_VOLUME", 0)
+    monkeypatch.setattr(product_operands, "_LEAST_SIDE_TO_COMPRESS", 0)
+    monkeypatch.setattr(product_operands, "_LEAST_VOLUME_TO_COMPRESS", 0)
     x, y = covariance(0.03, 1024), covariance(0.1, 1024)
     a, b, noise = (mp.asarray(v, TILE) for v in (x, y, normal(1024, 1024)))
     for left, right in [(a, b), (a.T, a), (noise, b)]:
@@ -173,8 +173,8 @@ def test_dense_operands_are_compressed_only_where_they_have_low_rank(monkeypatch
 
 @pytest.mark.parametrize("change", [0, 1e-15, 1e-3])
 def test_an_operands_tile_shares_factors_only_with_its_exact_mirror_image(monkeypatch, change):
-    monkeypatch.setattr(product_operands, "_LEAST_SIDE", 0)
-    monkeypatch.setattr(product_operands, "_LEAST_VOLUME", 0)
+    monkeypatch.setattr(product_operands, "_LEAST_SIDE_TO_COMPRESS", 0)
+    monkeypatch.setattr(product_operands, "_LEAST_VOLUME_TO_COMPRESS", 0)
     calls, compress = [], survey_tasks.compress
     monkeypatch.setattr(survey_tasks, "compress", lambda *a: (calls.append(1), compress(*a))[1])
     x = covariance(0.1, 1024)

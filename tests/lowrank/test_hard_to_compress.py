@@ -58,8 +58,8 @@ def one_thread():
 
 @pytest.fixture
 def compressing(monkeypatch):
-    monkeypatch.setattr("dask_gemm_mp.fitting.product_operands._LEAST_SIDE", 0)
-    monkeypatch.setattr("dask_gemm_mp.fitting.product_operands._LEAST_VOLUME", 0)
+    monkeypatch.setattr("dask_gemm_mp.fitting.product_operands._LEAST_SIDE_TO_COMPRESS", 0)
+    monkeypatch.setattr("dask_gemm_mp.fitting.product_operands._LEAST_VOLUME_TO_COMPRESS", 0)
 
 
 def check_stored(k, x, tol):
@@ -104,7 +104,7 @@ def test_directions_are_sorted_as_by_an_svd_down_to_the_smallest(guess):
     x = spectrum(singular := np.pad(np.logspace(0, -13, 60), (0, N - 60)))
     basis, b = range_finder.find_factors(x, 1e-12, guess)
     assert len(basis) <= 68
-    rows, weights = range_finder.sorted_directions(basis, b)
+    rows, weights = range_finder.sort_directions(basis, b)
     u, v = rows[:, :N], rows[:, N:]
     np.testing.assert_allclose(weights, singular[: len(weights)], 1e-3, 1e-11)
     np.testing.assert_allclose(u @ u.T, np.eye(len(u)), atol=1e-13)

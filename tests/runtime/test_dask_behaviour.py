@@ -15,12 +15,12 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.backend import cpu, threads
-from dask_gemm_mp.runtime.task import PinnedTask, listed
+from dask_gemm_mp.runtime.task import PinnedTask, make_task_list
 from support.spies import uncopied
 
 
 def test_only_dasks_own_list_holds_dependencies():
-    assert Task("t", len, listed([TaskRef("x")])).dependencies == {"x"}
+    assert Task("t", len, make_task_list([TaskRef("x")])).dependencies == {"x"}
     assert not Task("t", len, [TaskRef("x")]).dependencies
 
 

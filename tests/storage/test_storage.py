@@ -20,7 +20,7 @@ from dask.base import tokenize
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.storage import fs
-from dask_gemm_mp.storage.atomic import replacing
+from dask_gemm_mp.storage.atomic import replace_atomically
 from dask_gemm_mp.storage.fs import locate
 from dask_gemm_mp.storage.manifest import Head
 from dask_gemm_mp.storage.save import StoreOutput
@@ -324,7 +324,7 @@ def test_a_killed_save_does_not_load_and_is_swept_by_the_next(tmp_path):
 def test_a_save_that_another_overtakes_fails(anywhere, overwrite):
     with (
         pytest.raises(FileExistsError),
-        StoreOutput(locate(anywhere, None), overwrite).staged([[1]]),
+        StoreOutput(locate(anywhere, None), overwrite).stage([[1]]),
     ):
         mp.save(anywhere, [[2.0]])
     assert mp.load(anywhere).compute() == 2
@@ -403,7 +403,7 @@ def test_overlapping_saves_leave_one_whole_matrix(anywhere, existing, overwrite,
 
 
 def test_a_folder_that_another_save_is_marking_is_not_called_foreign(tmp_path):
-    with replacing(str(tmp_path / "zarr.json")):
+    with replace_atomically(str(tmp_path / "zarr.json")):
         mp.save(tmp_path, [[1.0]])
         assert mp.load(tmp_path).compute() == 1
 

@@ -113,11 +113,11 @@ def test_a_thin_product_is_the_product_in_any_layout(shape, count):
 
 def test_a_thread_reuses_its_buffers_and_frees_them_once_idle(monkeypatch):
     monkeypatch.setattr(memory, "_IDLE_SECONDS", 60)
-    with memory.keeping_buffers():
+    with memory.keep_buffers():
         buffer = weakref.ref(memory.scratch("test", (600, 600), np.float64).base)
     waiting = memory._pool.release
     monkeypatch.setattr(memory, "_IDLE_SECONDS", 0)
-    with memory.keeping_buffers():
+    with memory.keep_buffers():
         assert waiting.finished.is_set()
         assert np.shares_memory(memory.scratch("test", (9, 9), np.float32), buffer())
         assert not np.shares_memory(memory.scratch("other", (9, 9), np.float32), buffer())

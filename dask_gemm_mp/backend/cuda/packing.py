@@ -34,7 +34,7 @@ class DeviceOperand(Operand):
             if self.format is not FLOAT64 or tile.format is not FLOAT64
         )
         if self.format is FLOAT16 and flushes_half_subnormals():
-            lifted = scaling.lifted(list(self.tiles.values()))
+            lifted = scaling.lift_subnormals(list(self.tiles.values()))
             self.tiles = dict(zip(self.tiles, lifted, strict=True))
             for at, tile in self.tiles.items():
                 self.flushed[at] = scaling.has_half_subnormals(tile)

@@ -313,8 +313,8 @@ def _skew(problem: Problem, exact: Floats, shift: float) -> float:
     if not np.array_equal(rows, cols) or not rows.sum():
         return math.inf
     (all_rows,) = Span.of(rows.tolist(), [range(len(rows))])
-    two_sided = probes.vectors(all_rows, probes.RESULT_SEED).T @ exact
-    log_skew = log2_norm(two_sided - two_sided.T) + shift
+    omega = probes.vectors(all_rows, probes.RESULT_SEED)
+    log_skew = probes.estimate_log_skew(omega, exact) + shift
     return constants.SKEW_MARGIN * float(from_logs(np.array(log_skew)))
 
 

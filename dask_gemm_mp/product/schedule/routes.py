@@ -177,7 +177,9 @@ class _Routes:
 
     def _find_blocks(self, side: int, rows: Tiles, cols: Tiles) -> tuple[BlockId, ...]:
         layout = self._matrices[side].layout
-        return tuple((i, j) for i in layout.rows.touching(rows) for j in layout.cols.touching(cols))
+        return tuple(
+            (i, j) for i in layout.rows.find_groups(rows) for j in layout.cols.find_groups(cols)
+        )
 
     def add_reads(self, output: Output) -> Output:
         """Return a copy of `output` that says what each of its tasks reads."""

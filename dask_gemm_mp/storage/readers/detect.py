@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 from zipfile import ZipFile
 
-from dask_gemm_mp.storage.errors import READABLE, UNKNOWN_FORMAT, Refusal, naming
+from dask_gemm_mp.storage.errors import READABLE, UNKNOWN_FORMAT, Refusal, blame_file
 from dask_gemm_mp.storage.fs import Location, split_name
 from dask_gemm_mp.storage.manifest import INCOMPLETE, generations
 from dask_gemm_mp.storage.readers.contents import Labels, TiledMatrix, WholeMatrix
@@ -82,7 +82,7 @@ def open_matrix(
 ) -> MatrixFile:
     """Open the matrix in a file that is not a store. The arguments are those of `load`."""
     location, suffix = split_name(os.fspath(path), storage_options)
-    with naming(location.path):
+    with blame_file(location.path):
         if name is not None and suffix not in (None, name):
             raise Refusal(f"both {suffix!r} and {name!r} are asked for; give one name")
         if name is None:

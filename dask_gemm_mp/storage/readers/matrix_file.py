@@ -6,7 +6,7 @@ import numpy as np
 from dask.tokenize import tokenize
 from numpy.typing import NDArray
 
-from dask_gemm_mp.storage.errors import Refusal, naming
+from dask_gemm_mp.storage.errors import Refusal, blame_file
 from dask_gemm_mp.storage.fs import Location
 from dask_gemm_mp.storage.readers.contents import TiledMatrix, WholeMatrix
 from dask_gemm_mp.storage.stamps import Stamp
@@ -60,7 +60,7 @@ class MatrixFile:
             return np.empty((len(down), len(across)), self.dtype)
         rows = slice(down.start, down.stop)
         cols = slice(across.start, across.stop)
-        with naming(self.path):
+        with blame_file(self.path):
             self._check_unchanged()
             try:
                 tile = self._contents.read(rows, cols)
