@@ -214,7 +214,7 @@ def fit_chunks_to_mixes(size: int, mixes: Sequence[str]) -> int:
             for name, share in find_shares(mix).items()
         )
 
-    side = standard_normal((size, size)).chunksize[0]
+    side = int(standard_normal((size, size)).chunksize[0])
     while side > 1 and not all(fits(mix, side) for mix in mixes):
         side = math.ceil(side / 2)
     return side

@@ -219,7 +219,7 @@ def time_product(client: Client, study: Study, case: Case, with_error: bool) -> 
         if set(find_workers(study.device).names) != set(case.workers):
             raise RuntimeError("a worker left the cluster, so further times would not compare")
         flops = dict(recorded.flops)
-        chunks = result.chunksize[0]
+        chunks = int(result.chunksize[0])
         ran = "+".join(flops) if case.tol else maps.describe(operands[0].precision)
         release(client, operands)  # This makes room for the unrounded operands.
         error = math.nan

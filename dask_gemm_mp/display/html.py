@@ -42,6 +42,8 @@ def array(table: TileTable, dtype_name: str, n_layers: int) -> str:
     saving = None
     if float64_bytes:
         saving = f"{text.percent(nbytes / float64_bytes)} of {text.size(float64_bytes)}"
+    tile_count = text.format_count(shades.size, "tile")
+    layer_count = text.format_count(n_layers, "graph layer")
     return _render(
         "array",
         bound="" if table.exact else "at most ",
@@ -50,7 +52,7 @@ def array(table: TileTable, dtype_name: str, n_layers: int) -> str:
         factors=text.ranks(table.ranks),
         saving=saving,
         chunksize=tuple(map(max, table.chunks)),
-        graph=f"{text.format_count(shades.size, 'tile')} in {text.format_count(n_layers, 'graph layer')}",
+        graph=f"{tile_count} in {layer_count}",
         dtype=dtype_name,
         rows=rows,
         picture=heatmap.draw(shades, table.chunks),

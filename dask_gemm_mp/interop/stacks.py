@@ -279,8 +279,8 @@ def _audit_group(
     if worst + least * math.sqrt(result.size) <= allowed < math.inf:
         return
 
-    draws = np.random.default_rng(probes.RESULT_SEED).normal(size=(b.shape[-1], probes.COUNT))
-    omega = draws.astype(np.longdouble) / math.sqrt(probes.COUNT)
+    draws = probes.draw_vectors(probes.RESULT_SEED, probes.COUNT, piece=0, length=b.shape[-1])
+    omega = draws.astype(np.longdouble)
     exact = alpha * (a @ (b @ omega))
     if c is not None:
         exact = exact + beta * (c @ omega)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from scipy.linalg import lapack
@@ -60,9 +60,12 @@ def find_factors(
     if not max_rank:
         return None
     max_samples = max_rank + _TEST_SAMPLES
-    is_implicit = hasattr(values, "times")
-    xp = values.library if is_implicit else library_of(values)
-    may_test_rank = not is_implicit
+    if hasattr(values, "times"):
+        xp = cast("Implicit", values).library
+        untested = None  # The test for full rank needs the entries.
+    else:
+        xp = library_of(values)
+        untested = values
     count = guess + guess // 6 + 2 * _TEST_SAMPLES if guess else _FIRST_SAMPLES
 
     basis = xp.empty((0, height))
@@ -85,10 +88,10 @@ def find_factors(
             basis = _extend_basis(basis, new)
         needed = _predict_samples(residuals, threshold)
         # If the residual falls too slowly to get there, a cheap test may prove that it never will.
-        if may_test_rank and len(squares) + needed > max_samples:
-            may_test_rank = False
-            if has_full_rank(values, max_rank, threshold):
+        if untested is not None and len(squares) + needed > max_samples:
+            if has_full_rank(untested, max_rank, threshold):
                 return None
+            untested = None
         count = int(min(1.25 * needed, max(len(squares), _PANEL))) + _TEST_SAMPLES
     return None
 
@@ -100,7 +103,8 @@ def _times(rows: Array, values: Array | Implicit) -> Array:
 @functools.lru_cache(maxsize=8)
 def _omega(count: int, width: int, xp: Any) -> Array:
     """Draw random rows to sample tiles of this width. They are the same in NumPy and in CuPy."""
-    return xp.asarray(np.random.default_rng(RANGE_SEED).standard_normal((count, width)))
+    rows: Array = xp.asarray(np.random.default_rng(RANGE_SEED).standard_normal((count, width)))
+    return rows
 
 
 def _cut_into_panels(samples: Array) -> list[Array]:
@@ -152,7 +156,8 @@ def _extend_basis(basis: Array, new: Array) -> Array:
         # that lay mostly inside `basis` are dropped, and the others are made orthonormal again.
         kept = int((lost < 0.75).sum())
         new = (rotation[:, :kept] / xp.sqrt(1 - lost[:kept])).T @ new
-    return xp.concatenate([basis, new])
+    extended: Array = xp.concatenate([basis, new])
+    return extended
 
 
 def sort_directions(basis: Array, b: Array) -> tuple[Array, Floats]:

@@ -90,7 +90,7 @@ class ThinSum:
 
     def values(self) -> Array:
         """Form the sum as a new float64 array."""
-        out = self.library.zeros(self.shape)
+        out: Array = self.library.zeros(self.shape)
         self.add_to(out)
         return out
 
@@ -221,7 +221,7 @@ class _Product:
         return _Product([(y, x) for x, y in self._terms])
 
     def times(self, rows: Array) -> Array:
-        total = None
+        total: Array | None = None
         for x, y in self._terms:
             name = (FLOAT64 if x.itemsize == 8 else FLOAT32).name
             meter.count("flops", name, 2 * len(rows) * len(x) * sum(self.shape))
@@ -231,6 +231,7 @@ class _Product:
                     total = part.astype(np.float64, copy=False)
                 else:
                     total += part
+        assert total is not None  # There is at least one term.
         return total
 
 
@@ -262,4 +263,5 @@ def _stack_rows(name: str, parts: Sequence[Array], fmt: Format) -> Array:
     """Concatenate `parts` in this thread's buffer for `name` and `fmt`."""
     shape = sum(map(len, parts)), parts[0].shape[1]
     out = temporary(f"joined {name} {fmt.name}", parts[0], fmt.dtype, shape)
-    return library().concatenate(parts, out=out)
+    joined: Array = library().concatenate(parts, out=out)
+    return joined

@@ -199,7 +199,7 @@ class LowRankTile:
         widest, stored = next(self.stored_rows())
         if widest.dtype == dtype and len(stored) >= count:
             return stored[:count]
-        rows = library_of(self.data).empty((count, sum(self.sides)), dtype)
+        rows: Array = library_of(self.data).empty((count, sum(self.sides)), dtype)
         if type(rows) is np.ndarray and _has_decoded_much(rows.size) and (loops := _load_loops()):
             doubles, singles, halves, _ = self.counts
             loops.decode_directions(self.data, doubles, singles, halves, rows)
@@ -253,7 +253,7 @@ class LowRankTile:
             if self.add_product(out.T, np.ascontiguousarray(vectors.T, np.float64), exponent):
                 return out
         u, v = self.directions()
-        inner = (v @ vectors) * move(self.weights, self.device)[:, None]
+        inner: Array = (v @ vectors) * move(self.weights, self.device)[:, None]
         scale_into(inner, inner, self.exponent - exponent)
         return u.T @ inner
 
@@ -321,15 +321,16 @@ def squared_norms(rows: Array) -> Floats:
     """Compute the squared norm of each row, and bring it to the host."""
     # CuPy has no `vecdot`.
     sums = np.vecdot(rows, rows) if type(rows) is np.ndarray else (rows * rows).sum(1)
-    return move(sums, "cpu")  # type: ignore[no-any-return]
+    return move(sums, "cpu")
 
 
 def encode(rows: Array, fmt: Format) -> Array:
     """Round directions to `fmt`."""
     xp = library_of(rows)
     if fmt.itemsize >= 4:
-        return xp.ascontiguousarray(rows, fmt.dtype)
-    out = xp.empty(rows.shape, fmt.carrier)
+        wide: Array = xp.ascontiguousarray(rows, fmt.dtype)
+        return wide
+    out: Array = xp.empty(rows.shape, fmt.carrier)
     bits.encode((rows * LIFTS[fmt]).astype(np.float32), fmt, out, finite=True)
     return out
 
@@ -348,4 +349,5 @@ def decode(rows: Array, fmt: Format, out: Array) -> None:
 def _table(fmt: Format, dtype: np.dtype[Any]) -> Array:
     """List the entry of a direction that each bit pattern of `fmt` stands for."""
     with np.errstate(invalid="ignore"):
-        return bits.value_table(fmt).astype(dtype) / LIFTS[fmt]
+        entries: Array = bits.value_table(fmt).astype(dtype) / LIFTS[fmt]
+        return entries

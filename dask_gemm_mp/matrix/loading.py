@@ -132,7 +132,8 @@ class KernelTiles:
         def evaluate_stretched(factor: float) -> Array:
             # Only the change counts, as `values` may hold noise that kernel(x, y) lacks.
             stretched = self._evaluate_in_float64(x * factor, y * factor)
-            return values + (stretched - self._evaluate_in_float64(x, y))
+            changed: Array = values + (stretched - self._evaluate_in_float64(x, y))
+            return changed
 
         if not agree(values, mirror, eps, evaluate_stretched):
             raise ValueError(

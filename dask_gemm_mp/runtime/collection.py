@@ -82,7 +82,7 @@ def expression(
 ) -> Any:
     """Make what `dask.compute` and `dask.persist` run in place of a collection's own graph."""
     prepare_cluster()
-    expr = _Blocks(graph, optimize, keys, finalize)
+    expr = _Blocks(graph, optimize, keys, finalize)  # type: ignore[no-untyped-call]
     vars(expr)["before_compute"] = before_compute  # Only operands can be assigned to.
     return expr
 

@@ -23,6 +23,8 @@ from dask_gemm_mp.tile import Block, devices, frames
 from dask_gemm_mp.tile.devices import Array
 
 Header = dict[str, Any]
+#: A flat buffer of bytes. Only an array can be on a GPU.
+Frame = Array | bytearray | memoryview
 
 #: This family of serializers keeps frames on the GPU, like Dask's family "cuda". It takes only
 #: blocks, because anything else would need rmm or numba.
@@ -44,26 +46,33 @@ def _is_on_gpu(block: Block) -> bool:
     return block.device == "gpu"
 
 
-def pinned_copies(parts: Sequence[Array]) -> list[Array]:
+def pinned_copies(parts: Sequence[Frame]) -> list[Frame]:
     """Return `parts`, with those that are on the GPU copied to pinned host memory."""
     copies = []
     with devices.on_copy_stream():
         for part in parts:
             if devices.device_of(part) == "gpu":
-                part = part.get(out=_allocate_pinned(part.size))
+                part = _download_pinned(part)
             copies.append(part)
     return copies
 
 
-def empty_frame(size: int, from_gpu: bool, *, gpu_aware: bool) -> Array:
+def empty_frame(size: int, from_gpu: bool, *, gpu_aware: bool) -> Frame:
     """Allocate memory to receive a frame in, as near to its block's device as MPI can reach."""
     if from_gpu and size and _gpu_worker.is_set():
         # If that memory is full, ordinary host memory will do.
         with suppress(MemoryError), devices.on_copy_stream():
             if gpu_aware:
-                return devices.library("gpu").empty(size, np.uint8)
+                on_gpu: Array = devices.library("gpu").empty(size, np.uint8)
+                return on_gpu
             return _allocate_pinned(size)
     return np.empty(size, np.uint8).data
+
+
+def _download_pinned(part: Any) -> Array:
+    """Copy a CuPy array of bytes to pinned host memory."""
+    on_host: Array = part.get(out=_allocate_pinned(part.size))
+    return on_host
 
 
 def _allocate_pinned(size: int) -> Array:
@@ -91,7 +100,7 @@ def _to_host_frames(block: Block) -> tuple[Header, list[memoryview]]:
     on_gpu = block.device == "gpu"
     with devices.on_copy_stream() if on_gpu else nullcontext():
         header, parts = _pack(block, joined=on_gpu)
-        return header, [memoryview(devices.move(part, "cpu")) for part in parts]
+        return header, [devices.move(part, "cpu").data for part in parts]
 
 
 def _from_host_frames(header: Header, buffers: Sequence[Any]) -> Block:

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from dask_gemm_mp.tile import gpu
-from dask_gemm_mp.tile.devices import TypedArray, device_of, is_column_major, move
+from dask_gemm_mp.tile.devices import Array, device_of, is_column_major, move
 from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT32, Format
 from dask_gemm_mp.tile.memory import temporary
 
@@ -23,7 +23,7 @@ _FRACTION_BITS = 23
 _EXPONENT_FIELD = 0x7F80_0000
 
 
-def strips(array: TypedArray) -> Iterator[slice]:
+def strips(array: Array) -> Iterator[slice]:
     """Yield runs of rows whose temporaries stay in a CPU's cache. A GPU takes all rows at once."""
     height, width = array.shape
     rows = _STRIP_ENTRIES // max(width, 1) if device_of(array) == "cpu" else height
@@ -32,17 +32,15 @@ def strips(array: TypedArray) -> Iterator[slice]:
 
 
 @functools.cache
-def value_table(fmt: Format, device: str = "cpu") -> TypedArray:
+def value_table(fmt: Format, device: str = "cpu") -> Array:
     """Return the float32 value of every bit pattern of `fmt`."""
     patterns = np.arange(256**fmt.itemsize).astype(fmt.carrier)
     with np.errstate(invalid="ignore"):
-        table: TypedArray = move(patterns.view(fmt.dtype).astype(np.float32), device)
+        table: Array = move(patterns.view(fmt.dtype).astype(np.float32), device)
     return table
 
 
-def decode(
-    bits: TypedArray, fmt: Format, out: TypedArray, shift: int = 0, finite: bool = False
-) -> None:
+def decode(bits: Array, fmt: Format, out: Array, shift: int = 0, finite: bool = False) -> None:
     """Write the values of `bits`, times 2**shift, to the float32 array `out` on the host.
 
     Shifting bits is several times faster than the casts of NumPy and ml_dtypes. It serves bfloat16
@@ -69,7 +67,7 @@ def decode(
         np.multiply(values, factor, out=out[rows])
 
 
-def encode(values: TypedArray, fmt: Format, out: TypedArray, finite: bool = False) -> None:
+def encode(values: Array, fmt: Format, out: Array, finite: bool = False) -> None:
     """Round float32 `values`, whose finite entries are in range, to the bits of `fmt`.
 
     If they are known to be `finite`, this rounds by adding, several times faster than a cast.
@@ -85,7 +83,7 @@ def encode(values: TypedArray, fmt: Format, out: TypedArray, finite: bool = Fals
         np.copyto(out.view(fmt.dtype), values, casting="unsafe")
 
 
-def rounded(values: TypedArray, fmt: Format, scale: float = 1.0) -> TypedArray:
+def rounded(values: Array, fmt: Format, scale: float = 1.0) -> Array:
     """Round finite float32 `values` as storing ``values * scale`` in `fmt` would round them.
 
     `scale` is a power of two. This is several times faster than encoding and decoding.
@@ -99,12 +97,12 @@ def rounded(values: TypedArray, fmt: Format, scale: float = 1.0) -> TypedArray:
     power = np.maximum(exponents, np.uint32(least_exponent << _FRACTION_BITS))
     # One and a half times the power keeps the sum between the same powers, for either sign.
     power += np.uint32((dropped_bits << _FRACTION_BITS) + (1 << (_FRACTION_BITS - 1)))
-    sums: TypedArray = values + power.view(np.float32)
+    sums: Array = values + power.view(np.float32)
     sums -= power.view(np.float32)
     return sums
 
 
-def _encode_by_adding(values: TypedArray, fmt: Format) -> TypedArray:
+def _encode_by_adding(values: Array, fmt: Format) -> Array:
     """Return the bits of finite float32 `values` in `fmt`, as uint32.
 
     Adding a power of two whose last bit is worth that of `fmt` rounds a value to it, ties to even.
@@ -122,7 +120,7 @@ def _encode_by_adding(values: TypedArray, fmt: Format) -> TypedArray:
     # Add it as a float and subtract it as an integer, which leaves the rounded significand.
     sums = np.abs(values, out=temporary("strip", values, np.float32))
     sums += power.view(np.float32)
-    result: TypedArray = sums.view(np.uint32)
+    result: Array = sums.view(np.uint32)
     result -= power
 
     # Add the exponent's field, which the significand's leading one, or a carry, then raises.

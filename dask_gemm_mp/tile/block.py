@@ -275,7 +275,7 @@ class Block:
         """Give this block on `device`. Of several GPUs, "gpu" means that of this thread."""
         if self.device != "gpu":
             return self if self.device in (None, device) else self._copy_to(device)
-        ordinal = next(iter(self.tiles.values())).data.device.id
+        ordinal = devices.gpu_of(next(iter(self.tiles.values())).data)
         if device == "gpu" and ordinal == devices.current_gpu():
             return self
         with devices.using_gpu(ordinal):  # Packing it may take a kernel.
@@ -316,7 +316,7 @@ class Block:
         tile = self.dense_tile(at)
         out = library(tile.device).empty(tile.shape, dtype)
         tile.write(out)
-        return move(out, "cpu")  # type: ignore[no-any-return]
+        return move(out, "cpu")
 
     def apply(self, x: Floats, exponent: int = 0) -> Floats:
         """Compute ``self @ x / 2**exponent`` in float64, for a few vectors `x` on the host.
@@ -338,7 +338,7 @@ class Block:
         entries = math.prod(region.shape)
         bulk = is_bulk(entries, x.shape[1])
         right = move(x)
-        out = library().zeros((region.shape[0], x.shape[1]))
+        out: Array = library().zeros((region.shape[0], x.shape[1]))
         # Factors read vectors fastest by columns.
         order: Any = "F" if library() is np and self.factored else "K"
         columns = []
@@ -367,7 +367,7 @@ class Block:
         """Do `apply` with one launch for all dense tiles."""
         region = self.region
         right = move(np.asarray(x, np.float64))
-        out = library().zeros((region.shape[0], x.shape[1]))
+        out: Array = library().zeros((region.shape[0], x.shape[1]))
         products: list[list[tuple[gpu.Term, Array]]] = [[] for _ in region.rows.tiles]
         finite = [np.isfinite(x[region.cols.packed(c)]).all() for c in range(region.numblocks[1])]
         for (r, c), index in region:
@@ -412,7 +412,7 @@ def _apply_in_pieces(tile: Tile, x: Floats, exponent: int) -> Array:
     height, width = tile.shape
     bulk = is_bulk(height * width, x.shape[1])
     right = move(x)
-    out = library().zeros((height, x.shape[1]))
+    out: Array = library().zeros((height, x.shape[1]))
     if library() is not np:
         piece_rows = max(height, 1)
     elif is_column_major(tile.data):

@@ -17,9 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 #: A NumPy or CuPy array. CuPy has no types, so NumPy's stand for both.
-TypedArray = NDArray[Any]
-#: A NumPy or CuPy array that mypy does not check.
-Array = Any
+Array = NDArray[Any]
 #: NumPy arrays of float64 and of bool, which are always on the host.
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -88,6 +86,12 @@ def address_of(array: Any) -> int:
     """Return the address of a CuPy array's first entry, in its GPU's memory."""
     address: int = array.data.ptr
     return address
+
+
+def gpu_of(array: Any) -> int:
+    """Return the ordinal of the GPU that holds a CuPy array."""
+    ordinal: int = array.device.id
+    return ordinal
 
 
 def library(device: str | None = None) -> Any:

@@ -52,7 +52,10 @@ def pack(block: Block, *, joined: bool = True) -> tuple[dict[str, Any], list[Arr
     if not factored:
         return header, [flat]
     # In the header, a factored tile holds the length of its data in place of the data.
-    header["factored"] = {index: tile.holding(tile.data.size) for index, tile in factored.items()}
+    header["factored"] = {
+        index: tile.holding(tile.data.size)  # type: ignore[arg-type]
+        for index, tile in factored.items()
+    }
     factors = [tile.data for tile in factored.values()]
     if joined:
         return header, [flat, _join_bytes(factors)]
@@ -105,7 +108,8 @@ def _unpack_factored(
 ) -> dict[Index, FactoredTile]:
     """Give each factored tile of a header its data, from one joined frame or from one each."""
     if len(frames) == 1:
-        parts = [((tile.data,), np.uint8) for tile in described.values()]
+        # In place of its data, each of these tiles holds the length of the data.
+        parts: list[Any] = [((tile.data,), np.uint8) for tile in described.values()]
         _, frames = slab(parts, flat=frames[0])
     return {
         index: tile.holding(data)
@@ -114,7 +118,7 @@ def _unpack_factored(
 
 
 def _lay_out(
-    region: Region, entries: Sequence[_Entry], xp: Any = None, flat: Array = None
+    region: Region, entries: Sequence[_Entry], xp: Any = None, flat: Array | None = None
 ) -> tuple[Array, list[Array]]:
     """Make or cut up a `slab` for the tiles of `entries`, each in its own memory order."""
     parts = []
@@ -135,7 +139,7 @@ def _with_padding(packed: Array) -> Array:
     """
     if not isinstance(packed, np.ndarray) or packed.flags.c_contiguous:
         return packed
-    base: Array = packed.base
+    base = packed.base
     if not (isinstance(base, np.ndarray) and base.flags.c_contiguous):
         return packed
     same_start = base.ctypes.data == packed.ctypes.data
@@ -145,7 +149,8 @@ def _with_padding(packed: Array) -> Array:
 
 
 def _bytes_of(data: Array) -> Array:
-    return library_of(data).ascontiguousarray(data).reshape(-1).view(np.uint8)
+    contiguous: Array = library_of(data).ascontiguousarray(data)
+    return contiguous.reshape(-1).view(np.uint8)
 
 
 def _align(frame: Array) -> Array:

@@ -20,7 +20,7 @@ import ml_dtypes
 import numpy as np
 
 from dask_gemm_mp.tile import gpu_blas
-from dask_gemm_mp.tile.devices import TypedArray, address_of, is_column_major, library
+from dask_gemm_mp.tile.devices import Array, address_of, is_column_major, library
 from dask_gemm_mp.tile.formats import FLOAT64, Format
 from dask_gemm_mp.tile.memory import GPU_ALIGNMENT
 
@@ -46,7 +46,7 @@ _MEASURING_BLOCKS = 64
 class Term(NamedTuple):
     """The matrix ``weight * data * 2**shift``, whose `data` is in `format`."""
 
-    data: TypedArray
+    data: Array
     format: Format
     shift: int = 0
     weight: float = 1.0
@@ -61,7 +61,7 @@ class Target(NamedTuple):
     below `flush` become zero and finite ones above `limit` become that, and then it is rounded.
     """
 
-    out: TypedArray
+    out: Array
     format: Format
     terms: Sequence[Term]
     flush: float = 0.0
@@ -81,7 +81,7 @@ def write(targets: Sequence[Target]) -> None:
         table.launch_by_entry("write_sums")
 
 
-def add_products(probes: Sequence[tuple[TypedArray, Sequence[tuple[Term, TypedArray]]]]) -> None:
+def add_products(probes: Sequence[tuple[Array, Sequence[tuple[Term, Array]]]]) -> None:
     """For each ``(out, products)``, add Σ term @ vectors to `out`. Both arrays are float64.
 
     Each product writes its own part of one new array, so that all can run at once. Then one
@@ -120,11 +120,11 @@ def add_products(probes: Sequence[tuple[TypedArray, Sequence[tuple[Term, TypedAr
 
 class _Product(NamedTuple):
     term: Term
-    vectors: TypedArray
-    out: TypedArray
+    vectors: Array
+    out: Array
 
 
-def _suits_blas(term: Term, vectors: TypedArray) -> bool:
+def _suits_blas(term: Term, vectors: Array) -> bool:
     """Whether cuBLAS can read both as they lie, and the term can be scaled after its product."""
     return (
         term.format is FLOAT64
@@ -181,7 +181,7 @@ def log2_norms(sums: Sequence[Sequence[Term]]) -> list[float]:
     return log2_roots(squares(sums))
 
 
-def squares(sums: Sequence[Sequence[Term]]) -> list[TypedArray]:
+def squares(sums: Sequence[Sequence[Term]]) -> list[Array]:
     """Queue the sums of squares for `log2_roots`, without waiting for them.
 
     Each sum of terms gets three: of its small, middle and large entries. The lists that several
@@ -200,7 +200,7 @@ def squares(sums: Sequence[Sequence[Term]]) -> list[TypedArray]:
     return results
 
 
-def log2_roots(found: Sequence[TypedArray]) -> list[float]:
+def log2_roots(found: Sequence[Array]) -> list[float]:
     """Wait for the `squares` that were `found`, and return log2 of the norms."""
     if not found:
         return []
@@ -232,7 +232,7 @@ class _Table:
         return table
 
     def add(
-        self, like: TypedArray, terms: list[bytes], *, transpose: bool = False, fields: bytes = b""
+        self, like: Array, terms: list[bytes], *, transpose: bool = False, fields: bytes = b""
     ) -> None:
         """Add a row: a `Sum` of `terms` with the shape of `like`, and then other `fields`."""
         height, width = like.shape[::-1] if transpose else like.shape
@@ -241,9 +241,7 @@ class _Table:
         self.rows.append(struct.pack("4q", height, width, first, len(self.terms)) + fields)
         self.shapes.append((height, width))
 
-    def launch(
-        self, name: str, blocks: int, threads: tuple[int, ...], *outputs: TypedArray
-    ) -> None:
+    def launch(self, name: str, blocks: int, threads: tuple[int, ...], *outputs: Array) -> None:
         """Run a kernel with `blocks` blocks of `threads` for each row."""
         # The rows and the terms go up in one copy.
         on_host = np.frombuffer(b"".join(self.rows + self.terms), np.int64)
@@ -267,7 +265,7 @@ def _batches(rows: Sequence[T]) -> list[Sequence[T]]:
     return [rows[start : start + _MOST_ROWS] for start in range(0, len(rows), _MOST_ROWS)]
 
 
-def _pack_view(array: TypedArray, fmt: Format, transpose: bool = False) -> bytes:
+def _pack_view(array: Array, fmt: Format, transpose: bool = False) -> bytes:
     """Return the bytes of a `View` of gpu.cu."""
     assert array.dtype == fmt.carrier
     down, across = array.strides[::-1] if transpose else array.strides

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.tile.devices import TypedArray, address_of, library
+from dask_gemm_mp.tile.devices import Array, address_of, library
 from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format
 from dask_gemm_mp.tile.memory import blas_layout
 
@@ -55,7 +55,7 @@ def runs_as(fmt: Format) -> Format:
     return fmt if fmt in formats() else FLOAT32
 
 
-def gemm(a: TypedArray, b: TypedArray, out: TypedArray, fmt: Format, alpha: float = 1.0) -> None:
+def gemm(a: Array, b: Array, out: Array, fmt: Format, alpha: float = 1.0) -> None:
     """``out += alpha * a @ b``, for arrays in `fmt` and a row-major `out` of float32 at least.
 
     CuPy queues the call on the current stream. Nothing here waits for it.
@@ -107,7 +107,7 @@ def can_batch(fmt: Format) -> bool:
 
 
 def gemm_batched(
-    a: TypedArray, b: TypedArray, ldc: int, addresses: TypedArray, fmt: Format, alpha: float = 1.0
+    a: Array, b: Array, ldc: int, addresses: Array, fmt: Format, alpha: float = 1.0
 ) -> None:
     """Run `gemm` for each column of `addresses`, which says where its two operands and its sum lie.
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dask_gemm_mp.tile.devices import TypedArray, address_of, is_column_major, library, library_of
+from dask_gemm_mp.tile.devices import Array, address_of, is_column_major, library, library_of
 
 Shape = tuple[int, ...]
 
@@ -36,10 +36,10 @@ class _Pool(threading.local):
     """This thread's buffers, each under the name of its use."""
 
     def __init__(self) -> None:
-        self.buffers: dict[str, TypedArray] = {}
+        self.buffers: dict[str, Array] = {}
         self.release: threading.Timer | None = None
 
-    def take(self, use: str, shape: Shape, dtype: DTypeLike) -> TypedArray:
+    def take(self, use: str, shape: Shape, dtype: DTypeLike) -> Array:
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         buffer = self.buffers.pop(use, None)
         if buffer is None or buffer.size < nbytes:
@@ -80,25 +80,25 @@ def _round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
-def allocate(shape: tuple[int, int], dtype: DTypeLike, zero: bool = False) -> TypedArray:
+def allocate(shape: tuple[int, int], dtype: DTypeLike, zero: bool = False) -> Array:
     """Allocate on the running task's device, at a fast pitch. It is uninitialised unless `zero`."""
     height, width = shape
     itemsize = np.dtype(dtype).itemsize
     xp = library()
     padded = pitch(width, itemsize) if xp is np else _round_up(width, GPU_ALIGNMENT // itemsize)
     new = xp.zeros if zero else xp.empty
-    whole: TypedArray = new((height, padded), dtype)
+    whole: Array = new((height, padded), dtype)
     if xp is np and not zero:
         whole[:, width:] = 0  # The padding is sent with the rows, and must not leak old memory.
     return whole if whole.shape == shape else whole[:, :width]
 
 
-def is_aligned(array: TypedArray) -> bool:
+def is_aligned(array: Array) -> bool:
     """Whether cuBLAS takes the matrix `array` at full speed."""
     return address_of(array) % GPU_ALIGNMENT == 0 and max(array.strides) % GPU_ALIGNMENT == 0
 
 
-def blas_layout(array: TypedArray) -> tuple[bool, int]:
+def blas_layout(array: Array) -> tuple[bool, int]:
     """Return whether BLAS must transpose `array`'s memory to see arrayᵀ, and its leading dimension.
 
     BLAS is column-major. A row-major C = AB is the column-major Cᵀ = BᵀAᵀ, so callers pass B first.
@@ -113,7 +113,7 @@ def blas_layout(array: TypedArray) -> tuple[bool, int]:
     raise ValueError(f"BLAS cannot take shape {array.shape} with strides {array.strides}")
 
 
-def transposed(array: TypedArray) -> TypedArray:
+def transposed(array: Array) -> Array:
     """Return ``array.T``. On the host it is a copy in `array`'s order, so the two combine fast."""
     if type(array) is not np.ndarray:
         return array.T
@@ -126,7 +126,7 @@ def transposed(array: TypedArray) -> TypedArray:
     return out
 
 
-def scratch(use: str, shape: tuple[int, int], dtype: DTypeLike) -> TypedArray:
+def scratch(use: str, shape: tuple[int, int], dtype: DTypeLike) -> Array:
     """Return a matrix on the host, at a fast pitch, valid until this thread next asks for `use`.
 
     It may be as large as a block, so call this inside `keep_buffers`.
@@ -136,9 +136,7 @@ def scratch(use: str, shape: tuple[int, int], dtype: DTypeLike) -> TypedArray:
     return _pool.take(use, (height, padded), dtype)[:, :width]
 
 
-def temporary(
-    use: str, like: TypedArray, dtype: DTypeLike, shape: Shape | None = None
-) -> TypedArray:
+def temporary(use: str, like: Array, dtype: DTypeLike, shape: Shape | None = None) -> Array:
     """Return an uninitialised array, valid until this thread asks for the next one for `use`.
 
     It has the device of `like` and, unless `shape` is given, its shape and memory order.
@@ -148,7 +146,7 @@ def temporary(
     shape = like.shape if shape is None else shape
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     if type(like) is not np.ndarray or nbytes > _LARGEST_TEMPORARY:
-        new: TypedArray = library_of(like).empty(shape, dtype)
+        new: Array = library_of(like).empty(shape, dtype)
         return new
     return _pool.take(use, shape, dtype)
 
@@ -156,10 +154,10 @@ def temporary(
 def slab(
     parts: Sequence[tuple[Shape, DTypeLike]],
     xp: Any = None,
-    flat: TypedArray | None = None,
+    flat: Array | None = None,
     *,
     zero: bool = False,
-) -> tuple[TypedArray, list[TypedArray]]:
+) -> tuple[Array, list[Array]]:
     """Return one array of bytes, and a view of it for each shape and dtype in `parts`.
 
     The array is `flat`, or else a new one from the library `xp`. Each view starts at a multiple of

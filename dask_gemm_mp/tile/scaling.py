@@ -111,7 +111,7 @@ def exponent_in(tile: Tile, fmt: Format) -> int:
     return tile.top - (int(ml_dtypes.finfo(fmt.dtype).maxexp) - 1)
 
 
-def convert(tile: Tile, fmt: Format, out: Array = None) -> Tile:
+def convert(tile: Tile, fmt: Format, out: Array | None = None) -> Tile:
     """Convert `tile` to `fmt`: exactly if `fmt` holds its format, else by the scaling rule.
 
     If `out` is given, the new tile's data is written there.
@@ -182,9 +182,9 @@ def write_operand(tile: Tile, fmt: Format, out: Array) -> None:
     _write(tile, fmt, out, _operand_rounding(tile, fmt))
 
 
-def operand_target(tile: Tile, fmt: Format, out: Array = None) -> gpu.Target:
-    """Describe `write_operand` as a row of a GPU's table."""
-    return _target(tile, fmt, out, _operand_rounding(tile, fmt))
+def operand_target(tile: Tile, fmt: Format, out: Array | None = None) -> gpu.Target:
+    """Describe `write_operand` as a row of a GPU's table. A missing `out` must be set later."""
+    return _target(tile, fmt, out, _operand_rounding(tile, fmt))  # type: ignore[arg-type]
 
 
 def lift_subnormals(tiles: Sequence[Tile]) -> list[Tile]:

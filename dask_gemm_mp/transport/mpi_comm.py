@@ -22,7 +22,7 @@ from distributed.comm.utils import from_frames, to_frames
 from distributed.utils import ensure_memoryview, nbytes, offload
 
 from dask_gemm_mp.runtime import serialize
-from dask_gemm_mp.tile.devices import Array, device_of, on_copy_stream
+from dask_gemm_mp.tile.devices import device_of, on_copy_stream
 from dask_gemm_mp.transport.auth_comm import AuthBackend, AuthComm, AuthConnector, AuthListener
 from dask_gemm_mp.transport.mpi_link import Inbox, Link
 
@@ -102,7 +102,7 @@ class MPIComm(AuthComm):
         super().abort()
         self._inbox = Inbox()  # This frees what has come, and the link drops what is yet to come.
 
-    async def _to_frames(self, msg: Any, serializers: Any, on_error: str) -> list[Array]:
+    async def _to_frames(self, msg: Any, serializers: Any, on_error: str) -> list[serialize.Frame]:
         """Serialize into whole, uncompressed frames. Dask would copy split ones to merge them."""
         peers = {"sender": self.local_info, "recipient": self.remote_info}
         frames = await to_frames(

@@ -22,9 +22,9 @@ from weakref import WeakValueDictionary
 from distributed.utils import nbytes
 
 from dask_gemm_mp.runtime import serialize
-from dask_gemm_mp.tile.devices import Array
+from dask_gemm_mp.runtime.serialize import Frame
 
-Inbox = asyncio.Queue[list[Array]]
+Inbox = asyncio.Queue[list[Frame]]
 #: A header has an entry for each frame. That is the bytes of a small frame. For any other, it is
 #: the frame's length and whether it comes from a GPU.
 _Entry = bytes | tuple[int, bool]
@@ -92,7 +92,7 @@ class Link:
         return number, inbox
 
     def send(
-        self, rank: int, inbox: int, frames: Sequence[Array], gpu: list[bool]
+        self, rank: int, inbox: int, frames: Sequence[Frame], gpu: list[bool]
     ) -> asyncio.Event:
         """Start to send 1-D frames of bytes, of which those marked in `gpu` come from a GPU.
 
@@ -169,14 +169,14 @@ class Link:
         # A null request is always complete, so this delivers as soon as the pieces have come.
         queue.append((MPI.Request(), partial(self._deliver, number, frames)))
 
-    def _make_frame(self, entry: _Entry) -> Array:
+    def _make_frame(self, entry: _Entry) -> Frame:
         """Copy a small frame out of its header, or allocate room for a large one."""
         if isinstance(entry, bytes):
             return bytearray(entry)
         size, from_gpu = entry
         return serialize.empty_frame(size, from_gpu, gpu_aware=self.gpu_aware)
 
-    def _deliver(self, number: int, frames: list[Array]) -> None:
+    def _deliver(self, number: int, frames: list[Frame]) -> None:
         if (inbox := self._inboxes.get(number)) is not None:
             inbox.put_nowait(frames)
 
@@ -199,14 +199,14 @@ class Link:
         self._next_poll = asyncio.get_running_loop().call_later(pause, self._keep_polling)
 
 
-def _make_entry(frame: Array, from_gpu: bool) -> _Entry:
+def _make_entry(frame: Frame, from_gpu: bool) -> _Entry:
     size = nbytes(frame)
     if from_gpu or size >= _SMALL_FRAME:
         return size, from_gpu
     return bytes(frame)
 
 
-def _cut_pieces(frames: Sequence[Array], entries: Sequence[_Entry]) -> Iterator[Array]:
+def _cut_pieces(frames: Sequence[Frame], entries: Sequence[_Entry]) -> Iterator[Frame]:
     """Yield views of the frames that follow a header, in the order in which both ends post them."""
     for frame, entry in zip(frames, entries, strict=True):
         if isinstance(entry, bytes):

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.linalg import cython_blas
 
-from dask_gemm_mp.tile.devices import TypedArray
+from dask_gemm_mp.tile.devices import Array
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
 from dask_gemm_mp.tile.memory import blas_layout
 
@@ -52,14 +52,14 @@ def c_int(value: int) -> object:
     return ctypes.byref(ctypes.c_int(value))
 
 
-def prefix_and_one(out: TypedArray) -> tuple[str, object]:
+def prefix_and_one(out: Array) -> tuple[str, object]:
     """Return BLAS's letter for the dtype of `out`, and a pointer to 1 in that dtype."""
     if out.dtype == np.float64:
         return "d", ctypes.byref(ctypes.c_double(1))
     return "s", ctypes.byref(ctypes.c_float(1))
 
 
-def gemm(a: TypedArray, b: TypedArray, out: TypedArray, fmt: Format, alpha: float = 1.0) -> None:
+def gemm(a: Array, b: Array, out: Array, fmt: Format, alpha: float = 1.0) -> None:
     """``out += alpha * a @ b``, for arrays in `fmt` and a row-major `out`."""
     assert a.dtype == b.dtype == out.dtype == fmt.dtype
     assert out.shape == (a.shape[0], b.shape[1])
@@ -90,7 +90,7 @@ def gemm(a: TypedArray, b: TypedArray, out: TypedArray, fmt: Format, alpha: floa
     )
 
 
-def syrk(a: TypedArray, out: TypedArray) -> None:
+def syrk(a: Array, out: Array) -> None:
     """Add ``a @ a.T`` to at least the upper triangle of a row-major `out`."""
     assert a.dtype == out.dtype
     assert out.shape == (len(a), len(a))

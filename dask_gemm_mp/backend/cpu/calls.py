@@ -22,7 +22,7 @@ from dask_gemm_mp.backend.packing import Operand
 from dask_gemm_mp.backend.sums import Sums, product_scale
 from dask_gemm_mp.tile import Region, Span, parallel
 from dask_gemm_mp.tile.block import OutputBuffers
-from dask_gemm_mp.tile.devices import Mask, TypedArray
+from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import Format
 
 #: Where calls differ in size, each thread gets about this many patches, so that all end together.
@@ -37,9 +37,9 @@ _LOG_UNCHECKED = -24
 class Call(NamedTuple):
     """``out += x @ y``, where `out` begins at this row and column of its block."""
 
-    x: TypedArray
-    y: TypedArray
-    out: TypedArray
+    x: Array
+    y: Array
+    out: Array
     row: int
     col: int
 
@@ -83,7 +83,7 @@ def _list_calls(
     b: Packed,
     mask: Mask,
     buffers: OutputBuffers,
-    destinations: Sequence[tuple[Mask, TypedArray | None]],
+    destinations: Sequence[tuple[Mask, Array | None]],
 ) -> list[Call]:
     """Cover the products in `mask` with few calls, and convert the operands that these read.
 
@@ -181,7 +181,7 @@ def _count_multiplications(calls: Sequence[Call]) -> int:
     return sum(call.x.size * call.y.shape[1] for call in calls)
 
 
-def _run_symmetric(x: TypedArray, out: TypedArray, fmt: Format) -> None:
+def _run_symmetric(x: Array, out: Array, fmt: Format) -> None:
     """Add ``x @ x.T`` to the upper triangle of `out`, in strips of rows with equal work."""
     if not x.size:
         return

@@ -12,7 +12,7 @@ import itertools
 
 import numpy as np
 
-from dask_gemm_mp.tile.devices import Floats, Mask, TypedArray
+from dask_gemm_mp.tile.devices import Array, Floats, Mask
 from dask_gemm_mp.tile.memory import temporary
 
 #: The rows, inner indices and columns of a part of a product.
@@ -32,14 +32,14 @@ _CORNER_SIDE = 32
 _ZERO_SHARE = 2.0**-50
 
 
-def has_zero_corner(x: TypedArray, y: TypedArray) -> bool:
+def has_zero_corner(x: Array, y: Array) -> bool:
     """Whether `find_parts` is worth its pass over `x` and `y`."""
     if min(*x.shape, y.shape[1]) < _LEAST_TRIMMED_SIDE:
         return False
     return _is_any_corner_zero(x) or _is_any_corner_zero(y)
 
 
-def _is_any_corner_zero(x: TypedArray) -> bool:
+def _is_any_corner_zero(x: Array) -> bool:
     """Look at a corner's square only if its outermost entry is small enough."""
     ends = {0: slice(_CORNER_SIDE), -1: slice(-_CORNER_SIDE, None)}
     corners = {(i, j): abs(x.item(i, j)) for i in ends for j in ends}
@@ -50,7 +50,7 @@ def _is_any_corner_zero(x: TypedArray) -> bool:
     )
 
 
-def find_parts(x: TypedArray, y: TypedArray, negligible: float) -> list[Part]:
+def find_parts(x: Array, y: Array, negligible: float) -> list[Part]:
     """Return disjoint parts of ``x @ y`` that hold every term above `negligible`, or not finite."""
     with np.errstate(all="ignore"):
         row_cuts, x_sums = _sum_strips(x)
@@ -63,7 +63,7 @@ def find_parts(x: TypedArray, y: TypedArray, negligible: float) -> list[Part]:
     return min(whole, by_rows, by_cols, key=lambda parts: sum(map(_cost, parts)))
 
 
-def _sum_strips(x: TypedArray) -> tuple[list[int], Floats]:
+def _sum_strips(x: Array) -> tuple[list[int], Floats]:
     """Cut `x` into strips of rows. Return the cuts, and Σ|x| down each column of each strip."""
     count = min(len(x) // _LEAST_STRIP_WIDTH, _MOST_STRIPS)
     cuts = [len(x) * n // count for n in range(count + 1)]

@@ -12,7 +12,7 @@ from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.packing import Operand
 from dask_gemm_mp.tile import Block, parallel, scaling
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.devices import Mask, TypedArray
+from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import Format
 from dask_gemm_mp.tile.memory import scratch
 
@@ -31,12 +31,12 @@ class Packed(Operand):
         self._pending = used.copy()
         self._whole = block.packed if all(map(self.is_ready, self.tiles)) else None
 
-    def whole(self) -> TypedArray:
+    def whole(self) -> Array:
         """Return all tile positions as one array. Those that are not used may hold anything."""
         rows, cols = self._pending.shape
         return self.views([(0, rows, 0, cols)])[0]
 
-    def views(self, boxes: Sequence[Sequence[int]]) -> list[TypedArray]:
+    def views(self, boxes: Sequence[Sequence[int]]) -> list[Array]:
         """Return, for each range (r0, r1, c0, c1) of tile positions, those tiles as one array."""
         region = self.block.region
         needed = np.zeros_like(self._pending)
@@ -56,7 +56,7 @@ class Packed(Operand):
         return found
 
     @cached_property
-    def _buffer(self) -> TypedArray:
+    def _buffer(self) -> Array:
         region = self.block.region
         if self.has_column_major_tiles:
             return scratch(self._side, region.T.shape, self.stored.carrier).T

@@ -17,11 +17,11 @@ from dask_gemm_mp.backend.sums import Sums
 from dask_gemm_mp.tile import AnyTile, Tile, parallel, scaling
 from dask_gemm_mp.tile.block import add_products
 from dask_gemm_mp.tile.dense import is_bulk, log2_norm
-from dask_gemm_mp.tile.devices import TypedArray
+from dask_gemm_mp.tile.devices import Array
 from dask_gemm_mp.tile.memory import temporary
 
 
-def probe_products(step: Step, omega: TypedArray, scales: tuple[int, int]) -> TypedArray:
+def probe_products(step: Step, omega: Array, scales: tuple[int, int]) -> Array:
     """See `Backend.probe_products`. It reads each tile once."""
     a, b, mask = step
     a_scale, b_scale = scales
@@ -30,7 +30,7 @@ def probe_products(step: Step, omega: TypedArray, scales: tuple[int, int]) -> Ty
     out = np.zeros((rows.length, count))
     bulk = is_bulk(max(math.prod(a.region.shape), math.prod(b.region.shape)), count)
     # summed[k][r] is Σ B(k,c)·Ω(c), over the tile columns c that tile row r needs.
-    summed: dict[int, list[TypedArray]] = {}
+    summed: dict[int, list[Array]] = {}
     # Low-rank tiles read and write vectors fastest by columns.
     omega_parts = [np.asfortranarray(omega[cols.packed(c)]) for c in range(mask.shape[2])]
 
@@ -62,7 +62,7 @@ def probe_products(step: Step, omega: TypedArray, scales: tuple[int, int]) -> Ty
     return out
 
 
-def probe_sums(sums: Sums, omega: TypedArray, scale: int) -> TypedArray:
+def probe_sums(sums: Sums, omega: Array, scale: int) -> Array:
     """See `Backend.probe_sums`."""
     region = sums.region
     bulk = is_bulk(math.prod(region.shape), omega.shape[1])

@@ -5,12 +5,12 @@ from __future__ import annotations
 import scipy.linalg
 
 from dask_gemm_mp.backend.cpu.blas import INT_LIMIT, c_int, function, prefix_and_one
-from dask_gemm_mp.tile.devices import TypedArray
+from dask_gemm_mp.tile.devices import Array
 from dask_gemm_mp.tile.formats import Format
 from dask_gemm_mp.tile.memory import blas_layout
 
 
-def trsm(a: TypedArray, x: TypedArray, fmt: Format, upper: bool = False) -> None:
+def trsm(a: Array, x: Array, fmt: Format, upper: bool = False) -> None:
     """See `Backend.trsm`."""
     assert a.dtype == x.dtype == fmt.dtype
     if not x.size:
@@ -38,7 +38,7 @@ def trsm(a: TypedArray, x: TypedArray, fmt: Format, upper: bool = False) -> None
     )
 
 
-def potrf(a: TypedArray) -> int:
+def potrf(a: Array) -> int:
     """See `Backend.potrf`."""
     (factor,) = scipy.linalg.get_lapack_funcs(["potrf"], [a])
     _, info = factor(a.T, lower=True, overwrite_a=True)

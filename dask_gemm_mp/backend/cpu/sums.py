@@ -12,7 +12,7 @@ from dask_gemm_mp.backend.sums import Finish, Sums, Term, sum_format
 from dask_gemm_mp.tile import Tile, memory, parallel, scaling
 from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.dense import scale_into
-from dask_gemm_mp.tile.devices import Mask, TypedArray
+from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Format
 from dask_gemm_mp.tile.memory import temporary
 
@@ -25,7 +25,7 @@ class HostSums(Sums):
         #: The tiles whose output buffers hold one of these sums.
         self._in_place = np.zeros(self.region.numblocks, bool)
         #: For each format and exponent, a scratch array and which of its tiles are in use.
-        self._scratch_arrays: dict[tuple[Format, int], tuple[TypedArray, Mask]] = {}
+        self._scratch_arrays: dict[tuple[Format, int], tuple[Array, Mask]] = {}
 
     def can_sum_in_place(self, fmt: Format, exponent: int) -> Mask:
         """Mark the tiles whose output buffers can take sums of this format and exponent."""
@@ -40,7 +40,7 @@ class HostSums(Sums):
         self._in_place |= tiles
         self.output_buffers.free &= ~tiles
 
-    def scratch(self, fmt: Format, exponent: int, tiles: Mask) -> TypedArray:
+    def scratch(self, fmt: Format, exponent: int, tiles: Mask) -> Array:
         """Return the scratch array for a format and exponent. Zero any of `tiles` new to it."""
         if (fmt, exponent) not in self._scratch_arrays:
             use = f"{self.name} {len(self._scratch_arrays)}"
@@ -58,9 +58,7 @@ class HostSums(Sums):
         used |= tiles
         return array
 
-    def places(
-        self, tiles: Mask, fmt: Format = FLOAT64, exponent: int = 0
-    ) -> dict[Index, TypedArray]:
+    def places(self, tiles: Mask, fmt: Format = FLOAT64, exponent: int = 0) -> dict[Index, Array]:
         in_place = tiles & self.can_sum_in_place(fmt, exponent)
         self.claim_buffers(in_place)
         in_scratch = tiles & ~in_place
@@ -116,9 +114,7 @@ def finish(
     return {at: tile for part in parts for at, tile in part.items()}
 
 
-def _finish_tile(
-    spec: Finish, at: Index, terms: Sequence[Term], wide: bool, buffer: TypedArray
-) -> Tile:
+def _finish_tile(spec: Finish, at: Index, terms: Sequence[Term], wide: bool, buffer: Array) -> Tile:
     """Add up one tile's `terms`, and leave the total in its output buffer, in its format."""
     fmt = FORMATS[spec.codes[at]]
     if not terms:
@@ -141,7 +137,7 @@ def _finish_tile(
     return scaling.convert(total, fmt, buffer)
 
 
-def add(terms: Sequence[Term], out: TypedArray) -> Tile:
+def add(terms: Sequence[Term], out: Array) -> Tile:
     """Write Σ weight · tile to a float64 array, or to a float32 one if `sum_format` allows."""
     weight, first = terms[0]
     fmt = FLOAT64 if out.dtype == np.float64 else FLOAT32
@@ -157,7 +153,7 @@ def add(terms: Sequence[Term], out: TypedArray) -> Tile:
     return Tile(out, fmt, exponent)
 
 
-def _weigh(weight: float, tile: Tile, exponent: int, out: TypedArray) -> None:
+def _weigh(weight: float, tile: Tile, exponent: int, out: Array) -> None:
     """Write weight · tile / 2**exponent, even if the tile alone lies beyond the range of `out`."""
     if weight == 1:
         tile.write(out, exponent)

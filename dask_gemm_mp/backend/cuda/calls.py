@@ -20,7 +20,7 @@ from dask_gemm_mp.backend.packing import Operand
 from dask_gemm_mp.backend.sums import Sums, product_scale
 from dask_gemm_mp.tile import Span, gpu, gpu_blas
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.devices import Mask, TypedArray, address_of, move
+from dask_gemm_mp.tile.devices import Array, Mask, address_of, move
 from dask_gemm_mp.tile.memory import GPU_ALIGNMENT
 
 #: Each shape of the sums takes calls of its own, so with more shapes the tiles are gathered.
@@ -65,7 +65,7 @@ def _suits_batches(a: Operand, b: Operand, mask: Mask) -> bool:
 
 
 def _run_batches(
-    a: DeviceOperand, b: DeviceOperand, mask: Mask, places: dict[Index, TypedArray], alpha: float
+    a: DeviceOperand, b: DeviceOperand, mask: Mask, places: dict[Index, Array], alpha: float
 ) -> None:
     """Make a call for each run of inner tiles that add to the same sums, and each shape of sum."""
     rows, inner, cols = a.block.region.rows, a.block.region.cols, b.block.region.cols
@@ -101,7 +101,7 @@ def _run_batches(
 
 
 def _locate_sums(
-    places: dict[Index, TypedArray], numblocks: tuple[int, int]
+    places: dict[Index, Array], numblocks: tuple[int, int]
 ) -> tuple[NDArray[np.int64], dict[tuple[int, int, int], Mask]]:
     """Return each sum's address, and the sums of each height, width and leading dimension."""
     addresses = np.zeros(numblocks, np.int64)
@@ -114,7 +114,7 @@ def _locate_sums(
     return addresses, by_shape
 
 
-def _tile_addresses(matrix: TypedArray, rows: Span, cols: Span) -> NDArray[np.int64]:
+def _tile_addresses(matrix: Array, rows: Span, cols: Span) -> NDArray[np.int64]:
     """Return the address at which each tile of `matrix` starts."""
     down = np.array(rows.offsets[:-1], np.int64) * matrix.strides[0]
     across = np.array(cols.offsets[:-1], np.int64) * matrix.strides[1]

@@ -15,7 +15,7 @@ from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.backend.cuda.packing import DeviceOperand, allocate_gathered, view_of
 from dask_gemm_mp.tile import Region, Span, gpu
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.devices import Mask, TypedArray
+from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
 
 #: Three masks: of the tile rows, of the inner tiles and of the tile columns.
@@ -54,7 +54,7 @@ def run(
     a: DeviceOperand,
     b: DeviceOperand,
     mask: Mask,
-    out: TypedArray,
+    out: Array,
     alpha: float,
     gemm: interface.Gemm,
 ) -> None:
@@ -68,7 +68,7 @@ def _run_group(
     a: DeviceOperand,
     b: DeviceOperand,
     group: Sequence[Selection],
-    out: TypedArray,
+    out: Array,
     alpha: float,
     gemm: interface.Gemm,
 ) -> None:

@@ -10,7 +10,7 @@ from dask_gemm_mp.backend.packing import Operand
 from dask_gemm_mp.tile import Block, Region, gpu, scaling
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.dense import find_gpu_extents
-from dask_gemm_mp.tile.devices import Mask, TypedArray
+from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import FLOAT16, FLOAT64, Format
 from dask_gemm_mp.tile.gpu_blas import flushes_half_subnormals
 from dask_gemm_mp.tile.memory import allocate, is_aligned
@@ -39,12 +39,12 @@ class DeviceOperand(Operand):
             for at, tile in self.tiles.items():
                 self.flushed[at] = scaling.has_half_subnormals(tile)
 
-    def whole(self, copies: list[gpu.Target]) -> TypedArray:
+    def whole(self, copies: list[gpu.Target]) -> Array:
         """Return the `matrix` of all tile positions. Those that are not used may hold anything."""
         rows, cols = self.block.region.numblocks
         return self.matrix(np.ones(rows, bool), np.ones(cols, bool), copies)
 
-    def matrix(self, rows: Mask, cols: Mask, copies: list[gpu.Target]) -> TypedArray:
+    def matrix(self, rows: Mask, cols: Mask, copies: list[gpu.Target]) -> Array:
         """Return some tile rows and columns as one matrix.
 
         This may add to `copies`, which the caller must write before it reads the matrix.
@@ -55,7 +55,7 @@ class DeviceOperand(Operand):
             return view
         if rows.sum() == cols.sum() == 1:
             at = int(rows.argmax()), int(cols.argmax())
-            data: TypedArray = self.tiles[at].data
+            data: Array = self.tiles[at].data
             if self.is_ready(at) and is_aligned(data):
                 return data
         matrix, places = allocate_gathered(
@@ -74,7 +74,7 @@ class DeviceOperand(Operand):
         return {at: scaling.operand_target(tile, self.stored) for at, tile in self.tiles.items()}
 
 
-def view_of(whole: TypedArray | None, region: Region, rows: Mask, cols: Mask) -> TypedArray | None:
+def view_of(whole: Array | None, region: Region, rows: Mask, cols: Mask) -> Array | None:
     """Return a view of some tile rows and columns of `whole`, if they are adjacent and aligned."""
     if whole is None:
         return None
@@ -88,7 +88,7 @@ def view_of(whole: TypedArray | None, region: Region, rows: Mask, cols: Mask) ->
 
 def allocate_gathered(
     region: Region, rows: Mask, cols: Mask, fmt: Format, column_major: bool = False
-) -> tuple[TypedArray, list[tuple[Index, TypedArray]]]:
+) -> tuple[Array, list[tuple[Index, Array]]]:
     """Allocate a matrix for some tile rows and columns. Return it, and each tile's place in it."""
     height, down = _lay_side_by_side(region.rows.sizes, rows)
     width, across = _lay_side_by_side(region.cols.sizes, cols)

@@ -12,11 +12,11 @@ from dask_gemm_mp.backend.interface import Trial
 from dask_gemm_mp.backend.method import Step
 from dask_gemm_mp.backend.sums import Sums
 from dask_gemm_mp.tile import AnyTile, Tile, gpu, scaling
-from dask_gemm_mp.tile.devices import TypedArray, library, move
+from dask_gemm_mp.tile.devices import Array, library, move
 from dask_gemm_mp.tile.formats import STORED, Format
 
 
-def probe_products(step: Step, omega: TypedArray, scales: tuple[int, int]) -> TypedArray:
+def probe_products(step: Step, omega: Array, scales: tuple[int, int]) -> Array:
     """See `Backend.probe_products`. It reads each tile once."""
     a, b, mask = step
     a_scale, b_scale = scales
@@ -38,7 +38,7 @@ def probe_products(step: Step, omega: TypedArray, scales: tuple[int, int]) -> Ty
         summed = needs @ probed.reshape(*probed.shape[:2], -1)
         summed = summed.reshape(len(depths), len(mask), -1, count)
 
-        out: TypedArray = xp.zeros((rows.length, count))
+        out: Array = xp.zeros((rows.length, count))
         a_probes = []
         for r, row_mask in enumerate(mask):
             used = np.flatnonzero(row_mask.any(1)).tolist()
@@ -49,7 +49,7 @@ def probe_products(step: Step, omega: TypedArray, scales: tuple[int, int]) -> Ty
 
 
 def _add_products(
-    probes: Sequence[tuple[TypedArray, Sequence[tuple[AnyTile, TypedArray]]]], scale: int
+    probes: Sequence[tuple[Array, Sequence[tuple[AnyTile, Array]]]], scale: int
 ) -> None:
     """For each ``(out, products)``, add Σ tile @ vectors / 2**scale to `out`.
 
@@ -67,16 +67,16 @@ def _add_products(
     gpu.add_products(dense_probes)
 
 
-def probe_sums(sums: Sums, omega: TypedArray, scale: int) -> TypedArray:
+def probe_sums(sums: Sums, omega: Array, scale: int) -> Array:
     """See `Backend.probe_sums`."""
     region = sums.region
-    products: list[list[tuple[gpu.Term, TypedArray]]] = [[] for _ in region.rows.tiles]
+    products: list[list[tuple[gpu.Term, Array]]] = [[] for _ in region.rows.tiles]
     for (r, c), _ in region:
         vectors = omega[region.cols.packed(c)]
         mirrored = sums.symmetric and r == c
         products[r] += [(t.term(scale, mirrored=mirrored), vectors) for t in sums.terms((r, c))]
     with meter.timed("check", "updates"):
-        out: TypedArray = library().zeros((region.shape[0], omega.shape[1]))
+        out: Array = library().zeros((region.shape[0], omega.shape[1]))
         gpu.add_products([(out[region.rows.packed(r)], row) for r, row in enumerate(products)])
     return out
 
@@ -100,7 +100,7 @@ def try_formats(trials: list[Trial], dtype: np.dtype[Any]) -> Iterator[tuple[Tri
     return zip(ordered, norms, strict=True)
 
 
-def _sum_trial_squares(tiles: list[Tile], fmt: Format, dtype: np.dtype[Any]) -> list[TypedArray]:
+def _sum_trial_squares(tiles: list[Tile], fmt: Format, dtype: np.dtype[Any]) -> list[Array]:
     """Round `tiles` to `fmt`, and queue the sums of squares of each one's error and values."""
     xp = library("gpu")
     stored = scaling.convert_all([(t, fmt, xp.empty_like(t.data, fmt.carrier)) for t in tiles])

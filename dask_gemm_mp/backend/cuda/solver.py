@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from dask_gemm_mp.tile.devices import TypedArray, address_of, library
+from dask_gemm_mp.tile.devices import Array, address_of, library
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
 from dask_gemm_mp.tile.gpu_blas import plain_handle
 from dask_gemm_mp.tile.memory import blas_layout
 
 
-def trsm(a: TypedArray, x: TypedArray, fmt: Format, upper: bool = False) -> None:
+def trsm(a: Array, x: Array, fmt: Format, upper: bool = False) -> None:
     """See `Backend.trsm`."""
     assert a.dtype == x.dtype == fmt.dtype
     if not x.size:
@@ -43,7 +43,7 @@ def trsm(a: TypedArray, x: TypedArray, fmt: Format, upper: bool = False) -> None
         )
 
 
-def potrf(a: TypedArray) -> int:
+def potrf(a: Array) -> int:
     """See `Backend.potrf`.
 
     cuSOLVER does not say what `a` holds after a failure. So the minor before the one that failed
@@ -64,7 +64,7 @@ def potrf(a: TypedArray) -> int:
     return failed
 
 
-def _factor_minor(a: TypedArray, order: int) -> int:
+def _factor_minor(a: Array, order: int) -> int:
     """Run `potrf` on the leading `order` rows and columns. This waits for the device."""
     if not order:
         return 0

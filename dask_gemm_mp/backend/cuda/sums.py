@@ -12,7 +12,7 @@ from dask_gemm_mp.backend.cpu.sums import HostSums
 from dask_gemm_mp.backend.sums import Finish, Term, sum_format
 from dask_gemm_mp.tile import Tile, gpu, scaling
 from dask_gemm_mp.tile.block import Index, OutputBuffers
-from dask_gemm_mp.tile.devices import Mask, TypedArray, library
+from dask_gemm_mp.tile.devices import Array, Mask, library
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Format
 from dask_gemm_mp.tile.memory import allocate, is_aligned
 
@@ -31,7 +31,7 @@ class DeviceSums(HostSums):
             aligned[at] = self.output_buffers.packed is not None or is_aligned(buffer)
         return aligned
 
-    def scratch(self, fmt: Format, exponent: int, tiles: Mask) -> TypedArray:
+    def scratch(self, fmt: Format, exponent: int, tiles: Mask) -> Array:
         if (fmt, exponent) not in self._scratch_arrays:
             array = allocate(self.region.shape, fmt.dtype, zero=True)
             self._scratch_arrays[fmt, exponent] = array, np.zeros(self.region.numblocks, bool)
@@ -39,7 +39,7 @@ class DeviceSums(HostSums):
         used |= tiles
         return array
 
-    def matrix(self, fmt: Format, exponent: int, tiles: Mask) -> TypedArray:
+    def matrix(self, fmt: Format, exponent: int, tiles: Mask) -> Array:
         """Return an array with all tile positions, in which to add such sums to `tiles`."""
         packed = self.output_buffers.packed
         if packed is None or (tiles & ~self.can_sum_in_place(fmt, exponent)).any():

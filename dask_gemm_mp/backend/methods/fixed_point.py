@@ -21,7 +21,7 @@ from dask_gemm_mp.backend import cuda
 from dask_gemm_mp.backend.method import Facts, Method, Step
 from dask_gemm_mp.backend.methods.dense import DENSE, multiply
 from dask_gemm_mp.backend.sums import Sums
-from dask_gemm_mp.tile.devices import Array, Floats, library, synchronize
+from dask_gemm_mp.tile.devices import Array, Floats, address_of, library, synchronize
 from dask_gemm_mp.tile.formats import FLOAT64, Format
 from dask_gemm_mp.tile.memory import blas_layout
 
@@ -128,14 +128,14 @@ class FixedPoint(Method):
             m,
             k,
             weight.ctypes.data,
-            b.data.ptr,
+            address_of(b),
             _R_64F,
             ldb,
-            a.data.ptr,
+            address_of(a),
             _R_64F,
             lda,
             one.ctypes.data,
-            out.data.ptr,
+            address_of(out),
             _R_64F,
             ldc,
             cublas.ComputeType.COMPUTE_64F_EMULATED_FIXEDPOINT,
