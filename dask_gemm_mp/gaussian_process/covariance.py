@@ -79,6 +79,15 @@ class Covariance:
         state.pop("dense_factor", None)
         return state
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "signal" in state:
+            vars(self).update(state)
+            return
+        # Earlier releases pickled the whole kernel, and the points and their alpha in `order`.
+        user_order = np.argsort(state["order"])
+        points, alpha = state["points"][user_order], state["alpha"][user_order]
+        Covariance.__init__(self, state["kernel"], points, alpha, state["order"], state["tol"])
+
     def _may_compress(self, tol: float | None, diagonal: Floats) -> bool:
         """Whether compression can pay.
 
