@@ -83,7 +83,11 @@ def compute_scales(scales: Sequence[Scale]) -> tuple[Scale, ...]:
     if not any(scale.is_lazy for scale in scales):
         return tuple(scales)
     values = dask.compute(*(scale.by for scale in scales))
-    return tuple(scale._replace(by=by) for scale, by in zip(scales, values, strict=True))
+    # A computed scalar stays an array, as `np.float64` would pass for a float and lose its dtype.
+    return tuple(
+        scale._replace(by=np.asarray(by)) if scale.is_lazy else scale
+        for scale, by in zip(scales, values, strict=True)
+    )
 
 
 def combine_sides(scales: Sequence[Scale], shape: tuple[int, int]) -> tuple[Floats, Floats] | None:
@@ -92,9 +96,10 @@ def combine_sides(scales: Sequence[Scale], shape: tuple[int, int]) -> tuple[Floa
     cols = np.ones((1, shape[1]))
     with np.errstate(all="ignore"):
         for ufunc, by in scales:
-            side = cols if np.ndim(by) and by.shape[1] > 1 else rows
+            side = cols if np.ndim(by) and by.shape[1] != 1 else rows
             ufunc(side, by, out=side)
-            if not _is_ordinary(side[side != 0]):
+            # An extreme `by` may make a factor underflow to 0, which `side` alone would not show.
+            if not (_is_ordinary(by) and _is_ordinary(side)):
                 return None
     return rows.ravel(), cols.ravel()
 
@@ -111,5 +116,7 @@ def combine_numbers(scales: Sequence[Scale]) -> float | None:
     return None if number == 0 else number
 
 
-def _is_ordinary(factors: Floats) -> bool:
-    return bool((np.abs(np.log2(np.abs(factors))) < _LARGEST_LOG_SCALE).all())
+def _is_ordinary(factors: Any) -> bool:
+    """Whether each factor is zero, or far from overflow and underflow."""
+    sizes = np.abs(np.asarray(factors, np.float64))
+    return bool((np.abs(np.log2(sizes[sizes != 0])) < _LARGEST_LOG_SCALE).all())

@@ -203,3 +203,24 @@ def test_a_number_outside_the_range_of_float32_scales_a_float32_matrix():
     scaled, exact = a * 3e50, np.full((4, 4), 2.0**-100 * 3e50, np.float32)
     for values in (scaled, scaled.to_dask(), scaled + 0 * a):
         np.testing.assert_array_equal(values.compute(), exact, strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "options"), [("f4", {}), ("f8", {"tol": 1e-3})])
+def test_a_lazy_scalar_gives_the_same_values_at_every_use(dtype, options):
+    a = mp.asarray(normal(8, 8).astype(dtype), 4, **options)
+    scaled = a / a.norm()
+    exact = scaled.compute()
+    for _ in range(2):
+        np.testing.assert_allclose(mp.asarray(scaled).compute(), exact, rtol=1e-14, strict=True)
+
+
+def test_a_scaled_matrix_can_be_sliced_to_no_columns():
+    empty = (small() * V[:8])[:, :0]
+    np.testing.assert_array_equal(empty.sum(1), np.zeros(8))
+    np.testing.assert_array_equal(empty @ empty.T, np.zeros((8, 8)))
+
+
+def test_scales_whose_product_underflows_are_applied_in_turn():
+    ones = np.ones(4)
+    scaled = mp.asarray(np.full((4, 4), 1e300), 2) * (1e-25 * ones) * (1e-305 * ones)
+    np.testing.assert_allclose(scaled @ ones, 4e-30, rtol=1e-14)
