@@ -8,6 +8,7 @@ no visible labels that could tell which order it has.
 from __future__ import annotations
 
 import copy
+import numbers
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -35,7 +36,7 @@ def slice_labels(labels: Labels, index: Sequence[slice]) -> Labels:
 def _slice_axis(axis: Axis, index: slice) -> Axis:
     if axis is None:
         return None
-    if isinstance(axis, range):
+    if is_count(axis) and is_count(axis[index]):
         return axis[index]
     part = _Part(axis[index])
     part.whole = _whole_of(axis)
@@ -111,6 +112,24 @@ def match_axes(operands: Sequence[Any], what: str) -> Labels:
             if earlier is None or _whole_of(earlier) is not _whole_of(labels):
                 found[axis] = match_labels(earlier, labels, what)
     return found.get(-2), found.get(-1)
+
+
+def match_assigned(labels: Labels, index: Any, value: Any) -> None:
+    """Refuse a `value` whose labels disagree with those that slices and integers select."""
+    if all(axis is None for axis in labels):
+        return
+    if index is Ellipsis:
+        index = ()
+    parts = index if isinstance(index, tuple) else (index,)
+    if len(parts) > 2 or not all(isinstance(part, slice | numbers.Integral) for part in parts):
+        return
+    parts = (*parts, slice(None), slice(None))
+    sides = zip(labels, parts, strict=False)
+    selected = [_slice_axis(axis, part) for axis, part in sides if isinstance(part, slice)]
+    given = labels_of(value)[: getattr(value, "ndim", 0)]
+    for ours, theirs in zip(reversed(selected), reversed(given), strict=False):
+        if _whole_of(ours) is not _whole_of(theirs):
+            match_labels(ours, theirs, "the matrix and the assigned values")
 
 
 def align_for_product(a: Any, b: Any) -> Any:

@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from dask_gemm_mp.array import numpy_dispatch
 from dask_gemm_mp.array.collection import BlockedArray
 from dask_gemm_mp.array.inputs import array_like, to_matrix
-from dask_gemm_mp.array.labels import align_for_product, match_axes, slice_labels
+from dask_gemm_mp.array.labels import align_for_product, match_assigned, match_axes, slice_labels
 from dask_gemm_mp.array.numpy_dispatch import as_dask
-from dask_gemm_mp.array.operators import UFUNCS, arithmetic
-from dask_gemm_mp.elementwise.integers import may_overflow
+from dask_gemm_mp.array.operators import UFUNCS, arithmetic, integer_bound
+from dask_gemm_mp.backend.integers import LARGEST_EXACT, check_magnitudes
+from dask_gemm_mp.elementwise.integers import may_overflow, with_bound
 from dask_gemm_mp.fitting.formats import change_formats
 from dask_gemm_mp.matrix import matvec, outputs
 from dask_gemm_mp.matrix.chunks import resolve_chunks
@@ -31,6 +32,16 @@ def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
         lambda self, other: arithmetic(name, self, other),
         lambda self, other: arithmetic(name, other, self),
     )
+
+
+def _checking_labels(operator: Callable[..., Any]) -> Any:
+    """Make Dask's `operator` refuse operands whose labels disagree."""
+
+    def apply(self: Any, other: Any) -> Any:
+        match_axes((self, other), "the two operands")
+        return operator(self, other)
+
+    return apply
 
 
 class MixedArray(BlockedArray):
@@ -168,9 +179,15 @@ class MixedArray(BlockedArray):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Assign as to a dask array. Every tile then has the format of `dtype`."""
+        match_assigned(self._labels, index, value)
         array = self.to_dask()
         array[as_dask(index)] = as_dask(value)
-        self._become(to_matrix(array), ())
+        matrix = to_matrix(array)
+        old_bound = integer_bound(self)
+        new_bound = integer_bound(np.asarray(value) if isinstance(value, list | tuple) else value)
+        if old_bound is not None and new_bound is not None:
+            matrix = with_bound(matrix, max(old_bound, new_bound))
+        self._become(matrix, ())
 
     # Products
 
@@ -237,6 +254,17 @@ class MixedArray(BlockedArray):
     __mul__, __rmul__ = _operators("mul")
     __truediv__, __rtruediv__ = _operators("truediv")
 
+    __pow__ = _checking_labels(BlockedArray.__pow__)
+    __mod__ = _checking_labels(BlockedArray.__mod__)
+    __floordiv__ = _checking_labels(BlockedArray.__floordiv__)
+    __divmod__ = _checking_labels(BlockedArray.__divmod__)
+    __eq__ = _checking_labels(BlockedArray.__eq__)
+    __ne__ = _checking_labels(BlockedArray.__ne__)
+    __lt__ = _checking_labels(BlockedArray.__lt__)
+    __le__ = _checking_labels(BlockedArray.__le__)
+    __gt__ = _checking_labels(BlockedArray.__gt__)
+    __ge__ = _checking_labels(BlockedArray.__ge__)
+
     def __neg__(self) -> Any:
         return self * -1
 
@@ -259,13 +287,21 @@ class MixedArray(BlockedArray):
             entries = self.diagonal()
         else:
             entries = da.diagonal(self.to_dask(), offset, axis1, axis2)
-        return entries.sum(dtype=np.float64 if dtype is None else dtype)
+        if dtype is not None:
+            return entries.sum(dtype=dtype)
+        total = entries.sum(dtype=np.float64)
+        return _check_sum(total, abs(entries).sum()) if self._sums_may_round else total
 
     def sum(self, axis: Any = None, dtype: Any = None, *args: Any, **options: Any) -> Any:
         """The sum along `axis`, or of all entries, in float64 unless `dtype` is given.
 
         Other arguments, such as ``keepdims``, are those of a dask array's ``sum``.
         """
+        if dtype is None and self._sums_may_round:
+            terms = self.to_dask()
+            total = terms.sum(axis, np.float64, *args, **options)
+            keepdims = args[0] if args else options.get("keepdims", False)
+            return _check_sum(total, abs(terms).sum(axis, keepdims=keepdims))
         if dtype is not None or args or options:
             dtype = np.float64 if dtype is None else dtype
             return self.to_dask().sum(axis, dtype, *args, **options)
@@ -275,6 +311,12 @@ class MixedArray(BlockedArray):
         by_rows = self if 1 in axes else self.T
         sums = outputs.row_sums(by_rows._for_reduction())
         return sums.sum() if len(axes) == 2 else sums
+
+    @property
+    def _sums_may_round(self) -> bool:
+        """Whether it holds integers that may add up to more than float64 keeps exactly."""
+        bound = integer_bound(self)
+        return bound is not None and bound * self.size > LARGEST_EXACT
 
     def _for_reduction(self) -> LazyMatrix:
         """Return the values, without waiting for lazy scales."""
@@ -313,6 +355,16 @@ class MixedArray(BlockedArray):
         if func in (np.shape, np.ndim):
             return getattr(self, func.__name__)
         return numpy_dispatch.call(func, args, kwargs)
+
+
+def _check_sum(total: da.Array, magnitudes: da.Array) -> Any:
+    """Return `total`, which raises when it is computed if its terms' `magnitudes` are too large."""
+    return da.map_blocks(_if_exact, total, magnitudes, dtype=total.dtype)
+
+
+def _if_exact(total: Any, magnitudes: Any) -> Any:
+    check_magnitudes(magnitudes)
+    return total
 
 
 def _dot(a: Any, b: Any) -> Any:

@@ -14,9 +14,10 @@ from dask_gemm_mp.array.labels import match_axes
 from dask_gemm_mp.array.numpy_dispatch import as_dask
 from dask_gemm_mp.array.scales import Scale, is_scale
 from dask_gemm_mp.elementwise.driver import elementwise, without_empty_tiles
-from dask_gemm_mp.elementwise.integers import with_integer_bound
+from dask_gemm_mp.elementwise.integers import bound_of, with_integer_bound
 from dask_gemm_mp.matrix.chunks import common_cuts
 from dask_gemm_mp.matrix.lazy import LazyMatrix
+from dask_gemm_mp.tile import maps
 from dask_gemm_mp.tile.devices import scalar
 from dask_gemm_mp.tile.formats import ZERO, exact_format
 
@@ -34,8 +35,11 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
     if is_scaling and isinstance(scalar(other), numbers.Real):
         return _scale_by_number(name, array, scalar(other))
     labels = match_axes((left, right), "the two operands")
+    if _must_be_unwrapped(other):
+        other = array_like(other, allow_complex=True)
+        left, right = (array, other) if array is left else (other, array)
     if is_scaling and is_scale(other, array.shape):
-        return _with_scale(array, Scale.of(UFUNCS[name], as_dask(other)))
+        return _scale_by_array(name, array, other)
     if not is_complex(other):
         # This refuses what we cannot hold, such as masked entries, before Dask can take it.
         other_values = other if isinstance(other, BlockedArray) else array_like(other)
@@ -46,6 +50,35 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
                 sides.reverse()
             return type(array)(_combine(name, sides), labels)
     return UFUNCS[name](as_dask(left), as_dask(right))
+
+
+def integer_bound(x: Any) -> int | None:
+    """A bound on the magnitudes in `x`, or None if it is not known to hold integers."""
+    if isinstance(x, BlockedArray):
+        return None if x._scales else bound_of(x._tiles)
+    return bound_of(x)
+
+
+def _must_be_unwrapped(x: Any) -> bool:
+    """Whether `x` is a list, or a labelled object whose library cannot broadcast a dask array."""
+    is_pandas = hasattr(type(x), "iloc")
+    is_xarray_vector = hasattr(type(x), "dims") and getattr(x, "ndim", None) == 1
+    return is_pandas or is_xarray_vector or isinstance(x, list)
+
+
+def _scale_by_array(name: str, array: BlockedArray, by: Any) -> BlockedArray:
+    scale = Scale.of(UFUNCS[name], as_dask(by))
+    scaled = _with_scale(array, scale)
+    if name != "mul" or integer_bound(array) is None or integer_bound(by) is None:
+        return scaled
+    # Tiles of integers are float64 already, so they take the scale in, and can then be checked.
+    tiles = array._tiles
+    if scale.is_lazy:
+        same_map = maps.from_codes(tiles.table.codes)  # This keeps the zero tiles.
+        result = to_matrix(scaled.to_dask(), precision=same_map).with_table(named=False)
+    else:
+        result = scaled._matrix.with_scales_applied()
+    return type(array)(with_integer_bound(name, result, tiles, integer_bound(by)), array._labels)
 
 
 def _with_scale(array: BlockedArray, scale: Scale) -> BlockedArray:

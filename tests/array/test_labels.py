@@ -67,3 +67,47 @@ def test_missing_labels_and_default_ones_are_aligned_too():
     missing = pd.DataFrame(values, [1.0, np.nan, 2.0], [1.0, np.nan, 2.0])
     for table in (missing, pd.DataFrame(values)):
         assert error(mp.gemm(table, table.iloc[::-1]), values @ values) < 1e-14
+
+
+@pytest.mark.parametrize(
+    "name", ["pow", "mod", "floordiv", "divmod", "eq", "ne", "lt", "le", "gt", "ge"]
+)
+def test_every_operator_refuses_labels_that_disagree(name):
+    table = abs(TABLE)
+    operator = getattr(mp.asarray(table), f"__{name}__")
+    with pytest.raises(ValueError, match="labels"):
+        operator(mp.asarray(table[::-1]))
+    exact = getattr(table.to_numpy(), f"__{name}__")(2 * table.to_numpy())
+    np.testing.assert_allclose(operator(mp.asarray(2 * table)), exact)
+
+
+def test_assignment_refuses_labels_that_disagree():
+    a = mp.asarray(TABLE, 2)
+    backwards = mp.asarray(TABLE[::-1])
+    for index, value in [(..., backwards), (slice(3), backwards), (0, TABLE["a"][::-1])]:
+        with pytest.raises(ValueError, match="labels"):
+            a[index] = value
+    a[1:] = a[:-1]
+    a[:1] = mp.asarray(2 * TABLE[:1])
+    np.testing.assert_array_equal(a, TABLE.to_numpy()[[0, 0, 1]] * [[2], [1], [1]])
+
+
+@pytest.mark.parametrize("wrap", [pd.Series, xr.DataArray])
+def test_a_labelled_vector_scales_and_shifts_columns(wrap):
+    a, v = mp.asarray(TABLE, 2), TABLE["a"]
+    assert isinstance(a * wrap(v), mp.MixedArray)
+    assert error(a * wrap(v), TABLE * v) < 1e-15
+    assert error(a / wrap(v), TABLE / v) < 1e-15
+    assert error(a - wrap(v), TABLE - v) < 1e-15
+    assert error(a / (2 * TABLE), np.full((3, 3), 0.5)) == 0
+    with pytest.raises(ValueError, match="labels"):
+        a * wrap(v[::-1])
+
+
+def test_a_table_that_only_counts_is_paired_by_position_with_its_own_reverse():
+    x = TABLE.to_numpy()
+    a = mp.asarray(pd.DataFrame(x), 2)
+    np.testing.assert_array_equal(a - a[::-1], x - x[::-1])
+    np.testing.assert_array_equal(a > a[::-1], x > x[::-1])
+    a[::-1] = a
+    np.testing.assert_array_equal(a, x[::-1])

@@ -127,3 +127,43 @@ def test_a_store_remembers_that_it_holds_integers(tmp_path):
         a = mp.load(tmp_path / name)
         with pytest.raises(OverflowError):
             (a @ a.T).compute()
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, da.from_array, list])
+def test_integer_vectors_scale_integers_exactly(wrap):
+    x = np.diag(np.full(4, 2**27 + 1))
+    a = mp.asarray(scipy.sparse.csr_array(x), 2)
+    scaled = a * wrap(np.arange(4))
+    assert_array_equal(scaled, x * np.arange(4))
+    assert scaled.nbytes == a.nbytes == 64
+    for too_large in (a * wrap(x.diagonal()), scaled @ a, (a * wrap(np.ones(4, bool))) @ a):
+        with pytest.raises(OverflowError):
+            too_large.compute()
+    assert error(1.0 * a * wrap(x.diagonal()), x * x) < 1e-15
+
+
+def test_sums_and_traces_of_integers_are_exact_or_refused():
+    x = np.full((3, 3), 2**52 + 1)
+    a = mp.asarray(x, 2)
+    for total in (a.sum(), a.sum(0), a.sum(1, keepdims=True), a.trace(), a.trace(1)):
+        with pytest.raises(OverflowError):
+            total.compute()
+    x = np.arange(9).reshape(3, 3)
+    lazy = mp.asarray(da.from_array(x, 2))
+    for axis in (None, 0, 1, ()):
+        assert_array_equal(lazy.sum(axis), 1.0 * x.sum(axis), strict=True)
+    assert_array_equal(lazy.sum(1, keepdims=True), x.sum(1, keepdims=True))
+    assert lazy.trace().compute() == x.trace()
+
+
+def test_assigned_integers_stay_exact():
+    a = mp.asarray(np.ones((4, 4), int), 2)
+    a[0, 0] = 2**27 + 1
+    with pytest.raises(OverflowError):
+        (a @ a).compute()
+    rounded = a.copy()
+    rounded[1, 1] = 0.5
+    assert error(rounded @ rounded, rounded.compute() @ rounded.compute()) < 1e-15
+    a[1, 1] = 2**53 + 1
+    with pytest.raises(OverflowError):
+        a.compute()
