@@ -96,7 +96,7 @@ def test_slowly_falling_singular_values_are_given_up_early(monkeypatch):
     )
     x = mp.testing.covariance(512, "exponential", 0.1).compute()
     assert range_finder.find_factors(x, 1e-9) is None
-    assert sum(sampled) < range_finder.most_rank(*x.shape) / 2
+    assert sum(sampled) < range_finder.largest_rank(*x.shape) / 2
 
 
 @pytest.mark.parametrize("guess", [0, 1, 40, 1000])
