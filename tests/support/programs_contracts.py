@@ -299,7 +299,7 @@ def product(result, a, b, c=None, *, alpha=1, beta=1, **options):
         exact, terms = exact + beta * c.x, terms + abs(beta) * size(c.x)
         norms, read = norms + abs(beta) * norm(c.x), [*read, c]
     play = 0 if c is None else abs(beta) * c.play
-    if a.factored.any() or b.factored.any():
+    if a.play.any() or b.play.any():
         play = play + abs(alpha) * carried("@", (a, b), (a.play, b.play))
     # Each term may also underflow, by half of the smallest subnormal.
     in_float64 = (inner + 3) * U64 * terms + inner * abs(alpha) * np.longdouble(2.0**-1074) / 2
