@@ -37,7 +37,7 @@ BINARY = [
     *["da.maximum({}, {})", "da.subtract({}, {})", "da.where(True, {}, {})", "da.hypot({}, {})"],
     *["da.blockwise(np.subtract, 'ij', {}, 'ij', {}, 'ij', dtype=float)", "da.append({}, {}, 0)"],
     *["~da.dot({}, {}.T)", "~da.matmul({}.T, {})", "~da.tensordot({}, {}, 2)", "~da.vdot({}, {})"],
-    *["~da.einsum('ij,kj->ik', {}, {})", "~da.asarray({}).dot({}.T)"],
+    *["~da.einsum('ij,kj->ik', {}, {})", "~da.Array.dot({}, {}.T)"],
 ]
 
 

@@ -454,13 +454,15 @@ def delegated(result, *operands, form, adds):
         result.tol = result.array.tol
     assert hasattr(result.array, "compute"), "the result is not lazy"
     play = sum(norm(a.play) for a in operands)
-    if not adds and not play:
+    # `da.diff` subtracts slices by our operator, which may round within a remembered tol.
+    rounds = 2 * (result.tol or 0) * norm(operands[0].x) * ("da.diff" in form)
+    if not adds and not play and not rounds:
         np.testing.assert_array_equal(result.computed, expected, strict=True)
         return
     assert result.computed.dtype == expected.dtype, f"the dtype is not {expected.dtype}"
     count, norms = operands[0].x.size + 2, [norm(a.x) for a in operands]
     terms = np.sqrt(count) * (np.prod(norms) if adds else sum(norms))
-    total = 2 * count * np.finfo(expected.dtype).eps * terms
+    total = 2 * count * np.finfo(expected.dtype).eps * terms + rounds
     exact = expected.astype(np.longdouble)
     compare(result, exact, total=total, terms=np.full_like(exact, terms), keeps_inf=False)
 
