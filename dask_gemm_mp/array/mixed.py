@@ -158,6 +158,9 @@ class MixedArray(BlockedArray):
             wanted = "auto" if chunks is None else chunks
             chunks = self.to_dask().rechunk(wanted, *args, **options).chunks
         sizes = resolve_chunks(chunks, self.shape, previous=self.chunks)
+        if self.shape == (0, 0):
+            # Dask leaves such an array as it is, and its functions count on that.
+            return self.copy()
         return MixedArray(rechunk_matrix(self._tiles, sizes), self._labels, self._scales)
 
     def __getitem__(self, index: Any) -> Any:

@@ -412,3 +412,9 @@ def test_xarrays_dot_of_plain_dask_arrays_is_left_to_dask():
 
     assert is_ours(mp.asarray(VALUES, 4))
     assert not is_ours(da.from_array(VALUES, 4))
+
+
+def test_dask_multiplies_matrices_without_entries_whose_chunks_differ():
+    a = mp.asarray(np.zeros((0, 0)), ((0, 0, 0), (0, 0, 0)))
+    x = da.from_array(np.zeros((0, 0)), ((0, 0), (0, 0, 0)))
+    assert da.dot(x, a).compute().shape == (0, 0)
