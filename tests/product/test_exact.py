@@ -167,3 +167,10 @@ def test_assigned_integers_stay_exact():
     a[1, 1] = 2**53 + 1
     with pytest.raises(OverflowError):
         a.compute()
+
+
+def test_the_tol_of_a_c_that_is_not_read_leaves_the_products_in_the_formats_of_the_result():
+    a = mp.asarray(X, chunks=12, precision=[["D", "S"], ["D", "S"]])
+    c = mp.asarray(Z, chunks=12, tol=1e-3)
+    values = a.compute()
+    assert error(mp.gemm(a, a.T, c, beta=0), values @ values.T) < 1e-15

@@ -77,7 +77,7 @@ def _wanted_formats(problem: Problem, result: Codes) -> Codes:
     """Return a cube of formats to multiply in, with length 1 along axes where it is constant."""
     compute = problem.compute
     if compute is None:
-        adds_c = problem.c is not None and not _remembers_tol(problem)
+        adds_c = problem.c is not None and problem.remembered_tol is None
         compute = "output" if adds_c or problem.precision is not None else "operands"
     if isinstance(compute, Format):
         return np.full((1, 1, 1), compute.code, np.uint8)
