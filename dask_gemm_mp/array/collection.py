@@ -157,6 +157,9 @@ class BlockedArray(collection.ArraySubclass):
         """What `dask.compute` and `dask.persist` run: the blocks, and any lazy scales."""
         if self._chunked is None or not self._tiles.workers.names:
             self._use_all_workers()
+        return self._make_expression()
+
+    def _make_expression(self) -> Any:
         tiles = self._tiles
         lazy = self._lazy_factors()
         graph = HighLevelGraph.merge(tiles.graph, *(x.dask for x in lazy)) if lazy else tiles.graph
@@ -180,7 +183,7 @@ class BlockedArray(collection.ArraySubclass):
         self._use_all_workers()
         kwargs.pop("traverse", None)
         kwargs.pop("optimize_graph", None)
-        expr = self.expr
+        expr = self._make_expression()
         results = collection.fetch(expr.hlg, expr.output_keys, **kwargs)
         finalize, arguments = expr.postcompute
         return finalize(results, *arguments)  # type: ignore[no-any-return]
