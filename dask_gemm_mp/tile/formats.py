@@ -41,7 +41,9 @@ class Format:
     @functools.cached_property
     def carrier(self) -> np.dtype[Any]:
         """The dtype of a tile's data. Narrow formats are bits: Dask and CuPy lack most of them."""
-        return self.dtype if self.dtype.itemsize >= 4 else np.dtype(f"u{self.dtype.itemsize}")
+        if self.dtype.itemsize >= 4 or self.dtype.kind == "i":
+            return self.dtype
+        return np.dtype(f"u{self.dtype.itemsize}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _by_code, (self.code,)
@@ -93,7 +95,10 @@ FLOAT64 = Format(
     aliases=("double",),
 )
 
-FORMATS = (ZERO, E5M2, E4M3, BFLOAT16, FLOAT16, TF32, FLOAT32, FLOAT64)
+#: Whole numbers from -128 to 127, times the tile's scale.
+INT8 = Format(8, "int8", "I", "int8", np.dtype(np.int8), digits=7, colour="#882255")
+
+FORMATS = (ZERO, E5M2, E4M3, BFLOAT16, FLOAT16, TF32, FLOAT32, FLOAT64, INT8)
 #: The formats that hold values, widest first.
 STORED = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2)
 
@@ -110,12 +115,16 @@ def holds(wide: Format, narrow: Format) -> bool:
     """Whether every value of `narrow` is a value of `wide`."""
     if narrow is ZERO:
         return True
+    if wide is INT8:
+        return narrow is INT8
+    if narrow is INT8:
+        return wide.digits >= INT8.digits
     has_range = ml_dtypes.finfo(wide.dtype).maxexp >= ml_dtypes.finfo(narrow.dtype).maxexp
     return bool(wide.digits >= narrow.digits and has_range)
 
 
 def _wider(a: Format, b: Format) -> Format:
-    candidates = (ZERO, E5M2, E4M3, FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+    candidates = (ZERO, INT8, E5M2, E4M3, FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
     return next(f for f in candidates if holds(f, a) and holds(f, b))
 
 

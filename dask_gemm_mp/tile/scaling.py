@@ -24,7 +24,7 @@ from dask_gemm_mp.tile import bits, gpu
 from dask_gemm_mp.tile.dense import Extent, Tile, find_gpu_extents
 from dask_gemm_mp.tile.devices import Array, library_of
 from dask_gemm_mp.tile.factored import AnyTile
-from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, holds
+from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, Format, holds
 from dask_gemm_mp.tile.memory import temporary
 
 BAND_WIDTH = 64
@@ -166,6 +166,9 @@ def storage_error(fmt: Format, entries: Any) -> Any:
         return np.zeros(np.shape(entries))
     if not fmt.digits:
         return np.ones(np.shape(entries))  # The whole tile is dropped.
+    if fmt is INT8:
+        # An entry is off by at most 1/127 of the tile's largest, and by no more than itself.
+        return np.minimum(np.sqrt(entries) / 127, 1.0)
     info = ml_dtypes.finfo(fmt.dtype)
     underflow = max(2.0**KEPT, float(info.smallest_subnormal) * 2.0 ** (1 - int(info.maxexp)))
     roundoff = fmt.roundoff + (FLOAT32.roundoff if fmt is not FLOAT32 else 0)

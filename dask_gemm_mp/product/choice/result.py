@@ -18,6 +18,7 @@ from dask_gemm_mp.tile.formats import (
     FLOAT32,
     FLOAT64,
     FORMATS,
+    INT8,
     ITEMSIZES,
     STORED,
     TF32,
@@ -110,7 +111,8 @@ def _smallest_map(
             base_error = unweighted * _largest_weight(weights)
         if base_error <= budget:
             extra = np.maximum(errors**2 - unweighted**2, 0) * tile_bounds.reshape(-1, 1) ** 2
-            extra[:, TF32.code] = np.inf  # Nothing is stored in tf32.
+            # Nothing is stored in tf32, and int8 has no useful bound that norms alone give.
+            extra[:, [TF32.code, INT8.code]] = np.inf
             codes = cheapest(nbytes, extra, budget**2 - base_error**2)
             squared_error = base_error**2 + extra[tiles, codes].sum()
             options.append((nbytes[tiles, codes].sum(), squared_error, codes))
