@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS
-from dask_gemm_mp.tile.formats import ZERO, Codes
+from dask_gemm_mp.tile.formats import FLOAT64, ZERO, Codes
 from dask_gemm_mp.tile.maps import Chunks, tile_bytes
 
 Structure = Literal["general", "symmetric", "lower", "upper", "diagonal"]
@@ -86,6 +86,16 @@ class TileTable:
         if (self.codes == ZERO.code).all():
             return -np.inf
         return self.log_size
+
+    @property
+    def working_codes(self) -> Codes:
+        """The formats that arithmetic on the matrix goes by.
+
+        Narrow tiles of exact integers only save room, so they count as float64.
+        """
+        if self.largest_integer is None:
+            return self.codes
+        return np.where(self.codes == ZERO.code, self.codes, np.uint8(FLOAT64.code))
 
     @property
     def widest(self) -> Codes:
