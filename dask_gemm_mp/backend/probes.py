@@ -21,7 +21,7 @@ from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.tile import AnyTile, Block, Span, Tile, scaling
 from dask_gemm_mp.tile.dense import find_gpu_extents, log2_norm
 from dask_gemm_mp.tile.devices import Array, Floats, library_of, move
-from dask_gemm_mp.tile.formats import FORMATS, STORED, ZERO, Format, holds
+from dask_gemm_mp.tile.formats import FLOATS, FORMATS, ZERO, Format, holds
 
 #: Some tile rows of a matrix with few columns, and their values.
 Rows = tuple[Span, Floats]
@@ -119,7 +119,7 @@ def storage_errors(block: Block, dtype: np.dtype[Any], log_most: float = np.inf)
     result[:, :, ZERO.code, 1] = -np.inf
 
     trials: list[interface.Trial] = []
-    for (at, _), fmt in itertools.product(block.region, STORED):
+    for (at, _), fmt in itertools.product(block.region, FLOATS):
         if norms[at] == -np.inf or holds(fmt, (tile := block.dense_tile(at)).format):
             result[at][fmt.code] = -np.inf, norms[at]
         elif not np.isnan(norms[at]) and not _fails_on_sample(tile, fmt, norms[at], log_most):

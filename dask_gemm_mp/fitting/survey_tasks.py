@@ -21,7 +21,7 @@ from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.factored import largest_rank
-from dask_gemm_mp.tile.formats import FLOAT64, FORMATS, STORED, ZERO, Codes
+from dask_gemm_mp.tile.formats import FLOAT64, FLOATS, FORMATS, ZERO, Codes
 from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.table import factor_bytes, log2_total
 
@@ -239,7 +239,7 @@ def _region_of_tile(region: Region, at: Index) -> Region:
 def _beats_narrower_formats(truncations: TruncationOptions, tile: Tile) -> bool:
     """Say whether no narrower format is worth measuring, as factors are smaller and no worse."""
     sizes = factor_bytes(truncations.counts, sum(tile.shape))
-    for fmt in STORED:
+    for fmt in FLOATS:
         dense_size = fmt.itemsize * math.prod(tile.shape)
         if dense_size > sizes[0]:
             continue

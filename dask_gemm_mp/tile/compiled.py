@@ -28,7 +28,7 @@ from dask_gemm_mp.tile.formats import Format
 #: How to move a narrow format into float32's fields: the shift that lines up the significands, and
 #: the mask that keeps one copy of the sign.
 Fields = tuple[int, int]
-#: float32 and float64 are read as they are.
+#: int8, float32 and float64 are read as they are.
 NO_FIELDS = (0, 0)
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -94,8 +94,10 @@ def read_entry(_: Any, data: Any, fields: Any, row: Any, col: Any) -> Any:
         row_offset = build.mul(row_value, build.extract_value(array.strides, 0))
         row_start = build.bitcast(build.gep(first_byte, [row_offset]), array.data.type)
         value = build.load(build.gep(row_start, [col_value]))
+        if data.dtype == numba.int8:
+            return build.sitofp(value, ir.DoubleType())
         if isinstance(value.type, ir.IntType):
-            # Narrow formats are held as integers. Their bits are moved to make a float32.
+            # Narrow floats are held as unsigned integers. Their bits are moved to make a float32.
             int32 = ir.IntType(32)
             shift = build.trunc(build.extract_value(fields_value, 0), int32)
             mask = build.trunc(build.extract_value(fields_value, 1), int32)
@@ -175,7 +177,7 @@ def _scale_exactly(x: Floats, factor: float, out: Floats) -> bool:
 @functools.cache
 def fields_of(fmt: Format) -> tuple[Fields, int]:
     """Give a format's fields, and the power of two by which `read_entry` then reads too small."""
-    if fmt.itemsize >= 4:
+    if fmt.carrier == fmt.dtype:
         return NO_FIELDS, 0
     info = ml_dtypes.finfo(fmt.dtype)
     mask = -(2**31) | (2 ** (23 + int(info.nexp)) - 1)

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from dask_gemm_mp.tile import bits, compiling, gpu
 from dask_gemm_mp.tile.devices import Array, device_of, is_column_major, library_of, move
-from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT32, FLOAT64, Format, of_dtype
+from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT32, FLOAT64, INT8, Format, of_dtype
 from dask_gemm_mp.tile.memory import temporary, transposed
 
 #: Up to this many multiplications, OpenBLAS reads its operands in place instead of copying them.
@@ -168,7 +168,7 @@ class Tile:
         if device_of(out) == "gpu":
             fmt = FLOAT64 if out.dtype == np.float64 else FLOAT32
             gpu.write([gpu.Target(out, fmt, [self.term(exponent)])])
-        elif self.format.itemsize >= 4:
+        elif self.data.dtype == self.format.dtype:
             scale_into(out, self.data, shift)
         elif out.dtype == np.float32 and abs(shift) <= 120:
             bits.decode(self.data, self.format, out, shift, self.extent.finite)
@@ -226,7 +226,7 @@ class Tile:
         if loops is None:
             return None
         # In the other formats, the bits of NaN and inf do not widen to NaN and inf.
-        if fmt not in (FLOAT32, BFLOAT16) and not self.extent.finite:
+        if fmt not in (FLOAT32, BFLOAT16, INT8) and not self.extent.finite:
             return None
         product: Array | None = loops.multiply(self.data, fmt, shift, vectors)
         return product
@@ -298,6 +298,8 @@ def find_gpu_extents(tiles: Iterable[Any]) -> None:
 def _patterns_of(fmt: Format) -> tuple[np.dtype[Any], int, Any]:
     """Return the dtype of `fmt`'s bits, its largest finite pattern, and a mask without the sign."""
     unsigned = np.dtype(f"u{fmt.itemsize}")
+    if fmt is INT8:
+        return unsigned, 128, None
     largest = int(np.array(ml_dtypes.finfo(fmt.dtype).max, fmt.dtype).view(unsigned))
     return unsigned, largest, unsigned.type(np.iinfo(unsigned).max >> 1)
 
@@ -311,7 +313,10 @@ def _find_extent(data: Array, fmt: Format) -> Extent:
     finite = True
     for rows in bits.strips(data) if data.size else ():
         patterns = temporary("strip", data[rows], unsigned)
-        np.bitwise_and(data[rows].view(unsigned), magnitude_mask, out=patterns)
+        if fmt is INT8:
+            np.abs(data[rows], out=patterns.view(np.int8))  # -128 keeps its bits, which are 128's.
+        else:
+            np.bitwise_and(data[rows].view(unsigned), magnitude_mask, out=patterns)
         high = int(patterns.max())
         if high > largest:
             finite = False
@@ -323,7 +328,7 @@ def _find_extent(data: Array, fmt: Format) -> Extent:
             low = int(patterns.min()) + 1
         peak = max(peak, high)
         floor = min(floor, low)
-    values = np.array([peak, min(floor, largest)], unsigned).view(fmt.dtype).astype(np.float64)
+    values = abs(np.array([peak, min(floor, largest)], unsigned).view(fmt.dtype).astype(float))
     return Extent(float(values[0]), float(values[1]) if floor <= largest else math.inf, finite)
 
 

@@ -99,8 +99,10 @@ FLOAT64 = Format(
 INT8 = Format(8, "int8", "I", "int8", np.dtype(np.int8), digits=7, colour="#882255")
 
 FORMATS = (ZERO, E5M2, E4M3, BFLOAT16, FLOAT16, TF32, FLOAT32, FLOAT64, INT8)
-#: The formats that hold values, widest first.
-STORED = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2)
+#: The formats that ``tol`` chooses among, widest first.
+FLOATS = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2)
+#: Every format that a tile can have.
+STORED = (*FLOATS, INT8)
 
 NAMES = np.array([f.name for f in FORMATS])
 ITEMSIZES = np.array([f.itemsize for f in FORMATS])
@@ -130,6 +132,8 @@ def _wider(a: Format, b: Format) -> Format:
 
 #: ``WIDER[a, b]`` is the code of the narrowest stored format that holds codes a and b.
 WIDER: Codes = np.array([[_wider(a, b).code for b in FORMATS] for a in FORMATS], np.uint8)
+#: ``NEGATED[a]`` is the code of a negated tile of code a. int8 holds -128, but not 128.
+NEGATED: Codes = np.array([(FLOAT16 if f is INT8 else f).code for f in FORMATS], np.uint8)
 
 
 def widest(codes: Codes, axis: int) -> Codes:
@@ -181,7 +185,7 @@ def exact_format(dtype: np.dtype[Any], *, narrow: bool = False) -> Format:
     Float32 holds small integers, but not their sums and products. So they get it only with
     `narrow`, which is for callers who were given a precision.
     """
-    if found := of_dtype(dtype):
+    if dtype.kind != "i" and (found := of_dtype(dtype)):
         return found
     if dtype.kind == "c":
         raise TypeError(

@@ -13,7 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.display import html, legend, plots
-from dask_gemm_mp.tile.formats import FORMATS, ITEMSIZES, NAMES, STORED, Codes, Format, parse_format
+from dask_gemm_mp.tile.formats import (
+    FORMATS,
+    ITEMSIZES,
+    NAMES,
+    STORED,
+    ZERO,
+    Codes,
+    Format,
+    parse_format,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -127,7 +136,7 @@ class PrecisionMap:
     def shares(self) -> dict[str, float]:
         """The fraction of the tiles in each format that occurs, widest first."""
         counts = np.bincount(self._codes.ravel(), minlength=len(FORMATS))
-        present = (f for f in reversed(FORMATS) if counts[f.code])
+        present = (f for f in (*STORED, ZERO) if counts[f.code])
         return {f.name: float(counts[f.code] / self._codes.size) for f in present}
 
     @property

@@ -7,6 +7,10 @@ neighbouring tiles share a scale and multiply in one BLAS call. Entries then bel
 band. float16 and float8 have little range, so their largest entry is moved to just below their
 top binade.
 
+int8 rounds each value once, to the nearest multiple of a power of two, ties to even. That power is
+1 if the values are whole numbers from -128 to 127, and otherwise the least under which the largest
+fits.
+
 The sender of a tile and its receiver both convert by this rule, so the bits of a product do not
 depend on which of them does it.
 """
@@ -24,7 +28,17 @@ from dask_gemm_mp.tile import bits, gpu
 from dask_gemm_mp.tile.dense import Extent, Tile, find_gpu_extents
 from dask_gemm_mp.tile.devices import Array, library_of
 from dask_gemm_mp.tile.factored import AnyTile
-from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, Format, holds
+from dask_gemm_mp.tile.formats import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FORMATS,
+    INT8,
+    NEGATED,
+    Format,
+    holds,
+)
 from dask_gemm_mp.tile.memory import temporary
 
 BAND_WIDTH = 64
@@ -60,6 +74,9 @@ def _rounding(tile: Tile, fmt: Format) -> _Rounding:
     if holds(fmt, tile.format):
         return _Rounding(exponent)
     top = tile.top
+    if fmt is INT8:
+        # Only at the end of a dtype's range is the step too fine for the peak. See `_int8_step`.
+        return _Rounding(exponent, limit=127.0 if top >= 128 else math.inf)
     least = min(band(tile) + SMALL, top - 1 + KEPT)
     flush = 2.0 ** (least - exponent) if tile.reaches_below(least) else 0.0
     # Finite entries must not round up to 2**top where that is inf once the scale is applied.
@@ -86,6 +103,14 @@ def _write(tile: Tile, fmt: Format, out: Array, rounding: _Rounding) -> None:
         gpu.write([_target(tile, fmt, out, rounding)])
     elif fmt is tile.format and exponent == tile.exponent:
         out[...] = tile.data
+    elif fmt is INT8:
+        scaled = temporary(
+            "convert", tile.data, np.float64 if tile.format is FLOAT64 else np.float32
+        )
+        tile.write(scaled, exponent)
+        if limit < math.inf:
+            np.clip(scaled, -limit, limit, out=scaled)
+        np.rint(scaled, out=out, casting="unsafe")
     else:
         floats = out if fmt.itemsize >= 4 else temporary("convert", tile.data, np.float32)
         tile.write(floats, exponent)
@@ -108,7 +133,36 @@ def exponent_in(tile: Tile, fmt: Format) -> int:
         return band(tile) if rebased else tile.exponent
     if fmt in (FLOAT32, BFLOAT16):
         return band(tile)
+    if fmt is INT8:
+        return _int8_step(tile)
     return tile.top - (int(ml_dtypes.finfo(fmt.dtype).maxexp) - 1)
+
+
+def _int8_step(tile: Tile) -> int:
+    """The exponent of the power of two to whose multiples int8 rounds a float `tile`."""
+    if not tile.extent.finite:
+        raise ValueError(
+            "int8 cannot hold NaN or inf, which a tile has; give precision= a float format for it"
+        )
+    if _has_int8_values(tile):
+        return 0
+    fraction, top = math.frexp(tile.extent.peak)
+    top += tile.exponent
+    # A peak that rounds up to 2**top needs the next step. Where that would be inf, it is clipped.
+    rounds_up = fraction >= 127.5 / 128 and top not in (128, 1024)
+    return top - INT8.digits + int(rounds_up)
+
+
+def _has_int8_values(tile: Tile) -> bool:
+    """Whether all values of a finite `tile` are whole numbers from -128 to 127."""
+    if not tile.extent.peak:
+        return True
+    if tile.top > 8 or tile.reaches_below(0):
+        return False
+    values = tile.temporary("convert", np.float64 if tile.format is FLOAT64 else np.float32)
+    tile.write(values)
+    xp = library_of(values)
+    return bool(((xp.rint(values) == values) & (values >= -128) & (values <= 127)).all())
 
 
 def convert(tile: Tile, fmt: Format, out: Array | None = None) -> Tile:
@@ -141,9 +195,14 @@ def _wrap_data(tile: Tile, fmt: Format, out: Array, rounding: _Rounding) -> Tile
 
 
 def scale_by_power(tile: AnyTile, power: int, negate: bool) -> AnyTile:
-    """Multiply `tile` by ±2**power. Below float64 only its sign bits and its scale change."""
+    """Multiply `tile` by ±2**power. Below float64 only its sign bits and its scale change.
+
+    The result is exact, so a negated int8 tile is wider: see `formats.NEGATED`.
+    """
     if not isinstance(tile, Tile):
         return tile.times(-1.0 if negate else 1.0, power)
+    if negate:
+        tile = convert(tile, FORMATS[NEGATED[tile.format.code]])
     fmt = tile.format
     data = tile.data
     if negate:
@@ -177,7 +236,7 @@ def storage_error(fmt: Format, entries: Any) -> Any:
 
 def operand_exponent(tile: Tile, fmt: Format) -> int:
     """The exponent under which `tile` enters products in `fmt`."""
-    return exponent_in(tile, fmt) if fmt in (FLOAT64, FLOAT16) else band(tile)
+    return exponent_in(tile, fmt) if fmt in (FLOAT64, FLOAT16, INT8) else band(tile)
 
 
 def write_operand(tile: Tile, fmt: Format, out: Array) -> None:

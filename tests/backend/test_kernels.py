@@ -19,12 +19,12 @@ from dask_gemm_mp.product.finish import finish
 from dask_gemm_mp.product.update import Work, update, update_and_finish
 from dask_gemm_mp.tile import Block, Region
 from dask_gemm_mp.tile.devices import move
-from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, STORED, TF32, ZERO
+from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, TF32, ZERO
 from support import error, normal
 from support import reference_kernel as reference
 from support.blocks import block_of, dense, host, span
 
-COMPUTE = (*STORED, TF32)
+COMPUTE = (*FLOATS, TF32)
 
 
 def work_for(a, b, fmt, mask=True, **options):
@@ -47,12 +47,12 @@ def expected(a, b, fmt):
 @pytest.mark.parametrize("compute", COMPUTE, ids=repr)
 def test_every_triple_of_formats_against_the_reference(backend, compute):
     rows, inner, cols = span(5), span(7, 12), span(4)
-    lefts = [block_of(normal(5, 19), rows, inner, [f]) for f in STORED]
-    rights = [block_of(normal(19, 4, seed=1), inner, cols, [f]) for f in STORED]
+    lefts = [block_of(normal(5, 19), rows, inner, [f]) for f in FLOATS]
+    rights = [block_of(normal(19, 4, seed=1), inner, cols, [f]) for f in FLOATS]
     for a, b in itertools.product(lefts, rights):
         exact, allowed = expected(a, b, backend.runs_as(compute))
         work = work_for(a, b, compute)
-        for fmt in STORED:
+        for fmt in FLOATS:
             spec = Finish(work.region, np.full((1, 1), fmt.code, np.uint8), FLOAT64.dtype, 1, 0)
             result = update_and_finish(spec, [], work, [a], [b], None)
             assert result.tiles[0, 0].format is fmt
@@ -68,8 +68,8 @@ def test_every_triple_of_formats_against_the_reference(backend, compute):
 @pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True)])
 def test_mixed_ragged_blocks_against_the_reference(backend, compute, k, transposed):
     rows, inner, cols = span(3, 1, 0, 4), span(k, 2, 1), span(1, 5)
-    a = block_of(normal(8, k + 3), rows, inner, [*STORED, ZERO])
-    b = block_of(normal(k + 3, 6, seed=1), inner, cols, STORED[::-1])
+    a = block_of(normal(8, k + 3), rows, inner, [*FLOATS, ZERO])
+    b = block_of(normal(k + 3, 6, seed=1), inner, cols, FLOATS[::-1])
     operands = [
         [Block.collect(x.T.region, x.T.tiles).T if flip else x]
         for x, flip in zip((a, b), transposed, strict=True)
@@ -92,13 +92,13 @@ def test_only_the_products_in_the_mask_run(backend):
 @pytest.mark.parametrize("scales", [(1e300, 1e-300), (1e150, 1e150), (1e-150, 1e-150), (1e9, 1e9)])
 def test_products_far_from_one(backend, compute, scales):
     tiles = span(4, 4)
-    a, b = (block_of(normal(8, 8) * s, tiles, tiles, STORED[:4]) for s in scales)
+    a, b = (block_of(normal(8, 8) * s, tiles, tiles, FLOATS[:4]) for s in scales)
     result = update(work_for(a, b, compute), [a], [b], None)
     assert error(dense(result), dense(a) @ dense(b)) < 8 * compute.roundoff
 
 
 @pytest.mark.parametrize("compute", [FLOAT64, FLOAT32, FLOAT16, BFLOAT16], ids=repr)
-@pytest.mark.parametrize("formats", [[FLOAT64], [FLOAT32], [FLOAT16], STORED], ids=repr)
+@pytest.mark.parametrize("formats", [[FLOAT64], [FLOAT32], [FLOAT16], FLOATS], ids=repr)
 def test_update_is_pure(backend, compute, formats):
     tiles = span(3, 4)
     a, b = (block_of(normal(7, 7, seed=s), tiles, tiles, formats) for s in (0, 1))
@@ -142,7 +142,7 @@ def test_products_past_their_budget_are_redone_in_float64(backend, budget, redon
 
 
 @pytest.mark.parametrize("compute", [FLOAT32, TF32, BFLOAT16], ids=repr)
-@pytest.mark.parametrize("stored", STORED, ids=repr)
+@pytest.mark.parametrize("stored", FLOATS, ids=repr)
 def test_no_kernel_sees_a_subnormal_from_a_decaying_matrix(backend, monkeypatch, stored, compute):
     tiles, points = span(16, 16, 16), np.arange(48.0)
     a = block_of(np.exp(-0.3 * np.subtract.outer(points, points) ** 2), tiles, tiles, [stored])
@@ -209,7 +209,7 @@ def test_boxes_join_neighbours():
     assert cover(np.pad(np.ones((2, 3, 2), bool), 1)) == [[1, 3, 1, 4, 1, 3]]
 
 
-@pytest.mark.parametrize("formats", [[FLOAT64], [FLOAT32], [*STORED[:3], ZERO]], ids=repr)
+@pytest.mark.parametrize("formats", [[FLOAT64], [FLOAT32], [*FLOATS[:3], ZERO]], ids=repr)
 def test_every_kernel_takes_a_transposed_view(backend, formats):
     tiles = span(3, 4)
     view = block_of(normal(7, 7), tiles, tiles, formats).T

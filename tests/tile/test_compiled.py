@@ -12,9 +12,9 @@ import pytest
 from dask_gemm_mp.lowrank import tile as low_rank
 from dask_gemm_mp.lowrank.tile import LowRankTile
 from dask_gemm_mp.tile import Tile, compiled, scaling
-from dask_gemm_mp.tile.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, STORED
+from dask_gemm_mp.tile.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, FLOATS
 
-NARROW = STORED[1:]
+NARROW = FLOATS[1:]
 
 
 def tile_of(shape, fmt, scale=1.0):
@@ -53,7 +53,7 @@ def test_views_and_scales_give_the_product(fmt, scale, size, count):
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-14 * abs(expected).max())
 
 
-@pytest.mark.parametrize("fmt", STORED, ids=str)
+@pytest.mark.parametrize("fmt", FLOATS, ids=str)
 def test_strips_give_the_product(fmt):
     whole = tile_of((701, 530), fmt)
     for tile in (whole, whole.T):

@@ -13,7 +13,7 @@ import pytest
 
 from dask_gemm_mp.tile import Tile, devices, frames, gpu, scaling
 from dask_gemm_mp.tile.dense import find_gpu_extents
-from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, STORED, ZERO
+from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, ZERO
 from support import error, fake_cupy, normal
 from support.blocks import block_of, dense, host, span
 
@@ -66,9 +66,9 @@ def assert_same_bits(found, wanted, fmt):
     np.testing.assert_array_equal(found.view(unsigned)[~nan], wanted.view(unsigned)[~nan])
 
 
-@pytest.mark.parametrize("source", STORED, ids=repr)
+@pytest.mark.parametrize("source", FLOATS, ids=repr)
 def test_conversions_have_the_bits_of_numpy(cupy, source):
-    cases = list(itertools.product(hard_tiles(source), STORED))
+    cases = list(itertools.product(hard_tiles(source), FLOATS))
     jobs = [(upload(tile), fmt, cupy.empty(tile.shape, fmt.carrier)) for tile, fmt in cases]
     for (tile, fmt), found in zip(cases, scaling.convert_all(jobs), strict=True):
         wanted = scaling.convert(tile, fmt)
@@ -76,7 +76,7 @@ def test_conversions_have_the_bits_of_numpy(cupy, source):
         assert_same_bits(found.data, wanted.data, fmt)
 
 
-@pytest.mark.parametrize("source", STORED, ids=repr)
+@pytest.mark.parametrize("source", FLOATS, ids=repr)
 def test_operands_have_the_bits_of_numpy(cupy, source):
     cases = list(itertools.product(hard_tiles(source), (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)))
     jobs = [(upload(t), fmt, cupy.empty(t.shape[::-1], fmt.carrier).T) for t, fmt in cases]
@@ -86,15 +86,15 @@ def test_operands_have_the_bits_of_numpy(cupy, source):
         assert_same_bits(found, wanted, fmt)
 
 
-@pytest.mark.parametrize("source", STORED, ids=repr)
+@pytest.mark.parametrize("source", FLOATS, ids=repr)
 def test_values_have_the_bits_of_numpy_at_any_scale(cupy, source):
     exponents = 0, 1, -121, 128, 250, 1010, -2100
-    for tile, fmt, exponent in itertools.product(hard_tiles(source), STORED[:2], exponents):
+    for tile, fmt, exponent in itertools.product(hard_tiles(source), FLOATS[:2], exponents):
         found = upload(tile).values(fmt.dtype, exponent)
         assert_same_bits(found, tile.values(fmt.dtype, exponent), fmt)
 
 
-@pytest.mark.parametrize("fmt", STORED, ids=repr)
+@pytest.mark.parametrize("fmt", FLOATS, ids=repr)
 def test_measures_are_those_of_numpy(cupy, fmt):
     tiles = hard_tiles(fmt)
     tiles += [
@@ -111,7 +111,7 @@ def test_measures_are_those_of_numpy(cupy, fmt):
 
 @pytest.mark.parametrize("fmt", [FLOAT64, FLOAT32], ids=repr)
 def test_weighted_sums_have_the_bits_of_numpy(cupy, fmt):
-    tiles = [scaling.convert(Tile.of(normal(35, 35, seed=f.code) * 1e-30), f) for f in STORED]
+    tiles = [scaling.convert(Tile.of(normal(35, 35, seed=f.code) * 1e-30), f) for f in FLOATS]
     weights = [0.7, 1.0, -1.3, 1e-7, 3.0, 1.0]
     wanted = np.zeros((35, 35))
     for weight, tile in zip(weights, tiles, strict=True):
@@ -147,7 +147,7 @@ def test_a_target_leaves_its_surroundings_and_may_be_its_own_term(cupy):
 
 @pytest.mark.parametrize("count", [1, 3, 16])
 def test_probes_have_the_bits_of_numpy(cupy, count):
-    tiles = [scaling.convert(Tile.of(normal(7, 300, seed=f.code)), f).T for f in STORED]
+    tiles = [scaling.convert(Tile.of(normal(7, 300, seed=f.code)), f).T for f in FLOATS]
     vectors = normal(7, count)
     wanted = normal(300, count, seed=1)
     out = cupy.asarray(wanted)
@@ -203,7 +203,7 @@ def test_a_table_may_be_longer_than_a_grid(counts, monkeypatch):
 def test_the_launches_for_a_block_do_not_grow_with_its_tiles(counts, side):
     tiles = span(*[3] * side)
     x = normal(3 * side, 3 * side)
-    block = block_of(x, tiles, tiles, [*STORED, ZERO])
+    block = block_of(x, tiles, tiles, [*FLOATS, ZERO])
     assert (counts.kernels, counts.waits) == (3, 1)  # Padding, extents and conversion.
     block.with_extents()
     product = block.apply(x[:, :2])

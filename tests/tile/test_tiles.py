@@ -9,7 +9,7 @@ import pytest
 from dask_gemm_mp.tile import bits, memory
 from dask_gemm_mp.tile.dense import thin_product
 from dask_gemm_mp.tile.devices import move
-from dask_gemm_mp.tile.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, FLOAT64, STORED, holds
+from dask_gemm_mp.tile.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, FLOAT64, FLOATS, holds
 from dask_gemm_mp.tile.scaling import convert, storage_error
 from support import error, normal
 from support.blocks import block_of, host, span, tile_of
@@ -19,7 +19,7 @@ LARGEST_64 = np.finfo(np.float64).max
 LARGEST_32 = np.finfo(np.float32).max
 
 
-@pytest.mark.parametrize("fmt", STORED, ids=repr)
+@pytest.mark.parametrize("fmt", FLOATS, ids=repr)
 @pytest.mark.parametrize("peak", [1, 1e300, 1e-300, 1e-310, 1e40, LARGEST_64, float(LARGEST_32)])
 @pytest.mark.parametrize("decades", [0, 30])
 def test_narrowing_stays_finite_and_within_its_bound(backend, fmt, peak, decades):
@@ -40,7 +40,7 @@ def test_narrowed_float32_reads_back_as_finite_float32(backend, fmt, peak):
     assert error(stored, x) <= storage_error(fmt, x.size) + 2.0**-149 / float(peak)
 
 
-@pytest.mark.parametrize("fmt", STORED, ids=repr)
+@pytest.mark.parametrize("fmt", FLOATS, ids=repr)
 @pytest.mark.parametrize("scale", [1, 1e300, 0])
 def test_nan_and_inf_stay_and_do_not_spoil_the_scale(backend, fmt, scale):
     x = normal(4, 5) * scale
@@ -65,7 +65,7 @@ def test_input_is_kept_as_it_is_and_widens_exactly(backend, fmt):
     x = every_value(fmt)
     tile = block_of(x, span(16), span(x.shape[1]), [fmt]).tiles[0, 0]
     assert (tile.exponent, host(tile.data).tobytes()) == (0, x.tobytes())
-    for wider in (f for f in STORED if holds(f, fmt)):
+    for wider in (f for f in FLOATS if holds(f, fmt)):
         for dtype in (np.float64, np.float32):
             np.testing.assert_array_equal(host(convert(tile, wider).values(dtype)), x.astype(dtype))
 
@@ -92,7 +92,7 @@ def test_encoders_agree_with_ml_dtypes_on_every_value_and_tie(backend, fmt):
         np.testing.assert_array_equal(host(out), layout.astype(fmt.dtype).view(fmt.carrier))
 
 
-@pytest.mark.parametrize("fmt", STORED, ids=repr)
+@pytest.mark.parametrize("fmt", FLOATS, ids=repr)
 def test_the_extent_of_a_tile(backend, fmt):
     least = float(ml_dtypes.finfo(fmt.dtype).smallest_subnormal)
     assert tile_of(np.array([[0, -3, least, np.nan]], fmt.dtype)).extent == (3, least, False)

@@ -13,7 +13,7 @@ from dask_gemm_mp.backend.method import Step
 from dask_gemm_mp.backend.sums import Sums
 from dask_gemm_mp.tile import AnyTile, Tile, gpu, scaling
 from dask_gemm_mp.tile.devices import Array, library, move
-from dask_gemm_mp.tile.formats import STORED, Format
+from dask_gemm_mp.tile.formats import FLOATS, Format
 
 
 def probe_products(step: Step, omega: Array, scales: tuple[int, int]) -> Array:
@@ -92,7 +92,7 @@ def try_formats(trials: list[Trial], dtype: np.dtype[Any]) -> Iterator[tuple[Tri
     """See `Backend.try_formats`. It takes one format at a time, which bounds the memory."""
     ordered = []
     squares = []
-    for fmt in STORED:
+    for fmt in FLOATS:
         trials_of_format = [trial for trial in trials if trial[2] is fmt]
         ordered += trials_of_format
         squares += _sum_trial_squares([tile for _, tile, _ in trials_of_format], fmt, dtype)

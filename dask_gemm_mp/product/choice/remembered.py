@@ -22,9 +22,9 @@ from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.formats import (
     FLOAT32,
     FLOAT64,
+    FLOATS,
     FORMATS,
     ITEMSIZES,
-    STORED,
     ZERO,
     Codes,
     holds,
@@ -33,7 +33,7 @@ from dask_gemm_mp.tile.scaling import storage_error
 from dask_gemm_mp.tile.table import TileTable, log2_total
 
 #: ``_HOLDS[a, b]`` is whether b is a stored format that has all values of the format a.
-_HOLDS = np.array([[b in STORED and holds(b, a) for b in FORMATS] for a in FORMATS])
+_HOLDS = np.array([[b in FLOATS and holds(b, a) for b in FORMATS] for a in FORMATS])
 
 
 def widened_map(table: TileTable, rounded: Mask, tol: float, log_bounds: Floats | None) -> Codes:

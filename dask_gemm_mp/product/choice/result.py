@@ -17,10 +17,10 @@ from dask_gemm_mp.tile.factored import LEAST_FACTORED_SIDE
 from dask_gemm_mp.tile.formats import (
     FLOAT32,
     FLOAT64,
+    FLOATS,
     FORMATS,
     INT8,
     ITEMSIZES,
-    STORED,
     TF32,
     WIDER,
     ZERO,
@@ -101,7 +101,7 @@ def _smallest_map(
     errors = np.stack([storage_error(fmt, areas) for fmt in FORMATS], axis=1)
     nbytes = areas[:, None] * ITEMSIZES
     options = []
-    for base in STORED:
+    for base in FLOATS:
         if in_float32 and base is FLOAT64:
             continue
         unweighted = errors[:, base.code].max()

@@ -13,7 +13,7 @@ from dask_gemm_mp.backend.methods.dense import multiply
 from dask_gemm_mp.backend.sums import Finish, OutputBuffers
 from dask_gemm_mp.product.finish import finish, partial_sum
 from dask_gemm_mp.tile import Block, Region, devices
-from dask_gemm_mp.tile.formats import FLOAT16, FLOAT32, FLOAT64, STORED
+from dask_gemm_mp.tile.formats import FLOAT16, FLOAT32, FLOAT64, FLOATS
 from support import ALL_SIX, error, fake_cupy, normal
 from support.blocks import block_of, dense, host, span
 
@@ -102,7 +102,7 @@ def test_scattered_products_of_ragged_tiles(fmt, formats, varies, way):
     # Small integers, so that the answer is exact in every format.
     x = np.rint(2 * normal(25, 43))
     y = np.rint(2 * normal(43, 37, seed=1))
-    a = block_of(x, ROWS, INNER, STORED[:4])
+    a = block_of(x, ROWS, INNER, FLOATS[:4])
     b = block_of(y, INNER, COLS, [FLOAT32])
     if way == "transposed":
         a, b = (Block.collect(block.T.region, block.T.tiles).T for block in (a, b))
@@ -129,12 +129,12 @@ def test_scattered_products_of_ragged_tiles(fmt, formats, varies, way):
 @pytest.mark.parametrize("scale", [1, 1e-41, 1e30])
 def test_finishing_has_the_bits_of_the_cpu(dtype, symmetric, scale):
     tiles = span(5, 3, 4, 2)
-    codes = np.uint8([f.code for f in STORED])[np.add.outer(range(4), range(4)) % 6]
+    codes = np.uint8([f.code for f in FLOATS])[np.add.outer(range(4), range(4)) % 6]
     spec = Finish(Region(tiles, tiles), codes, np.dtype(dtype), 0.7, -1.3, symmetric)
 
     def finished():
         partial = block_of(normal(14, 14) * scale, tiles, tiles, [FLOAT64])
-        c = block_of(normal(14, 14, seed=1) * scale, tiles, tiles, STORED[1:])
+        c = block_of(normal(14, 14, seed=1) * scale, tiles, tiles, FLOATS[1:])
         made = finish(spec, [partial, partial], [c]).tiles
         return {k: (t.format, t.exponent, host(t.data).tobytes()) for k, t in made.items()}
 
@@ -148,8 +148,8 @@ def test_the_probes_of_a_step_are_those_of_the_cpu():
     mask = np.random.default_rng(0).random((4, 5, 5)) < 0.5
     omega = normal(37, 16)
     mask[1], mask[:, 2] = False, False
-    a = block_of(normal(25, 43) * 1e200, ROWS, INNER, STORED)
-    b = block_of(normal(43, 37, seed=1) * 1e150, INNER, COLS, STORED[::-1])
+    a = block_of(normal(25, 43) * 1e200, ROWS, INNER, FLOATS)
+    b = block_of(normal(43, 37, seed=1) * 1e150, INNER, COLS, FLOATS[::-1])
     found = host(cuda.probe_products((a, b, mask), devices.move(omega), (660, 500)))
     devices.current.set("cpu")
     wanted = cpu.probe_products((a.on("cpu"), b.on("cpu"), mask), omega, (660, 500))
