@@ -17,8 +17,6 @@ if TYPE_CHECKING:  # Only annotations need these.
     from dask_gemm_mp.backend.packing import Operand
     from dask_gemm_mp.backend.sums import Finish, Sums, Term
 
-#: A function like `Backend.gemm`.
-Gemm = Callable[[Array, Array, Array, Format, float], None]
 #: A tile at its position in a block, and a format to round it to.
 Trial = tuple[Index, Tile, Format]
 
@@ -45,18 +43,9 @@ class Backend(Protocol):
         """This device's kind of `Sums`."""
 
     def multiply(
-        self,
-        a: Operand,
-        b: Operand,
-        mask: Mask,
-        exponents: tuple[int, int],
-        sums: Sums,
-        gemm: Gemm | None = None,
+        self, a: Operand, b: Operand, mask: Mask, exponents: tuple[int, int], sums: Sums
     ) -> None:
-        """Add the products (i, l, j) in `mask`, whose tiles have these `exponents`, to `sums`.
-
-        A GPU calls `gemm` in place of its own, if that is given.
-        """
+        """Add the products (i, l, j) in `mask`, whose tiles have these `exponents`, to `sums`."""
 
     def log2_norms(self, tiles: Sequence[AnyTile]) -> list[float]:
         """Compute log2 of each tile's Frobenius norm, which is NaN unless it is finite."""

@@ -44,14 +44,7 @@ class Call(NamedTuple):
     col: int
 
 
-def multiply(
-    a: Operand,
-    b: Operand,
-    mask: Mask,
-    exponents: tuple[int, int],
-    sums: Sums,
-    gemm: interface.Gemm | None = None,
-) -> None:
+def multiply(a: Operand, b: Operand, mask: Mask, exponents: tuple[int, int], sums: Sums) -> None:
     """See `Backend.multiply`. Neighbouring products whose sums are one array take one call."""
     assert isinstance(a, Packed)
     assert isinstance(b, Packed)

@@ -12,7 +12,7 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.backend import interface, meter
+from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.cuda import gathering
 from dask_gemm_mp.backend.cuda.packing import DeviceOperand
 from dask_gemm_mp.backend.cuda.sums import DeviceSums
@@ -27,25 +27,18 @@ from dask_gemm_mp.tile.memory import GPU_ALIGNMENT
 _MOST_SHAPES = 4
 
 
-def multiply(
-    a: Operand,
-    b: Operand,
-    mask: Mask,
-    exponents: tuple[int, int],
-    sums: Sums,
-    gemm: interface.Gemm | None = None,
-) -> None:
+def multiply(a: Operand, b: Operand, mask: Mask, exponents: tuple[int, int], sums: Sums) -> None:
     """See `Backend.multiply`."""
     assert isinstance(a, DeviceOperand)
     assert isinstance(b, DeviceOperand)
     assert isinstance(sums, DeviceSums)
     fmt, exponent, alpha = product_scale(a.format, exponents)
     tiles: Mask = np.logical_or.reduce(mask, 1)
-    if gemm is None and _suits_batches(a, b, mask):
+    if _suits_batches(a, b, mask):
         _run_batches(a, b, mask, sums.places(tiles, fmt, exponent), alpha)
     else:
         out = sums.matrix(fmt, exponent, tiles)
-        gathering.run(a, b, mask, out, alpha, gemm or interface.current().gemm)
+        gathering.run(a, b, mask, out, alpha)
 
 
 def _suits_batches(a: Operand, b: Operand, mask: Mask) -> bool:

@@ -50,27 +50,15 @@ def _find_rectangles(plane: Mask) -> list[tuple[Mask, Mask]]:
     return [(np.logical_and.reduce(plane == row, 1), row) for row in distinct.values()]
 
 
-def run(
-    a: DeviceOperand,
-    b: DeviceOperand,
-    mask: Mask,
-    out: Array,
-    alpha: float,
-    gemm: interface.Gemm,
-) -> None:
+def run(a: DeviceOperand, b: DeviceOperand, mask: Mask, out: Array, alpha: float) -> None:
     """Add the products in `mask` to `out`, with a call of `gemm` for each selection."""
     spans = a.block.region.rows, a.block.region.cols, b.block.region.cols
     for group in _group_by_memory(selections(mask), spans):
-        _run_group(a, b, group, out, alpha, gemm)
+        _run_group(a, b, group, out, alpha)
 
 
 def _run_group(
-    a: DeviceOperand,
-    b: DeviceOperand,
-    group: Sequence[Selection],
-    out: Array,
-    alpha: float,
-    gemm: interface.Gemm,
+    a: DeviceOperand, b: DeviceOperand, group: Sequence[Selection], out: Array, alpha: float
 ) -> None:
     """Gather for all selections in one launch, multiply each, and add their sums in one launch."""
     region = Region(a.block.region.rows, b.block.region.cols)
@@ -94,7 +82,7 @@ def _run_group(
         gpu.write(copies)
     with meter.timed("kernel", fmt.name):
         for x, y, sums in calls:
-            gemm(x, y, sums, fmt, alpha)
+            interface.current().gemm(x, y, sums, fmt, alpha)
     additions = []
     for at, terms in partial_sums.items():
         place = out[region.packed(at)]

@@ -70,17 +70,8 @@ def stand_in(fmt: Format, rates: Rates) -> Format:
     return min(wider, key=lambda f: (f.itemsize, -f.digits))
 
 
-def multiply(
-    step: Step,
-    fmt: Format,
-    sums: Sums,
-    gemm: interface.Gemm | None = None,
-    log_cutoff: float = -math.inf,
-) -> None:
-    """Add the products of `step` to `sums`, one pair of operand scales at a time.
-
-    A GPU calls `gemm` in place of its own, if that is given.
-    """
+def multiply(step: Step, fmt: Format, sums: Sums, log_cutoff: float = -math.inf) -> None:
+    """Add the products of `step` to `sums`, one pair of operand scales at a time."""
     a, b, mask = step
     if not mask.any():
         return
@@ -102,7 +93,7 @@ def multiply(
     for x, y in itertools.product(left_exponents, right_exponents):
         chosen = in_range & (left.exponents == x)[:, :, None] & (right.exponents == y)
         if chosen.any():
-            backend.multiply(left, right, chosen, (x, y), sums, gemm)
+            backend.multiply(left, right, chosen, (x, y), sums)
             meter.count("flops", fmt.name, 2 * int(np.einsum("ilj,i,l,j", chosen, *sizes)))
     _multiply_wider((a, b, underflows), sums, round_to=FLOAT32, run_in=FLOAT64)
     _multiply_wider((a, b, flushed), sums, round_to=fmt, run_in=FLOAT32)

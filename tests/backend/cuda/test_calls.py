@@ -97,8 +97,8 @@ COLS = span(8, 8, 8, 8, 5)
 @pytest.mark.parametrize("fmt", [FLOAT64, FLOAT32, FLOAT16], ids=repr)
 @pytest.mark.parametrize("formats", [[FLOAT64], [FLOAT32], [FLOAT64, FLOAT32, FLOAT32]], ids=repr)
 @pytest.mark.parametrize("varies", [(4, 5, 5), (4, 1, 5), (1, 5, 1)], ids=str)
-@pytest.mark.parametrize("way", ["own", "transposed", "hook"])
-def test_scattered_products_of_ragged_tiles(fmt, formats, varies, way):
+@pytest.mark.parametrize("way", ["own", "transposed", "gathered"])
+def test_scattered_products_of_ragged_tiles(fmt, formats, varies, way, monkeypatch):
     # Small integers, so that the answer is exact in every format.
     x = np.rint(2 * normal(25, 43))
     y = np.rint(2 * normal(43, 37, seed=1))
@@ -108,19 +108,22 @@ def test_scattered_products_of_ragged_tiles(fmt, formats, varies, way):
         a, b = (Block.collect(block.T.region, block.T.tiles).T for block in (a, b))
     mask = np.broadcast_to(np.random.default_rng(2).random(varies) < 0.6, (4, 5, 5))
     codes = np.resize(np.uint8([f.code for f in formats]), (4, 5))
-    hooked = []
+    gathered = []
 
-    def hook(left, right, *rest):
-        hooked.append(left.shape[0] * right.size)
-        cuda.gemm(left, right, *rest)
+    def gemm(left, right, *rest):
+        gathered.append(left.shape[0] * right.size)
+        cuda.blas.gemm(left, right, *rest)
 
+    if way == "gathered":
+        monkeypatch.setattr(cuda.blas, "can_batch", lambda fmt: False)
+        monkeypatch.setattr(cuda, "gemm", gemm)
     sums = cuda.new_sums(OutputBuffers(Region(ROWS, COLS), codes), "sums", False)
     for _ in range(2):
-        multiply((a, b, mask), fmt, sums, hook if way == "hook" else None)
+        multiply((a, b, mask), fmt, sums)
     entries = mask.repeat(ROWS.sizes, 0).repeat(INNER.sizes, 1).repeat(COLS.sizes, 2)
     wanted = 2 * np.einsum("ilj,il,lj->ij", entries, x, y)
     np.testing.assert_array_equal(dense(partial_sum([sums], None)), wanted)
-    assert sum(hooked) == (2 * entries.sum() if way == "hook" else 0)
+    assert sum(gathered) == (2 * entries.sum() if way == "gathered" else 0)
 
 
 @pytest.mark.usefixtures("_on_gpu")
