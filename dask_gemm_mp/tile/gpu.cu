@@ -9,7 +9,7 @@ typedef unsigned long long Bits;
 
 struct Format {
     Int bytes;
-    Int fraction;  // The bits of the significand that are stored.
+    Int fraction;  // The bits of the significand that are stored. Only int8 has none.
     Int minexp;    // log2 of the smallest normal number.
     Bits largest;  // The bits of the largest finite number.
 };
@@ -76,6 +76,7 @@ __device__ inline void store(const View& view, Int row, Int col, Bits bits) {
 // The value of `bits` in a format.
 __device__ inline double decode(Bits bits, const Format& format) {
     if (format.bytes == 8) return from_bits(bits);
+    if (!format.fraction) return (signed char)bits;
     const Int top = 8 * format.bytes - 1;
     const Bits sign = bits >> top << 63, magnitude = bits & ((1ull << top) - 1);
     if (magnitude > format.largest) {
@@ -101,6 +102,12 @@ __device__ inline Bits encode(double x, const Format& format) {
     const Bits significand = bits_of(from_bits(magnitude) + power) - bits_of(power);
     const Bits rounded = significand + ((Bits)(exponent - format.minexp) << format.fraction);
     return sign | (rounded < overflow ? rounded : overflow);
+}
+
+// The int8 that is nearest to `x`, with ties to even. NaN gives zero.
+__device__ inline int nearest_int8(double x) {
+    if (x != x) return 0;
+    return x < -128 ? -128 : x > 127 ? 127 : (int)rint(x);
 }
 
 __device__ inline Bits load(const Term& term, Int row, Int col) {
@@ -152,6 +159,10 @@ extern "C" __global__ void write_sums(const Target* targets, const Term* terms) 
     double x = entry(target.sum, terms, row, col);
     if (format.bytes == 8) {
         store(target.out, row, col, bits_of(x));
+        return;
+    }
+    if (!format.fraction) {
+        store(target.out, row, col, nearest_int8(x));
         return;
     }
     const Format single = {4, 23, -126, 0x7F7FFFFF};

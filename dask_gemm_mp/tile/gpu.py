@@ -21,7 +21,7 @@ import numpy as np
 
 from dask_gemm_mp.tile import gpu_blas
 from dask_gemm_mp.tile.devices import Array, address_of, is_column_major, library
-from dask_gemm_mp.tile.formats import FLOAT64, Format
+from dask_gemm_mp.tile.formats import FLOAT64, INT8, Format
 from dask_gemm_mp.tile.memory import GPU_ALIGNMENT
 
 T = TypeVar("T")
@@ -57,8 +57,9 @@ class Term(NamedTuple):
 class Target(NamedTuple):
     """An array in `format` that is to hold the sum of `terms`, or zeros if there are none.
 
-    The sum is taken in float64. For any other format it is rounded to float32, then magnitudes
+    The sum is taken in float64. For a narrower float it is rounded to float32, then magnitudes
     below `flush` become zero and finite ones above `limit` become that, and then it is rounded.
+    For int8 it is rounded once, with ties to even, and clipped to [-128, 127]. NaN gives zero.
     """
 
     out: Array
@@ -288,6 +289,8 @@ def _pack_term(term: Term, transpose: bool = False) -> bytes:
 @functools.cache
 def _pack_format(fmt: Format) -> bytes:
     """Return the bytes of a `Format` of gpu.cu."""
+    if fmt is INT8:
+        return struct.pack("4q", 1, 0, 0, 127)
     info = ml_dtypes.finfo(fmt.dtype)
     largest = np.array(info.max, fmt.dtype).view(f"u{fmt.itemsize}")
     return struct.pack("4q", fmt.itemsize, info.nmant, info.minexp, int(largest))

@@ -13,7 +13,7 @@ import pytest
 
 from dask_gemm_mp.tile import Tile, devices, frames, gpu, scaling
 from dask_gemm_mp.tile.dense import find_gpu_extents
-from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, ZERO
+from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT8, ZERO
 from support import error, fake_cupy, normal
 from support.blocks import block_of, dense, host, span
 
@@ -126,6 +126,29 @@ def test_weighted_sums_have_the_bits_of_numpy(cupy, fmt):
             assert_same_bits(out, full.astype(fmt.dtype), fmt)
 
 
+@pytest.mark.parametrize("fmt", [INT8, FLOAT64, FLOAT32, FLOAT16, BFLOAT16], ids=repr)
+def test_every_int8_is_read_exactly(cupy, fmt):
+    values = np.arange(-128, 128, dtype=np.int8).reshape(8, 32).T
+    term = gpu.Term(cupy.asarray(values), INT8)
+    out = cupy.empty(values.shape, fmt.carrier)
+    gpu.write([gpu.Target(out, fmt, [term])])
+    assert_same_bits(out, values.astype(fmt.dtype), fmt)
+    assert gpu.extents([term._replace(shift=3)]) == [(1024, 8, True)]
+
+
+def test_a_sum_is_rounded_to_int8_once_and_clipped(cupy):
+    halves = np.arange(-260, 260) / 2
+    # By way of float32, the neighbours of a tie would become the tie.
+    values = np.array([halves, np.nextafter(halves, 999), np.nextafter(halves, -999)])
+    values[:, :2] = [[np.inf, -np.inf], [1e300, -1e300], [np.nan, 5e-324]]
+    out = cupy.empty(values.shape, np.int8)
+    gpu.write([gpu.Target(out, INT8, [gpu.Term(cupy.asarray(values), FLOAT64)])])
+    wanted = np.clip(np.rint(np.nan_to_num(values)), -128, 127)
+    np.testing.assert_array_equal(host(out), wanted)
+    gpu.write([gpu.Target(out, INT8, [gpu.Term(out, INT8, shift=-1)])])
+    np.testing.assert_array_equal(host(out), np.rint(wanted / 2))
+
+
 def test_a_weight_and_a_scale_meet_before_either_overflows(cupy):
     big = upload(Tile(np.float32([[3e38]]), FLOAT32, -900))
     out = cupy.empty((1, 1))
@@ -203,7 +226,7 @@ def test_a_table_may_be_longer_than_a_grid(counts, monkeypatch):
 def test_the_launches_for_a_block_do_not_grow_with_its_tiles(counts, side):
     tiles = span(*[3] * side)
     x = normal(3 * side, 3 * side)
-    block = block_of(x, tiles, tiles, [*FLOATS, ZERO])
+    block = block_of(x, tiles, tiles, [*FLOATS, INT8, ZERO])
     assert (counts.kernels, counts.waits) == (3, 1)  # Padding, extents and conversion.
     block.with_extents()
     product = block.apply(x[:, :2])
