@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from dask_gemm_mp.tile.devices import Array, address_of, library
-from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format
-from dask_gemm_mp.tile.memory import blas_layout
+from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, TF32, Format
+from dask_gemm_mp.tile.memory import blas_layout, is_aligned
 
 #: Values of cudaDataType_t.
-DATA_TYPES = {FLOAT64: 1, FLOAT32: 0, TF32: 0, FLOAT16: 2, BFLOAT16: 14}
-#: Values of cublasComputeType_t: 64F, 32F and 32F_FAST_TF32.
-COMPUTE_TYPES = {FLOAT64: 70, FLOAT32: 68, TF32: 77, FLOAT16: 68, BFLOAT16: 68}
+DATA_TYPES = {FLOAT64: 1, FLOAT32: 0, TF32: 0, FLOAT16: 2, BFLOAT16: 14, INT8: 3}
+INT32_TYPE = 10
+#: Values of cublasComputeType_t: 64F, 32F, 32F_FAST_TF32 and 32I.
+COMPUTE_TYPES = {FLOAT64: 70, FLOAT32: 68, TF32: 77, FLOAT16: 68, BFLOAT16: 68, INT8: 72}
 #: The variants that rule out every shortcut. They may be slower, so they are used only at need.
 PEDANTIC_TYPES = {FLOAT64: 71, FLOAT32: 69}
 #: The variables with which cuBLAS replaces a format's arithmetic by another.
@@ -30,6 +31,11 @@ _OVERRIDES = {
 }
 #: The first compute capability with bfloat16 and TF32.
 _AMPERE = 80
+#: The first compute capability with int8 products.
+_FIRST_WITH_INT8 = 61
+#: The sides of an int8 product are padded to multiples of this. cuBLAS needs multiples of 4 in its
+#: m, k, addresses and leading dimensions, and its fastest kernels need multiples of 16 bytes.
+INT8_STEP = 16
 
 
 def formats() -> tuple[Format, ...]:
@@ -97,6 +103,82 @@ def gemm(a: Array, b: Array, out: Array, fmt: Format, alpha: float = 1.0) -> Non
             compute_type,
             cuda.cublas.CUBLAS_GEMM_DEFAULT,
         )
+
+
+def has_int8() -> bool:
+    """Whether `gemm_int8` may be called.
+
+    hipBLAS has such products, but CuPy's layer over it does not know the type int32. It would
+    throw a C++ exception, which ends the process.
+    """
+    cuda = library("gpu").cuda
+    return not cuda.runtime.is_hip and int(cuda.Device().compute_capability) >= _FIRST_WITH_INT8
+
+
+def pad_side(length: int) -> int:
+    """Return the next length that a side of an int8 product can have without being copied."""
+    return length + -length % INT8_STEP
+
+
+def gemm_int8(a: Array, b: Array, out: Array, add: bool = False) -> None:
+    """``out = a @ b``, or ``out += a @ b`` with `add`, for int8 operands and an int32 `out`.
+
+    cuBLAS needs `a`, ``b.T`` and `out` to be row-major and aligned, with sides that `pad_side`
+    leaves as they are. Any other array goes through a padded copy.
+    """
+    assert a.dtype == b.dtype == np.int8
+    assert out.dtype == np.int32
+    assert out.shape == (a.shape[0], b.shape[1])
+    assert a.shape[1] == b.shape[0]
+    if not (a.size and b.size):
+        if not add:
+            out[...] = 0
+        return
+    left = _pad_for_int8(a)
+    right = _pad_for_int8(b.T)
+    sums = _pad_for_int8(out)
+    one = np.array(1, np.int32)
+    beta = np.array(add, np.int32)
+    cuda = library("gpu").cuda
+    with plain_handle(cuda) as handle:
+        # cuBLAS is column-major, so it computes outᵀ = bᵀaᵀ. Its int8 matrix cores take only
+        # this pair of layouts, in which both operands are contiguous along k.
+        cuda.cublas.gemmEx(
+            handle,
+            cuda.cublas.CUBLAS_OP_T,
+            cuda.cublas.CUBLAS_OP_N,
+            right.shape[0],  # m
+            left.shape[0],  # n
+            left.shape[1],  # k
+            one.ctypes.data,  # α
+            address_of(right),
+            DATA_TYPES[INT8],
+            right.strides[0],
+            address_of(left),
+            DATA_TYPES[INT8],
+            left.strides[0],
+            beta.ctypes.data,
+            address_of(sums),
+            INT32_TYPE,
+            sums.strides[0] // sums.itemsize,
+            COMPUTE_TYPES[INT8],
+            cuda.cublas.CUBLAS_GEMM_DEFAULT,
+        )
+    if sums is not out:
+        out[...] = sums[: out.shape[0], : out.shape[1]]
+
+
+def _pad_for_int8(matrix: Array) -> Array:
+    """Return `matrix` if `gemm_int8` can pass it to cuBLAS, or else a copy padded with zeros."""
+    height, width = matrix.shape
+    down, across = matrix.strides
+    shape = pad_side(height), pad_side(width)
+    is_row_major = across == matrix.itemsize and down >= width * across
+    if matrix.shape == shape and is_row_major and is_aligned(matrix):
+        return matrix
+    padded: Array = library("gpu").zeros(shape, matrix.dtype)
+    padded[:height, :width] = matrix
+    return padded
 
 
 def can_batch(fmt: Format) -> bool:

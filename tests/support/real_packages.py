@@ -85,7 +85,8 @@ def cublas_takes_our_arguments():
             assert parameters(ours) == parameters(getattr(cublas, name)), name
     for name, ours in batches.FUNCTIONS.items():
         assert parameters(ours) == parameters(getattr(cublas, name)), name
-    for fmt, name in {"fp64": "64F", "fp32": "32F", "fp16": "16F", "bf16": "16BF"}.items():
+    types = {"fp64": "64F", "fp32": "32F", "fp16": "16F", "bf16": "16BF", "int8": "8I"}
+    for fmt, name in types.items():
         theirs = getattr(cupy.cuda.runtime, f"CUDA_R_{name}")
         assert cuda.blas.DATA_TYPES[formats.parse_format(fmt)] == theirs, name
 

@@ -16,11 +16,25 @@ CUBLAS_DEFAULT_MATH, CUBLAS_TENSOR_OP_MATH = 0, 1
 CUBLAS_GEMM_DEFAULT = -1
 CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_32F_PEDANTIC, CUBLAS_COMPUTE_32F_FAST_TF32 = 68, 69, 77
 CUBLAS_COMPUTE_64F, CUBLAS_COMPUTE_64F_PEDANTIC = 70, 71
+CUBLAS_COMPUTE_32I = 72
 
 _TF32_MATH, _FP32_EMULATED_MATH, _FP64_EMULATED_MATH = 3, 4, 8
-_DTYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
+_DTYPES = {
+    0: np.float32,
+    1: np.float64,
+    2: np.float16,
+    3: np.int8,
+    10: np.int32,
+    14: ml_dtypes.bfloat16,
+}
 #: The compute types that go with each type of A and B, and of C.
-_CUDA = {(1, 1): (70, 71), (0, 0): (68, 69, 77), (2, 0): (68, 69), (14, 0): (68, 69)}
+_CUDA = {
+    (1, 1): (70, 71),
+    (0, 0): (68, 69, 77),
+    (2, 0): (68, 69),
+    (14, 0): (68, 69),
+    (3, 10): (72,),
+}
 _ROCM = {(1, 1): (1,), (0, 0): (0,), (2, 0): (0,)}
 
 
@@ -73,6 +87,10 @@ def gemmEx(
     algo,
 ):
     gpu = _Gpu.current
+    if gpu.is_hip and Ctype == 10:
+        raise SystemExit(
+            "CuPy's layer over hipBLAS throws 'unrecognized type', and none catches it"
+        )
     allowed = (_ROCM if gpu.is_hip else _CUDA).get((Atype, Ctype), ())
     _require(Atype == Btype and computeType in allowed, "NOT_SUPPORTED")
     _require(algo == CUBLAS_GEMM_DEFAULT, "NOT_SUPPORTED")
@@ -83,6 +101,15 @@ def gemmEx(
     a = _matrix(A, Atype, (k, m), lda).T if transa else _matrix(A, Atype, (m, k), lda)
     b = _matrix(B, Btype, (n, k), ldb).T if transb else _matrix(B, Btype, (k, n), ldb)
     c = _matrix(C, Ctype, (m, n), ldc)
+    if computeType == CUBLAS_COMPUTE_32I:
+        # The manual's rules for the int8 matrix cores. Some cards have no other int8 kernels.
+        _require(int(gpu.capability) >= 61, "ARCH_MISMATCH")
+        _require((transa, transb) == (CUBLAS_OP_T, CUBLAS_OP_N), "NOT_SUPPORTED")
+        _require(not any(x % 4 for x in (m, k, A, lda, B, ldb, C, ldc)), "NOT_SUPPORTED")
+        gpu.products.append("int8")
+        gpu.misaligned += any(x % 16 for x in (k, A, lda, B, ldb, C, 4 * ldc))
+        _multiply_integers(a, b, c, alpha, beta)
+        return
     arithmetic = _arithmetic(gpu, gpu.modes[handle].math, a.dtype, computeType)
     gpu.products.append(arithmetic)
     gpu.misaligned += any(x.ctypes.data % 16 or max(x.strides) % 16 for x in (a, b, c))
@@ -95,6 +122,14 @@ def gemmEx(
         # One layout, so that the bits do not depend on the strides.
         product = np.ascontiguousarray(a) @ np.ascontiguousarray(b)
         c[...] = alpha * product + (beta * c if beta else 0)
+
+
+def _multiply_integers(a, b, c, alpha, beta):
+    """The scalars are int32 too, and may only be 0 or 1. Sums wrap."""
+    alpha, beta = (ctypes.c_int32.from_address(address).value for address in (alpha, beta))
+    _require({alpha, beta} <= {0, 1}, "NOT_SUPPORTED")
+    product = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64)
+    c[...] = (alpha * product + beta * c).astype(np.int32)
 
 
 def _matrix(pointer, data_type, shape, leading):

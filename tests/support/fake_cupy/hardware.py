@@ -10,6 +10,7 @@ MODELS = {
     "h100": (b"NVIDIA H100 80GB HBM3", "90", False),
     "a100": (b"NVIDIA A100-SXM4-80GB", "80", False),
     "v100": (b"Tesla V100-SXM2-32GB", "70", False),
+    "p100": (b"Tesla P100-SXM2-16GB", "60", False),
     "t4": (b"Tesla T4", "75", False, 32),
     "l40s": (b"NVIDIA L40S", "89", False, 64),
     "a1000": (b"NVIDIA RTX A1000", "86", False, 64),
