@@ -80,6 +80,15 @@ def contenders(size: int, chunks: int) -> Iterator[tuple[str, Contender]]:
     k.reshape(-1)[:: size + 1] += 4 * math.sqrt(size) + 8
     x, abx, kx = probes.get(), (a @ (b @ probes)).get(), (k @ probes).get()
 
+    # With whole numbers for probes too, an exact product shows an error of exactly zero.
+    i, j = (cupy.clip(cupy.rint(64 * m), -128, 127).astype(np.int8) for m in (a, b))
+    whole = cupy.rint(probes)
+    w, ijw = whole.get(), (i.astype(float) @ (j.astype(float) @ whole)).get()
+
+    def gemm_integers() -> Callable[[], Any]:
+        A, B = (mp.asarray(m, chunks).persist() for m in (i, j))
+        return lambda: (A @ B).persist()
+
     def gemm(stored: str, options: dict[str, Any]) -> Callable[[], Any]:
         A, B = (mp.asarray(m, chunks, stored, seed=n).persist() for n, m in enumerate((a, b)))
         return lambda: mp.gemm(A, B, **options).persist()
@@ -93,6 +102,7 @@ def contenders(size: int, chunks: int) -> Iterator[tuple[str, Contender]]:
     yield MATMUL, product(lambda: partial(cupy.matmul, a, b), lambda c: (c @ probes).get())
     for name, case in PRODUCTS.items():
         yield name, product(partial(gemm, *case), lambda C: C.matvec(x))
+    yield "int8", Contender(gemm_integers, lambda C: distance(C.matvec(w), ijw), 2 * size**3)
     yield (
         POTRF,
         factor(lambda: partial(cupy.linalg.cholesky, k), lambda L: (L @ (L.T @ probes)).get()),
@@ -152,7 +162,9 @@ def targets(rows: Mapping[str, Row]) -> list[Target]:
     return [
         beside(PURE["float64"], MATMUL, 0.90),
         *map(of_ideal, MIXES),
-        beside("tol=1e-8", MATMUL, 1.5),
+        beside("int8", MATMUL, 10),
+        beside("tol=1e-5", MATMUL, 3),
+        beside("tol=1e-8", MATMUL, 1.3),
         beside("mp.linalg.cholesky", POTRF, None),
     ]
 

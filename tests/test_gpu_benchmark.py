@@ -56,7 +56,9 @@ def test_every_time_has_its_format_and_error(found):
         "tol=1e-5": ("float64", 1e-5),
         "tol=1e-2": ("float16", 1e-2),
     }
-    for row in found["results"]:
+    rows = {row["name"]: row for row in found["results"]}
+    assert rows.pop("int8")["error"] == 0
+    for row in rows.values():
         runs_in, bound = expected.pop(row["name"])
         assert row["runs_in"] == runs_in, row
         assert bound / 1000 < row["error"] < bound, row
@@ -74,7 +76,9 @@ def test_each_target_comes_from_the_right_times(found):
         "80D:20S": (ideal(13), 0.85),
         "50D:50S": (ideal(8), 0.85),
         "20D:80S": (ideal(3), 0.85),
-        "tol=1e-8": (seconds["cupy.matmul"], 1.5),
+        "int8": (seconds["cupy.matmul"], 10),
+        "tol=1e-5": (seconds["cupy.matmul"], 3),
+        "tol=1e-8": (seconds["cupy.matmul"], 1.3),
         "mp.linalg.cholesky": (seconds["cupy.linalg.cholesky"], None),
     }
     for target in found["targets"]:
@@ -101,7 +105,8 @@ def test_the_table_names_the_gpu_and_the_targets():
     with with_peers("mi250"):
         output = run(*SMALL, "--repeat", "1").output
     assert "MI250X, n=64" in output
-    assert re.findall(r"e-\d\d  (\S+), (?:met|missed)", output) == ["0.90", *["0.85"] * 3, "1.50"]
+    goals = re.findall(r"e[-+]\d\d  (\S+), (?:met|missed)", output)
+    assert goals == ["0.90", *["0.85"] * 3, "10.00", "3.00", "1.30"]
     assert re.search(r"mp.linalg.cholesky +cupy.linalg.cholesky .*e-\d\d  none", output)
 
 
