@@ -1,13 +1,14 @@
-"""The sums of an update: where they end up, and what each backend's accumulators must offer."""
+"""The sums of an update: the arrays that products are added to, and how they end up."""
 
 from __future__ import annotations
 
-import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dask_gemm_mp.tile import AnyTile, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Index, OutputBuffers
@@ -20,15 +21,30 @@ Term = tuple[float, Tile]
 Totals = Mapping[Index, list[tuple[float, AnyTile]]]
 
 
-class Sums(abc.ABC):
-    """The accumulators of one update. Each backend lays them out as suits its BLAS.
+class Allocator(NamedTuple):
+    """How a device provides the memory of `Sums`."""
+
+    #: ``allocate(use, shape, dtype)`` is a scratch array, valid until the next one for `use`.
+    allocate: Callable[[str, tuple[int, int], DTypeLike], Array]
+    #: Whether a new scratch array is zero throughout.
+    is_zeroed: bool
+    #: This fills the data of some tiles with zeros.
+    clear: Callable[[list[Tile]], None]
+    #: This marks the tiles whose output buffers the device's BLAS should add to.
+    find_writable: Callable[[OutputBuffers], Mask]
+
+
+class Sums:
+    """The accumulators of one update: output buffers where they suit, and else scratch arrays.
 
     Products of different formats or scales cannot share an array, so a tile may have several.
     A tile that only gets products of factors needs none if it may be compressed. The low-rank
     kernel then keeps its sum in `held`.
     """
 
-    def __init__(self, output_buffers: OutputBuffers, name: str, symmetric: bool) -> None:
+    def __init__(
+        self, output_buffers: OutputBuffers, name: str, symmetric: bool, allocator: Allocator
+    ) -> None:
         """Sums that are alive together have different names, and may share their buffers."""
         self.output_buffers = output_buffers
         self.region = output_buffers.region
@@ -43,6 +59,11 @@ class Sums(abc.ABC):
         self.carried: Mapping[Index, AnyTile] = {}
         #: The sums that are now whole tiles and have no accumulator, by their index in the matrix.
         self.held: dict[Index, AnyTile] = {}
+        self._allocator = allocator
+        #: The tiles whose output buffers hold one of these sums.
+        self._in_place = np.zeros(self.region.numblocks, bool)
+        #: For each format and exponent, a scratch array and which of its tiles are in use.
+        self._scratch_arrays: dict[tuple[Format, int], tuple[Array, Mask]] = {}
 
     def allow_compression(
         self, dense_formats: Codes, narrow: bool, carried: Mapping[Index, AnyTile]
@@ -55,24 +76,90 @@ class Sums(abc.ABC):
 
     def forget(self, rows: Mask) -> None:
         """Drop what was added to these tile rows, and leave their output buffers zero and free."""
-        self.forget_dense(rows)
+        stale = self._in_place & rows[:, None]
+        sums = [Tile.of(self.output_buffers.places[r, c]) for r, c in np.argwhere(stale).tolist()]
+        self.output_buffers.free |= stale
+        self._in_place[rows] = False
+        for key, (_, used) in self._scratch_arrays.items():
+            if self._allocator.is_zeroed:  # Otherwise `scratch` clears a tile when it is next used.
+                sums += self._scratch_tiles(*key, used & rows[:, None])
+            used[rows] = False
+        self._allocator.clear(sums)
+
         forgotten = {self.region.rows.tiles[r] for r in np.flatnonzero(rows)}
         self.held = {(i, j): tile for (i, j), tile in self.held.items() if i not in forgotten}
         for (i, j), tile in self.carried.items():
             if i in forgotten:
                 self.held[i, j] = tile
 
-    @abc.abstractmethod
-    def places(self, tiles: Mask) -> dict[Index, Array]:
-        """Give a row-major float64 array to add products to, for each of `tiles` by position."""
+    def can_sum_in_place(self, fmt: Format, exponent: int) -> Mask:
+        """Mark the tiles whose output buffers can take sums of this format and exponent."""
+        if exponent:
+            return np.zeros(self.region.numblocks, bool)
+        available = self.output_buffers.free | self._in_place
+        has_format: Mask = self.output_buffers.codes == fmt.code
+        return has_format & available & self._writable
 
-    @abc.abstractmethod
+    def claim_buffers(self, tiles: Mask) -> None:
+        """Take the output buffers of `tiles`, so that no other `Sums` adds to them."""
+        self._in_place |= tiles
+        self.output_buffers.free &= ~tiles
+
+    @cached_property
+    def _writable(self) -> Mask:
+        return self._allocator.find_writable(self.output_buffers)
+
+    def scratch(self, fmt: Format, exponent: int, tiles: Mask) -> Array:
+        """Return the scratch array for a format and exponent. Any of `tiles` new to it are zero."""
+        if (fmt, exponent) not in self._scratch_arrays:
+            use = f"{self.name} {len(self._scratch_arrays)}"
+            array = self._allocator.allocate(use, self.region.shape, fmt.dtype)
+            self._scratch_arrays[fmt, exponent] = array, np.zeros(self.region.numblocks, bool)
+        array, used = self._scratch_arrays[fmt, exponent]
+        if not self._allocator.is_zeroed:
+            self._allocator.clear(self._scratch_tiles(fmt, exponent, tiles & ~used))
+        used |= tiles
+        return array
+
+    def _scratch_tiles(self, fmt: Format, exponent: int, tiles: Mask) -> list[Tile]:
+        array, _ = self._scratch_arrays[fmt, exponent]
+        positions = np.argwhere(tiles).tolist()
+        return [Tile(array[self.region.packed((r, c))], fmt, exponent) for r, c in positions]
+
+    def matrix(self, fmt: Format, exponent: int, tiles: Mask) -> Array:
+        """Return an array with all tile positions, in which to add such sums to `tiles`."""
+        packed = self.output_buffers.packed
+        if packed is None or (tiles & ~self.can_sum_in_place(fmt, exponent)).any():
+            return self.scratch(fmt, exponent, tiles)
+        self.claim_buffers(tiles)
+        return packed
+
+    def places(self, tiles: Mask, fmt: Format = FLOAT64, exponent: int = 0) -> dict[Index, Array]:
+        """Give a row-major array for each of `tiles` by position, to add products to.
+
+        It is in `fmt`, which is float64 or float32, and its values count 2**exponent times.
+        """
+        in_place = tiles & self.can_sum_in_place(fmt, exponent)
+        self.claim_buffers(in_place)
+        in_scratch = tiles & ~in_place
+        scratch = self.scratch(fmt, exponent, in_scratch) if in_scratch.any() else None
+        places = {}
+        for r, c in np.argwhere(tiles).tolist():
+            if scratch is None or in_place[r, c]:
+                places[r, c] = self.output_buffers.places[r, c]
+            else:
+                places[r, c] = scratch[self.region.packed((r, c))]
+        return places
+
     def terms(self, at: Index) -> list[Tile]:
         """List the tiles whose sum is the total at a position, leaving out one that is `held`."""
-
-    @abc.abstractmethod
-    def forget_dense(self, rows: Mask) -> None:
-        """Do the part of `forget` that concerns the accumulators."""
+        tiles = []
+        if self._in_place[at]:
+            tiles.append(Tile.of(self.output_buffers.places[at]))
+        for (fmt, exponent), (array, used) in self._scratch_arrays.items():
+            if used[at]:
+                tiles.append(Tile(array[self.region.packed(at)], fmt, exponent))
+        return tiles
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from dask_gemm_mp.backend.cpu.calls import multiply
 from dask_gemm_mp.backend.cpu.packing import Packed as pack
 from dask_gemm_mp.backend.cpu.probing import log2_norms, probe_products, probe_sums, try_formats
 from dask_gemm_mp.backend.cpu.solver import potrf, trsm
-from dask_gemm_mp.backend.cpu.sums import HostSums as new_sums
-from dask_gemm_mp.backend.cpu.sums import finish
+from dask_gemm_mp.backend.cpu.sums import finish, new_sums
 
 FLOAT32_IS_FASTER = True

@@ -17,7 +17,6 @@ from dask_gemm_mp.backend.boxes import cover
 from dask_gemm_mp.backend.cpu import envelope
 from dask_gemm_mp.backend.cpu.blas import syrk
 from dask_gemm_mp.backend.cpu.packing import Packed
-from dask_gemm_mp.backend.cpu.sums import HostSums
 from dask_gemm_mp.backend.packing import Operand
 from dask_gemm_mp.backend.sums import Sums, product_scale
 from dask_gemm_mp.tile import Region, Span, parallel
@@ -48,7 +47,6 @@ def multiply(a: Operand, b: Operand, mask: Mask, exponents: tuple[int, int], sum
     """See `Backend.multiply`. Neighbouring products whose sums are one array take one call."""
     assert isinstance(a, Packed)
     assert isinstance(b, Packed)
-    assert isinstance(sums, HostSums)
     fmt, exponent, alpha = product_scale(a.format, exponents)
     buffers = sums.output_buffers
     tiles = mask.any(1)

@@ -2,95 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from dask_gemm_mp.backend import meter
-from dask_gemm_mp.backend.sums import Finish, Sums, Term, sum_format
+from dask_gemm_mp.backend.sums import Allocator, Finish, Sums, Term, sum_format
 from dask_gemm_mp.tile import Tile, memory, parallel, scaling
 from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.dense import scale_into
 from dask_gemm_mp.tile.devices import Array, Mask
-from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Format
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS
 from dask_gemm_mp.tile.memory import temporary
 
 
-class HostSums(Sums):
-    """Sums that lie in their tiles' output buffers where they can, and else in scratch arrays."""
+def _clear(sums: list[Tile]) -> None:
+    """See `Allocator.clear`."""
 
-    def __init__(self, output_buffers: OutputBuffers, name: str, symmetric: bool) -> None:
-        super().__init__(output_buffers, name, symmetric)
-        #: The tiles whose output buffers hold one of these sums.
-        self._in_place = np.zeros(self.region.numblocks, bool)
-        #: For each format and exponent, a scratch array and which of its tiles are in use.
-        self._scratch_arrays: dict[tuple[Format, int], tuple[Array, Mask]] = {}
+    def clear_batch(batch: list[Tile]) -> None:
+        with meter.timed("convert", "result"):
+            for tile in batch:
+                tile.data[...] = 0
 
-    def can_sum_in_place(self, fmt: Format, exponent: int) -> Mask:
-        """Mark the tiles whose output buffers can take sums of this format and exponent."""
-        if exponent:
-            return np.zeros(self.region.numblocks, bool)
-        available = self.output_buffers.free | self._in_place
-        has_format: Mask = self.output_buffers.codes == fmt.code
-        return has_format & available
+    entries = sum(tile.data.size for tile in sums)
+    parallel.each(clear_batch, parallel.batches(sums), entries)
 
-    def claim_buffers(self, tiles: Mask) -> None:
-        """Take the output buffers of `tiles`, so that no other `Sums` adds to them."""
-        self._in_place |= tiles
-        self.output_buffers.free &= ~tiles
 
-    def scratch(self, fmt: Format, exponent: int, tiles: Mask) -> Array:
-        """Return the scratch array for a format and exponent. Zero any of `tiles` new to it."""
-        if (fmt, exponent) not in self._scratch_arrays:
-            use = f"{self.name} {len(self._scratch_arrays)}"
-            array = memory.scratch(use, self.region.shape, fmt.dtype)
-            self._scratch_arrays[fmt, exponent] = array, np.zeros(self.region.numblocks, bool)
-        array, used = self._scratch_arrays[fmt, exponent]
+def _find_writable(output_buffers: OutputBuffers) -> Mask:
+    return np.ones(output_buffers.region.numblocks, bool)
 
-        def clear(positions: list[list[int]]) -> None:
-            with meter.timed("convert", "result"):
-                for r, c in positions:
-                    array[self.region.packed((r, c))] = 0
 
-        new = np.argwhere(tiles & ~used).tolist()
-        parallel.each(clear, parallel.batches(new), entries=array.size)
-        used |= tiles
-        return array
-
-    def places(self, tiles: Mask, fmt: Format = FLOAT64, exponent: int = 0) -> dict[Index, Array]:
-        in_place = tiles & self.can_sum_in_place(fmt, exponent)
-        self.claim_buffers(in_place)
-        in_scratch = tiles & ~in_place
-        scratch = self.scratch(fmt, exponent, in_scratch) if in_scratch.any() else None
-        places = {}
-        for r, c in np.argwhere(tiles).tolist():
-            if scratch is None or in_place[r, c]:
-                places[r, c] = self.output_buffers.places[r, c]
-            else:
-                places[r, c] = scratch[self.region.packed((r, c))]
-        return places
-
-    def terms(self, at: Index) -> list[Tile]:
-        tiles = []
-        if self._in_place[at]:
-            tiles.append(Tile.of(self.output_buffers.places[at]))
-        for (fmt, exponent), (array, used) in self._scratch_arrays.items():
-            if used[at]:
-                tiles.append(Tile(array[self.region.packed(at)], fmt, exponent))
-        return tiles
-
-    def forget_dense(self, rows: Mask) -> None:
-        for r, c in np.argwhere(self._in_place & rows[:, None]).tolist():
-            self.output_buffers.places[r, c][...] = 0
-        self._release(rows)
-
-    def _release(self, rows: Mask) -> None:
-        """Give back the output buffers and the scratch tiles of these tile rows."""
-        self.output_buffers.free |= self._in_place & rows[:, None]
-        self._in_place[rows] = False
-        for _, used in self._scratch_arrays.values():
-            used[rows] = False
+#: Scratch arrays come from the thread's pool, and only the tiles that are used are zeroed.
+_ALLOCATOR = Allocator(memory.scratch, is_zeroed=False, clear=_clear, find_writable=_find_writable)
+new_sums = functools.partial(Sums, allocator=_ALLOCATOR)
 
 
 def finish(

@@ -4,8 +4,7 @@ from dask_gemm_mp.backend.cuda.calls import multiply
 from dask_gemm_mp.backend.cuda.packing import DeviceOperand as pack
 from dask_gemm_mp.backend.cuda.probing import log2_norms, probe_products, probe_sums, try_formats
 from dask_gemm_mp.backend.cuda.solver import potrf, trsm
-from dask_gemm_mp.backend.cuda.sums import DeviceSums as new_sums
-from dask_gemm_mp.backend.cuda.sums import finish
+from dask_gemm_mp.backend.cuda.sums import finish, new_sums
 from dask_gemm_mp.tile import gpu_blas as blas
 from dask_gemm_mp.tile.gpu_blas import formats, gemm, runs_as
 

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.cuda import gathering
 from dask_gemm_mp.backend.cuda.packing import DeviceOperand
-from dask_gemm_mp.backend.cuda.sums import DeviceSums
 from dask_gemm_mp.backend.packing import Operand
 from dask_gemm_mp.backend.sums import Sums, product_scale
 from dask_gemm_mp.tile import Span, gpu, gpu_blas
@@ -31,7 +30,6 @@ def multiply(a: Operand, b: Operand, mask: Mask, exponents: tuple[int, int], sum
     """See `Backend.multiply`."""
     assert isinstance(a, DeviceOperand)
     assert isinstance(b, DeviceOperand)
-    assert isinstance(sums, DeviceSums)
     fmt, exponent, alpha = product_scale(a.format, exponents)
     tiles: Mask = np.logical_or.reduce(mask, 1)
     if _suits_batches(a, b, mask):

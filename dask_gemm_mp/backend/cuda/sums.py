@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dask_gemm_mp.backend import meter
-from dask_gemm_mp.backend.cpu.sums import HostSums
-from dask_gemm_mp.backend.sums import Finish, Term, sum_format
+from dask_gemm_mp.backend.sums import Allocator, Finish, Sums, Term, sum_format
 from dask_gemm_mp.tile import Tile, gpu, scaling
 from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Array, Mask, library
@@ -17,40 +17,25 @@ from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Format
 from dask_gemm_mp.tile.memory import allocate, is_aligned
 
 
-class DeviceSums(HostSums):
-    """Sums laid out as on the CPU. A scratch array is zeroed whole, which takes only one launch."""
+def _allocate(use: str, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+    return allocate(shape, dtype, zero=True)
 
-    def can_sum_in_place(self, fmt: Format, exponent: int) -> Mask:
-        return super().can_sum_in_place(fmt, exponent) & self._aligned
 
-    @cached_property
-    def _aligned(self) -> Mask:
-        """The tiles whose output buffers cuBLAS can write at full speed."""
-        aligned = np.zeros(self.region.numblocks, bool)
-        for at, buffer in self.output_buffers.places.items():
-            aligned[at] = self.output_buffers.packed is not None or is_aligned(buffer)
-        return aligned
+def _clear(sums: list[Tile]) -> None:
+    gpu.write([gpu.Target(tile.data, tile.format, terms=[]) for tile in sums])
 
-    def scratch(self, fmt: Format, exponent: int, tiles: Mask) -> Array:
-        if (fmt, exponent) not in self._scratch_arrays:
-            array = allocate(self.region.shape, fmt.dtype, zero=True)
-            self._scratch_arrays[fmt, exponent] = array, np.zeros(self.region.numblocks, bool)
-        array, used = self._scratch_arrays[fmt, exponent]
-        used |= tiles
-        return array
 
-    def matrix(self, fmt: Format, exponent: int, tiles: Mask) -> Array:
-        """Return an array with all tile positions, in which to add such sums to `tiles`."""
-        packed = self.output_buffers.packed
-        if packed is None or (tiles & ~self.can_sum_in_place(fmt, exponent)).any():
-            return self.scratch(fmt, exponent, tiles)
-        self.claim_buffers(tiles)
-        return packed
+def _find_aligned(output_buffers: OutputBuffers) -> Mask:
+    """Mark the tiles whose output buffers cuBLAS can write at full speed."""
+    aligned = np.zeros(output_buffers.region.numblocks, bool)
+    for at, buffer in output_buffers.places.items():
+        aligned[at] = output_buffers.packed is not None or is_aligned(buffer)
+    return aligned
 
-    def forget_dense(self, rows: Mask) -> None:
-        stale = [tile for at, _ in self.region if rows[at[0]] for tile in self.terms(at)]
-        gpu.write([gpu.Target(tile.data, tile.format, terms=[]) for tile in stale])
-        self._release(rows)
+
+#: A scratch array is zeroed whole, which takes only one launch.
+_ALLOCATOR = Allocator(_allocate, is_zeroed=True, clear=_clear, find_writable=_find_aligned)
+new_sums = functools.partial(Sums, allocator=_ALLOCATOR)
 
 
 def finish(
