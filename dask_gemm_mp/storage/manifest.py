@@ -27,11 +27,11 @@ from dask_gemm_mp.tile import maps
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS
-from dask_gemm_mp.tile.formats import FORMATS, NAMES, WIDER, Codes, Format
+from dask_gemm_mp.tile.formats import FORMATS, INT8, NAMES, WIDER, Codes, Format
 from dask_gemm_mp.tile.table import StorageError, TileTable, factor_bytes
 
-#: The layout that is written. Version 1, which has no factored tiles, is still read.
-VERSION = 2
+#: The newest layout. Version 2 added factored tiles, and version 3 added int8. All are read.
+VERSION = 3
 METADATA = "zarr.json"
 INCOMPLETE = "the store is incomplete, as its save has not ended; save it again"
 _ATTRIBUTE = "dask_gemm_mp"
@@ -156,9 +156,9 @@ def digest(document: Any) -> str:
 class Head(NamedTuple):
     """The store's top document, which names the current generation. Writing it commits a save."""
 
-    generation: str | None = None
-    sha256: str | None = None
-    version: int = VERSION
+    generation: str | None
+    sha256: str | None
+    version: int
 
     @classmethod
     def read(cls, store: Location) -> Head:
@@ -226,6 +226,12 @@ class Manifest:
             named=document.get("named", False),
             largest_integer=document.get("largest_integer"),
         )
+
+    @property
+    def version(self) -> int:
+        """The layout to write. A store without int8 stays open to releases that know version 2."""
+        has_int8 = INT8.code in self.codes or INT8.code in self.records["code"]
+        return 3 if has_int8 else 2
 
     @property
     def table(self) -> TileTable:

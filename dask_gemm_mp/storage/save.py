@@ -252,7 +252,7 @@ def _finish(generation: Generation, manifest: Manifest) -> Head:
         fs.flush_folder(folder)
     document = manifest.document()
     write_group(generation.folder, document, permissions)
-    return Head(generation.name, digest(document))
+    return Head(generation.name, digest(document), manifest.version)
 
 
 def _require_pending(generation: Generation) -> None:

@@ -190,7 +190,7 @@ def test_a_harmed_manifest_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 3}, "version 3.*upgrade"), ({"generation": "../b"}, "not the name of a")],
+    [({"version": 4}, "version 4.*upgrade"), ({"generation": "../b"}, "not the name of a")],
 )
 def test_a_strange_root_is_neither_read_nor_replaced(tmp_path, change, message):
     mp.save(tmp_path / "a", np.ones((2, 2)))

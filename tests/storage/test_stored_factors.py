@@ -66,7 +66,7 @@ def test_factors_survive_bit_for_bit(tmp_path, view):
         assert B._matrix.has_recipe
 
 
-def test_every_store_is_written_as_version_2(tmp_path):
+def test_a_store_without_int8_is_written_as_version_2(tmp_path):
     K, path = kernel(), tmp_path / "a"
     mp.save(path, K)
     assert version(path) == 2
