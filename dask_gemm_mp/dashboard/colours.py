@@ -17,7 +17,7 @@ _OTHER_TASKS = {
     "gemm_gate": "#F2E2C4",
     "gemm_sum": "#555555",
     "gemm_mirror": "#8A8F5A",
-    "gemm_probe": "#7A1F3D",
+    "gemm_probe": "#000075",
     "gemm_audit": "#F032E6",
     "gemm_result": "#AAF0D1",
     "cholesky_row": "#FF8C69",

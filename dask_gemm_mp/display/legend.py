@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.tile.formats import FORMATS, ZERO, Codes
+from dask_gemm_mp.tile.formats import FORMATS, INT8, ZERO, Codes
 
 #: Low-rank tiles are coloured by ranges of ranks. Each range starts at one of these.
 _RANKS = (1, 5, 9, 17, 33, 65, 129)
@@ -17,8 +17,9 @@ _RANK_LABELS.append(f"rank {_RANKS[-1]}+")
 #: The colour of each label: first the formats, then the ranges of ranks. A tile's *shade* is the
 #: position of its label here. For a dense tile, that is the code of its format.
 COLOURS = {fmt.name: fmt.colour for fmt in FORMATS} | dict(zip(_RANK_LABELS, _PURPLES, strict=True))
-#: The widest format comes first.
-FORMAT_NAMES = [f.name for f in reversed(FORMATS)]
+#: The formats in the order of legends: floats from the widest down, then int8, then zero.
+ORDERED_FORMATS = [*(fmt for fmt in FORMATS[::-1] if fmt not in (INT8, ZERO)), INT8, ZERO]
+FORMAT_NAMES = [fmt.name for fmt in ORDERED_FORMATS]
 #: What a worker spends its time on, besides arithmetic in each format.
 ACTIVITIES = {
     "conversion": "#444444",

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.display import legend, text
-from dask_gemm_mp.tile.formats import FORMATS, Codes
+from dask_gemm_mp.tile.formats import Codes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -92,7 +92,7 @@ def worker_loads(ax: Axes, loads: NDArray[np.float64]) -> None:
     workers = np.arange(len(loads))
     below = np.zeros(len(loads))
     width = 0.8 if len(loads) <= 64 else 1
-    for fmt in reversed(FORMATS):
+    for fmt in legend.ORDERED_FORMATS:
         heights = loads[:, fmt.code] / 1e9
         if heights.any():
             ax.bar(workers, heights, width, bottom=below, color=fmt.colour)

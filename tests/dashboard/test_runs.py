@@ -14,9 +14,11 @@ import dask_gemm_mp as mp
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.dashboard.ledger import Ledger
 from dask_gemm_mp.dashboard.monitor import Monitor
+from dask_gemm_mp.dashboard.profiling import Profile
 from dask_gemm_mp.dashboard.run import MOST_TASKS, SLOT, SLOTS, Run
 from dask_gemm_mp.runtime import events, reporter
 from dask_gemm_mp.tile.dense import compiled_loops
+from dask_gemm_mp.tile.formats import INT8
 from support import stock_cluster
 
 NUMBERS = itertools.count()
@@ -224,3 +226,16 @@ def test_a_product_of_stacks_has_its_flops(own, dtype):
     assert profile.flops == {dtype: flops}
     run = caught_up(own).latest
     assert (run.totals()["flops", dtype], run.operations) == (flops, ["product of stacks"])
+
+
+def test_a_profile_and_a_run_count_int8():
+    int8 = report(0, 10, 12)
+    int8["totals"] = [["flops", "int8", 8e9], ["kernel", "int8", 1.5], ["convert", "int8", 0.5]]
+    int8["tasks"] = [["gemm_int8", 10, 10, 12, {"int8": 1.5, "conversion": 0.5}]]
+    run, profile = Run(), Profile()
+    run.add(int8)
+    profile._add(int8)
+    assert run.times("w") == {"int8": 1.5, "conversion": 0.5, "idle": 0}
+    assert profile.flops == {"int8": 8e9}
+    assert re.search(r"int8 +8.00 Gflop at 5.3 Gflop/s", repr(profile))
+    assert INT8.colour in profile._repr_html_()

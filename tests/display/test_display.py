@@ -320,3 +320,11 @@ def test_plots_without_matplotlib_name_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"dask-gemm-mp\[plot\]"):
         mp.PrecisionMap.uniform((2, 2), "D").plot()
+
+
+def test_int8_has_its_colour_and_follows_the_floats():
+    A = mp.standard_normal((8, 8), 4, "25I:25H:50D")
+    assert re.search(f"(?si)float64.*float16.*{formats.INT8.colour}.*int8", A._repr_html_())
+    patches = A.precision.plot().get_legend().legend_handles
+    colours = [to_hex(patch.get_facecolor()) for patch in patches]
+    assert colours == [COLOURS[name] for name in ("float64", "float16", "int8")]
