@@ -15,6 +15,8 @@ DEFAULTS = {
     "find-symmetry": True,
     # The rates by which `tol` chooses formats on a GPU.
     "gpu-model": "auto",
+    # The rate of int8 products over float64's. With "auto" the workers time it; 0 is for none.
+    "int8-rate": "auto",
     # The seconds before a blocking call shows its progress. None turns that off.
     "progress-after": 3,
 }

@@ -13,6 +13,7 @@ from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import Format
 
 if TYPE_CHECKING:  # Only annotations need these.
+    from dask_gemm_mp.backend.integer_units import IntegerUnits
     from dask_gemm_mp.backend.method import Step
     from dask_gemm_mp.backend.packing import Operand
     from dask_gemm_mp.backend.sums import Finish, Sums, Term
@@ -30,6 +31,10 @@ class Backend(Protocol):
     @property
     def FLOAT32_IS_FASTER(self) -> bool:
         """Whether it is worth running part of a float64 product in float32."""
+
+    @property
+    def int8(self) -> IntegerUnits:
+        """Its integer units."""
 
     def runs_as(self, fmt: Format) -> Format:
         """The format in which this device runs a product planned in `fmt`."""

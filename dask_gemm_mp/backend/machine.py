@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +12,17 @@ from numpy.typing import NDArray
 
 from dask_gemm_mp.backend.methods import METHODS
 from dask_gemm_mp.backend.methods.dense import stand_in
-from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, ZERO, Codes, parse_format
+from dask_gemm_mp.tile.formats import (
+    E4M3,
+    E5M2,
+    FLOAT32,
+    FLOAT64,
+    FORMATS,
+    INT8,
+    ZERO,
+    Codes,
+    parse_format,
+)
 
 #: The bytes of a worker process that holds no data.
 _INTERPRETER_BYTES = 200 * 10**6
@@ -31,20 +41,28 @@ class Device:
     """A kind of processor."""
 
     name: str
-    #: Each format that it multiplies in, and each timed method, with its rate over float64's.
+    #: Each format that it multiplies in, with its rate over float64's.
     rates: tuple[tuple[str, float], ...]
+    kind: str = "gpu"  #: "cpu" or "gpu".
 
     @classmethod
-    def of(cls, name: str, rates: Mapping[str, float]) -> Device:
+    def of(cls, name: str, rates: Mapping[str, float], kind: str = "gpu") -> Device:
         """Make a device from its rate in each format, in any one unit."""
         known = {parse_format(f, arithmetic=True): float(rate) for f, rate in rates.items()}
-        usable = all(rate > 0 and fmt.itemsize > 1 for fmt, rate in known.items())
+        usable = all(rate > 0 and fmt not in (E4M3, E5M2) for fmt, rate in known.items())
         if not usable or not {FLOAT32, FLOAT64} <= set(known):
             raise ValueError(
-                "a device needs positive rates, for float64, float32 and any of tf32, float16 and "
-                f"bfloat16, not {dict(rates)}"
+                "a device needs positive rates, for float64, float32 and any of tf32, float16, "
+                f"bfloat16 and int8, not {dict(rates)}"
             )
-        return cls(name, tuple((f.name, rate / known[FLOAT64]) for f, rate in known.items()))
+        return cls(name, tuple((f.name, rate / known[FLOAT64]) for f, rate in known.items()), kind)
+
+    def with_int8(self, rate: float | None) -> Device:
+        """Give this device with integer units of that `rate`, or without any."""
+        rates = [entry for entry in self.rates if entry[0] != INT8.name]
+        if rate:
+            rates.append((INT8.name, rate))
+        return replace(self, rates=tuple(rates))
 
     @property
     def peak(self) -> float:
@@ -66,13 +84,28 @@ class Device:
         return np.nan_to_num([method.cost(dict(self.rates)) for method in METHODS], posinf=0)
 
 
-CPU = Device.of("cpu", {"float64": 1, "float32": 2})
+#: The rate of a CPU's integer units varies too much to assume, so each worker times its own.
+CPU = Device.of("cpu", {"float64": 1, "float32": 2}, kind="cpu")
 
 #: Peak dense Tflop/s with matrix cores, as their makers state them. Choices go by their ratios.
 #: CuPy passes no bfloat16 to AMD's library.
 _PEAKS: dict[str, dict[str, float]] = {
-    "a100": {"float64": 19.5, "float32": 19.5, "tf32": 156, "float16": 312, "bfloat16": 312},
-    "h100": {"float64": 67, "float32": 67, "tf32": 495, "float16": 989, "bfloat16": 989},
+    "a100": {
+        "float64": 19.5,
+        "float32": 19.5,
+        "tf32": 156,
+        "float16": 312,
+        "bfloat16": 312,
+        "int8": 624,
+    },
+    "h100": {
+        "float64": 67,
+        "float32": 67,
+        "tf32": 495,
+        "float16": 989,
+        "bfloat16": 989,
+        "int8": 1979,
+    },
     "v100": {"float64": 7.8, "float32": 15.7, "float16": 125},
     "mi250": {"float64": 95.7, "float32": 95.7, "float16": 383},
     "mi300": {"float64": 163.4, "float32": 163.4, "float16": 1307},

@@ -17,7 +17,7 @@ from dask_gemm_mp.tile.placement import Ints
 
 #: Some tiles of A, some of B, and which of their products (i, l, j) to run.
 Step = tuple[Block, Block, Mask]
-#: A device's rates relative to float64, by the name of a format, or of a method that it timed.
+#: A device's rates relative to float64, by the name of a format.
 Rates = Mapping[str, float]
 
 #: A sum of k terms is expected to be off by √(SUM_BASE + k/SUM_TERMS) roundoffs of its size. BLAS
@@ -39,6 +39,8 @@ class Facts:
     bounds: Any = None
     #: If norms are known, the norm that each product is expected to have, in the same unit.
     typical: Any = None
+    #: For A and for B, a bound on the magnitude of its entries if they are integers.
+    largest_integers: tuple[int | None, int | None] = (None, None)
 
     @property
     def growth(self) -> float:
@@ -70,9 +72,10 @@ class Method:
     """
 
     code: int  #: Its place in `methods.METHODS`, by which plans hold it.
-    #: Its name in `Rates`, if it is timed. Tasks are named after its part before any colon.
+    #: Tasks are named after the part of this before any colon.
     name: str
     format: Format  #: The format that its flops count under; ZERO if it expects to do none.
+    sum_format: Format = FLOAT64  #: The format that its sums are expected to have.
     digits: int  #: The bits of each operand's entries that it keeps.
     #: Whether ``tol`` measures its error, as it may be less accurate than float64.
     checked = True
@@ -82,6 +85,8 @@ class Method:
     uses_cutoff = False
     #: Whether it gains only in large calls, so that it gets all products or none.
     all_or_nothing = False
+    #: Its expected error needs this many times less headroom than that of rounding.
+    certainty = 1.0
     #: What the plan tells the user if it uses this method.
     note: str | None = None
 
@@ -89,17 +94,13 @@ class Method:
     def task_prefix(self) -> str:
         return f"gemm_{self.name.partition(':')[0]}"
 
-    def timed_rate(self) -> float | None:
-        """Measure its rate relative to float64 on a GPU worker, or give None if it is not timed."""
-        return None
-
     def cost(self, rates: Rates) -> float:
         """Give the time of one of its flops relative to float64, or inf if it cannot be chosen."""
-        return 1 / rates[self.name] if self.name in rates else math.inf
+        return math.inf
 
-    def suits(self, facts: Facts) -> bool:
-        """Say whether an all-or-nothing method reaches its timed rate on these products."""
-        return True
+    def time(self, facts: Facts, rates: Rates) -> float:
+        """Like `cost`, for an all-or-nothing method on these products, with all of its passes."""
+        return math.inf
 
     def work(self, facts: Facts) -> Floats | float:
         """Give the flops of each product, as a share of those of dense tiles."""

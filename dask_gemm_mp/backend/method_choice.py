@@ -52,12 +52,13 @@ def choose(
 
     candidates = [attempt(share) for share in SKIP_SHARES]
     for method in METHODS:
-        if not (method.all_or_nothing and method.name in rates and method.suits(facts)):
+        time = method.time(facts, rates)
+        if time == np.inf:
             continue
         if squared_error(facts, method).sum() < (budget / rounding_margin) ** 2:
             nonzero = facts.bounds.ravel() > 0
             everywhere = np.where(nonzero, np.uint8(method.code), np.uint8(SKIP.code))
-            candidates.append((method.cost(rates) * volumes.sum(), everywhere))
+            candidates.append((time * volumes[nonzero].sum(), everywhere))
     _, fastest = min(candidates, key=lambda candidate: candidate[0])
     return fastest.reshape(facts.bounds.shape)
 
@@ -73,8 +74,9 @@ def with_required_methods(facts: Facts, methods: Codes) -> Codes:
 
 
 def squared_error(facts: Facts, method: Method) -> Floats:
-    """Give `Method.squared_error` of each product, or 0 where a product requires its own method."""
-    errors = np.broadcast_to(method.squared_error(facts), facts.bounds.shape)
+    """Give the squared error to plan for in each product: 0 where it requires its own method."""
+    errors = method.squared_error(facts) / method.certainty**2
+    errors = np.broadcast_to(errors, facts.bounds.shape)
     for other in METHODS:
         required = other.required_for(facts)
         if required is not None:

@@ -18,6 +18,12 @@ def cores() -> tuple[int, ...]:
     return tuple(range(os.cpu_count() or 1))
 
 
+def blas_threads() -> int:
+    """Return the number of threads that a call of BLAS from this thread would use."""
+    libraries = find_threaded_libraries()
+    return min((x.num_threads for x in libraries if x.user_api == "blas"), default=1)
+
+
 def _set_threads(library: Any, threads: int) -> None:
     # From 3.8, threadpoolctl ignores all threads but the first that set a limit, until it is told
     # to forget that one. A limit is set and lifted by whichever task comes first and last.

@@ -83,7 +83,7 @@ def _may_repay(problem: Problem) -> bool:
     m, k, n = (int(sizes.sum()) for sizes in problem.sizes)
     is_large = min(m, n) >= _LEAST_SIDE_TO_COMPRESS and m * k * n >= _LEAST_VOLUME_TO_COMPRESS
     # Compression runs on the host, where it takes longer than a GPU's whole product.
-    return is_large and problem.machine.device is CPU and fits_in_core(problem)
+    return is_large and problem.machine.device.kind == "cpu" and fits_in_core(problem)
 
 
 def _dense_cost(problem: Problem, probed: Probed) -> float:

@@ -7,12 +7,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
+from dask_gemm_mp.backend.machine import Machine
+from dask_gemm_mp.backend.methods.sliced import may_pay
+from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.product.options import ProductOptions
 from dask_gemm_mp.product.problem import Problem
+from dask_gemm_mp.runtime.int8_rates import int8_rate
 from dask_gemm_mp.runtime.workers import Workers, find_workers
 from dask_gemm_mp.settings import count_setting, setting
 from dask_gemm_mp.tile import devices, maps
+from dask_gemm_mp.tile.formats import INT8
 from dask_gemm_mp.tile.placement import Grid
 
 #: Planning takes a few bytes for each tile product. This allows 1024 tiles along each axis.
@@ -40,6 +45,7 @@ def make_problem(workers: Workers, operands: Operands, options: ProductOptions) 
     if options.precision is not None:
         result_tiles = len(a.chunks[0]), len(b.chunks[1])
         precision = maps.resolve(options.precision, result_tiles, options.seed)
+    may_slice = options.has_tolerance and may_pay(a.table.shape[0], *b.table.shape)
     return Problem(
         a,
         b,
@@ -52,17 +58,27 @@ def make_problem(workers: Workers, operands: Operands, options: ProductOptions) 
         atol=options.atol,
         sender=options.conversion == "sender",
         grid=options.grid,
-        machine=workers.machine,
+        machine=_describe_machine(workers, (a, b), may_slice or options.compute is INT8),
         block_size=workers.block_size,
         look_ahead=count_setting("look-ahead"),
         find_symmetry=bool(setting("find-symmetry")),
     )
 
 
+def _describe_machine(workers: Workers, factors: Sequence[Matrix], wants_int8: bool) -> Machine:
+    """Describe the workers. Their integer units are timed only for a product that may use them."""
+    tables = [x.table for x in factors]
+    holds_int8 = all(x.largest_integer is not None or (x.codes == INT8.code).any() for x in tables)
+    if not (wants_int8 or holds_int8):
+        return workers.machine
+    return replace(workers.machine, device=workers.machine.device.with_int8(int8_rate(workers)))
+
+
 def move_to(workers: Workers, problem: Problem) -> Problem:
     """Return the same problem on other workers."""
     moved = [None if x is None else x.on(workers, problem.grid) for x in operands_of(problem)]
-    problem = replace(problem, machine=workers.machine, block_size=workers.block_size)
+    machine = _describe_machine(workers, problem.operands[:2], problem.compute is INT8)
+    problem = replace(problem, machine=machine, block_size=workers.block_size)
     return problem.with_operands(*moved)
 
 

@@ -80,7 +80,9 @@ class Problem:
         """What the methods need to know of the tile products: sizes, formats and ranks."""
         a, b = self.a.table, self.b.table
         dense = a.factors is None and b.factors is None
-        return Facts(self.sizes, (a.codes, b.codes), None if dense else (a.ranks, b.ranks))
+        ranks = None if dense else (a.ranks, b.ranks)
+        integers = a.largest_integer, b.largest_integer
+        return Facts(self.sizes, (a.codes, b.codes), ranks, largest_integers=integers)
 
     def with_operands(self, a: Matrix | None, b: Matrix | None, c: Matrix | None) -> Problem:
         """Return a copy with these operands. Where one is None, the present one stays."""

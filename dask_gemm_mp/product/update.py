@@ -13,14 +13,22 @@ import numpy as np
 
 from dask_gemm_mp.backend import integers, interface
 from dask_gemm_mp.backend.method import Method, Step
-from dask_gemm_mp.backend.methods import FACTORS, FORMAT_OF, IS_CHECKED, NAN_CHECK, SKIP, methods_in
+from dask_gemm_mp.backend.methods import (
+    FACTORS,
+    FORMAT_OF,
+    IS_CHECKED,
+    NAN_CHECK,
+    SKIP,
+    SUM_FORMAT_OF,
+    methods_in,
+)
 from dask_gemm_mp.backend.sums import Finish, Sums
 from dask_gemm_mp.product.check import Budget, Check
 from dask_gemm_mp.product.finish import finish, partial_sum
 from dask_gemm_mp.tile import Block, FactoredTile, Region, Span, parallel
 from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Floats, Mask
-from dask_gemm_mp.tile.formats import FLOAT32, ZERO, Codes
+from dask_gemm_mp.tile.formats import ZERO, Codes
 from dask_gemm_mp.tile.memory import keep_buffers
 
 #: Blocks that hold an operand's tiles, or for each step a function that makes the block it needs.
@@ -119,9 +127,7 @@ def _resources(work: Work) -> Iterator[None]:
 
 def _expect_formats(work: Work, earlier: Block | None) -> Codes:
     """Give the format of each tile of the partial sum, unless it turns out to need float64."""
-    widest = FORMAT_OF[work.methods].max(1, initial=ZERO.code)
-    # Products in any narrower format are summed in float32.
-    formats = np.where(widest == ZERO.code, widest, np.maximum(widest, FLOAT32.code))
+    formats = SUM_FORMAT_OF[work.methods].max(1, initial=ZERO.code)
     before = earlier.dense_codes if earlier else np.zeros(work.region.numblocks, np.uint8)
     codes: Codes = np.maximum(formats, before)
     return codes

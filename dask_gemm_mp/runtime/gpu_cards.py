@@ -9,7 +9,6 @@ from dask.system import CPU_COUNT
 
 from dask_gemm_mp.backend import cuda
 from dask_gemm_mp.backend.machine import GPUS, Device, gpu_named
-from dask_gemm_mp.backend.methods import METHODS
 from dask_gemm_mp.backend.threads import cores
 from dask_gemm_mp.settings import setting
 from dask_gemm_mp.tile import devices
@@ -24,8 +23,6 @@ class Card(NamedTuple):
     formats: tuple[str, ...]
     #: The card's rate in float32 divided by its rate in float64, without matrix cores.
     single_rate: float
-    #: The methods that were timed on this card, each with its rate divided by that of float64.
-    timed: tuple[tuple[str, float], ...] = ()
     #: Workers on one host that have the same PCI bus id share the card.
     bus_id: str = ""
     #: The number of the host's cores that the process can use.
@@ -50,7 +47,6 @@ def describe_current_card() -> Card:
         memory=int(properties["totalGlobalMem"]),
         formats=formats,
         single_rate=single_rate,
-        timed=tuple((method.name, rate) for method in METHODS if (rate := method.timed_rate())),
         bus_id=runtime.deviceGetPCIBusId(ordinal),
         host_cores=min(CPU_COUNT, len(cores())),
     )
@@ -59,15 +55,12 @@ def describe_current_card() -> Card:
 def model_cards(*cards: Card) -> Device:
     """Return the one set of rates by which work on all of `cards` is planned.
 
-    The formats are those that the first card has, so that the plan names what will run. A timed
-    method is offered only if every card has it, and gets its rate on the slowest card.
+    The formats are those that the first card has, so that the plan names what will run.
     """
     first = cards[0]
     model = look_up_rates(first)
     rates = {name: rate for name, rate in model.rates if name in first.formats}
-    for name, _ in first.timed:
-        rates[name] = min(dict(card.timed).get(name, 0) for card in cards)
-    return replace(model, rates=tuple((name, rate) for name, rate in rates.items() if rate))
+    return replace(model, rates=tuple(rates.items()))
 
 
 def look_up_rates(card: Card | None) -> Device:

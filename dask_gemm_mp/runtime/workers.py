@@ -18,7 +18,7 @@ from dask.system import CPU_COUNT
 from distributed import Client, Worker, get_worker
 from distributed.system import MEMORY_LIMIT
 
-from dask_gemm_mp.backend.machine import CPU, Machine
+from dask_gemm_mp.backend.machine import Machine
 from dask_gemm_mp.backend.threads import cores
 from dask_gemm_mp.runtime import imports, serialize
 from dask_gemm_mp.runtime.gpu_cards import Card, describe_current_card, look_up_rates, model_cards
@@ -170,7 +170,7 @@ def _local_workers(device: str, grid: Grid | None, *, awaits_cluster: bool) -> W
         machine = Machine(workers=1, threads=1, memory=card.memory, device=model_cards(card))
     if grid is not None and grid != (1, 1):
         machine = Machine(workers=grid[0] * grid[1], threads=1, memory=None, device=machine.device)
-    if machine.device is CPU:
+    if machine.device.kind == "cpu":
         return Workers(machine, "cpu", concurrent=threads)
     return Workers(machine, "gpu", concurrent=threads, host_threads=threads, ordinal=ordinal)
 

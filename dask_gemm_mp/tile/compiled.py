@@ -31,6 +31,8 @@ Fields = tuple[int, int]
 #: int8, float32 and float64 are read as they are.
 NO_FIELDS = (0, 0)
 
+#: Sums may be reordered, so that they run in vector registers. NaN and inf keep their meaning.
+_REORDERED = {"reassoc", "contract"}
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _intrinsic: _Decorator = intrinsic
 
@@ -71,10 +73,9 @@ class _CompilerTimer(event.Listener, threading.local):
 event.register("numba:compiler_lock", _CompilerTimer())  # type: ignore[no-untyped-call]
 
 
-def compile_loop(function: Callable[..., Any]) -> Callable[..., Any]:
+def compile_loop(function: Callable[..., Any], fastmath: Any = _REORDERED) -> Callable[..., Any]:
     """Make `function` a Numba loop that releases the GIL and is cached on disk."""
-    # Sums may be reordered, so that they run in vector registers. NaN and inf keep their meaning.
-    loop: Any = numba.njit(nogil=True, fastmath={"reassoc", "contract"})(function)
+    loop: Any = numba.njit(nogil=True, fastmath=fastmath)(function)
     # ``cache=True`` does this with Numba's own class.
     loop._cache = _SharedCache(function)  # type: ignore[no-untyped-call]
     return loop  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
 """The backend for CPUs: SciPy's BLAS and LAPACK, on the threads of a worker."""
 
+from dask_gemm_mp.backend.cpu import int8
 from dask_gemm_mp.backend.cpu.blas import gemm, runs_as, syrk
 from dask_gemm_mp.backend.cpu.calls import multiply
 from dask_gemm_mp.backend.cpu.packing import Packed as pack

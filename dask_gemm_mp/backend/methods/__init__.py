@@ -14,8 +14,9 @@ import numpy as np
 from dask_gemm_mp.backend.method import Method
 from dask_gemm_mp.backend.methods.dense import DENSE
 from dask_gemm_mp.backend.methods.factors import FACTORS
+from dask_gemm_mp.backend.methods.integers import INT8_TILES
 from dask_gemm_mp.backend.methods.zeros import NAN_CHECK, SKIP
-from dask_gemm_mp.tile.formats import FORMATS, ZERO, Codes
+from dask_gemm_mp.tile.formats import FORMATS, INT8, ZERO, Codes
 
 
 def _collect_methods() -> tuple[Method, ...]:
@@ -33,11 +34,13 @@ def _collect_methods() -> tuple[Method, ...]:
 METHODS = _collect_methods()
 
 #: The method that multiplies in a format; SKIP for ZERO.
-in_format = {ZERO: SKIP, **DENSE}.__getitem__
+in_format = {ZERO: SKIP, INT8: INT8_TILES, **DENSE}.__getitem__
 #: For each format code, the code of the method that multiplies in it.
 IN_FORMAT: Codes = np.array([in_format(f).code for f in FORMATS], np.uint8)
 #: For each method code, the code of its format.
 FORMAT_OF: Codes = np.array([m.format.code for m in METHODS], np.uint8)
+#: For each method code, the code of the format of its sums: zero, float32 or float64.
+SUM_FORMAT_OF: Codes = np.array([m.sum_format.code for m in METHODS], np.uint8)
 #: For each method code, whether ``tol`` checks it.
 IS_CHECKED = np.array([m.checked for m in METHODS])
 

@@ -20,6 +20,8 @@ from dask_gemm_mp.tile.formats import (
     FLOAT32,
     FLOAT64,
     FORMATS,
+    INT8,
+    ZERO,
     Format,
     holds,
 )
@@ -35,6 +37,7 @@ class Dense(Method):
     def __init__(self, fmt: Format) -> None:
         self.name = fmt.short
         self.format = fmt
+        self.sum_format = FLOAT64 if fmt is FLOAT64 else FLOAT32
         self.digits = fmt.digits
         self.checked = fmt is not FLOAT64
         self.reads = fmt if fmt in (FLOAT64, FLOAT16, BFLOAT16) else FLOAT32
@@ -107,12 +110,12 @@ def _multiply_wider(step: Step, sums: Sums, round_to: Format, run_in: Format) ->
     """
     a, b, mask = step
     if mask.any():
-        left = _round_tiles(a, np.logical_or.reduce(mask, 2), round_to)
-        right = _round_tiles(b, np.logical_or.reduce(mask, 0), round_to)
+        left = round_tiles(a, np.logical_or.reduce(mask, 2), round_to)
+        right = round_tiles(b, np.logical_or.reduce(mask, 0), round_to)
         multiply((left, right, mask), run_in, sums)
 
 
-def _round_tiles(block: Block, used: Mask, fmt: Format) -> Block:
+def round_tiles(block: Block, used: Mask, fmt: Format) -> Block:
     """Make a block of the `used` tiles, rounding those that `fmt` does not hold."""
     tiles = {}
     for at, index in block.region:
@@ -122,5 +125,5 @@ def _round_tiles(block: Block, used: Mask, fmt: Format) -> Block:
     return Block(block.region, tiles)
 
 
-DENSE: dict[Format, Method] = {fmt: Dense(fmt) for fmt in FORMATS[1:]}
+DENSE: dict[Format, Method] = {fmt: Dense(fmt) for fmt in FORMATS if fmt not in (ZERO, INT8)}
 METHODS = tuple(DENSE.values())

@@ -19,6 +19,7 @@ class Skip(Method):
 
     name = "skip"
     format = ZERO
+    sum_format = ZERO
     digits = 0
     checked = False
 
@@ -28,6 +29,7 @@ class NanCheck(Method):
 
     name = "nan_check"
     format = ZERO
+    sum_format = ZERO
     digits = 0
     checked = False
 

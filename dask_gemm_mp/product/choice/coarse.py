@@ -50,4 +50,6 @@ def _merge_tiles(matrix: Matrix, row_groups: Ints, col_groups: Ints) -> Matrix:
             # The norms are held as log2, and add in squares.
             norms = np.logaddexp2.reduceat(2 * norms, at, axis) / 2
     # A group counts as dense, which can only overstate the errors of rounding.
-    return replace(matrix, table=TileTable((rows, cols), codes, norms))
+    return replace(
+        matrix, table=TileTable((rows, cols), codes, norms, largest_integer=table.largest_integer)
+    )

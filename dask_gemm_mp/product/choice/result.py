@@ -80,7 +80,7 @@ def choose_result(
     tile_bounds = NORM_MARGIN * (products.sum(1) + model.addend)
     result, error = _smallest_map(model, tile_bounds, budget, weights, in_float32)
     if problem.c is not None:
-        result = WIDER[result, problem.c.table.codes]
+        result = WIDER[result, problem.c.table.working_codes]
     if problem.dtype == np.float32 and tile_bounds.any() and not _fits_float32(model.log_exact):
         result.flat[tile_bounds.argmax()] = FLOAT64.code  # One such tile makes the dtype float64.
     return result, error

@@ -7,26 +7,48 @@ from dataclasses import replace
 import numpy as np
 
 from dask_gemm_mp.backend.cubes import without_repeats
-from dask_gemm_mp.backend.methods import FORMAT_OF, IN_FORMAT, NAN_CHECK, SKIP
+from dask_gemm_mp.backend.methods import FORMAT_OF, IN_FORMAT, NAN_CHECK, SKIP, integers
 from dask_gemm_mp.product.problem import Choice, Problem
 from dask_gemm_mp.tile.devices import Mask
-from dask_gemm_mp.tile.formats import FLOAT32, FORMATS, WIDER, ZERO, Codes, Format, widest
+from dask_gemm_mp.tile.formats import (
+    FLOAT32,
+    FLOAT64,
+    FORMATS,
+    INT8,
+    WIDER,
+    ZERO,
+    Codes,
+    Format,
+    widest,
+)
 from dask_gemm_mp.tile.table import TileTable
 
 
 def choose_by_rules(problem: Problem) -> Choice:
     """Derive the methods and the result's map from the caller's options and the operands."""
-    device = problem.machine.device
     result = _result_map(problem)
+    methods, notes = _choose_methods(problem, result)
+    methods = skip_zeros(problem, methods, result)
+    symmetric = problem.symmetric and np.array_equal(result, result.T)
+    return Choice(methods, result, symmetric, notes)
+
+
+def _choose_methods(problem: Problem, result: Codes) -> tuple[Codes, tuple[str, ...]]:
+    """Return a cube of methods, and a note for each format that the device lacks."""
+    device = problem.machine.device
+    a, b = problem.facts.largest_integers
+    if a is not None and b is not None and problem.compute in (None, "operands", INT8):
+        exact = integers.expected(a, b, dict(device.rates))
+        # Beside a `precision`, wide integers are floats like any other.
+        if exact.format is not FLOAT64 or problem.precision is None:
+            return np.full((1, 1, 1), exact.code, np.uint8), ()
     wanted = _wanted_formats(problem, result)
     notes = tuple(
         f"{FORMATS[code]} products run in {FORMATS[device.runs_as[code]]} on {device.name}"
         for code in np.unique(wanted)
         if device.runs_as[code] != code
     )
-    methods = skip_zeros(problem, IN_FORMAT[device.runs_as][wanted], result)
-    symmetric = problem.symmetric and np.array_equal(result, result.T)
-    return Choice(methods, result, symmetric, notes)
+    return IN_FORMAT[device.runs_as][wanted], notes
 
 
 def has_named_map(problem: Problem) -> bool:
@@ -51,11 +73,11 @@ def _result_map(problem: Problem) -> Codes:
     if problem.precision is not None:
         return problem.precision
     # A tile is as wide as any in its row of A or its column of B, and at least float32.
-    by_row = widest(problem.a.table.codes, 1)
-    by_col = widest(problem.b.table.codes, 0)
+    by_row = widest(problem.a.table.working_codes, 1)
+    by_col = widest(problem.b.table.working_codes, 0)
     result: Codes = WIDER[WIDER[by_row[:, None], by_col], FLOAT32.code]
     if problem.c is not None:
-        result = _combine_with_map_of_c(problem, result, problem.c.table.codes)
+        result = _combine_with_map_of_c(problem, result, problem.c.table.working_codes)
     if isinstance(problem.compute, Format):
         result = WIDER[result, problem.compute.code]
     return result
@@ -83,8 +105,8 @@ def _wanted_formats(problem: Problem, result: Codes) -> Codes:
         return np.full((1, 1, 1), compute.code, np.uint8)
     if compute == "output":
         return WIDER[result, FLOAT32.code][:, None, :]  # type: ignore[no-any-return]
-    a = _shrink_if_uniform(problem.a.table.codes)
-    b = _shrink_if_uniform(problem.b.table.codes)
+    a = _shrink_if_uniform(problem.a.table.working_codes)
+    b = _shrink_if_uniform(problem.b.table.working_codes)
     return WIDER[a[:, :, None], b[None]]
 
 

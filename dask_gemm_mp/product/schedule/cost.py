@@ -7,7 +7,7 @@ from collections import defaultdict
 import numpy as np
 
 from dask_gemm_mp.backend import cubes
-from dask_gemm_mp.backend.methods import FORMAT_OF, IS_CHECKED, METHODS, NAN_CHECK
+from dask_gemm_mp.backend.methods import IS_CHECKED, METHODS, NAN_CHECK, SUM_FORMAT_OF
 from dask_gemm_mp.backend.probes import COUNT
 from dask_gemm_mp.product.schedule.records import Chain, Output, Schedule
 from dask_gemm_mp.product.schedule.strategy import by_worker, resident_bytes
@@ -89,7 +89,7 @@ def _partial_sum_bytes(schedule: Schedule, output: Output, chain: Chain) -> int:
     i, j = (index.ravel() for index in schedule.layout.tiles_of(output.block))
     methods = cubes.part(chain.methods, None, chain.inner_tiles, None)
     below_float64 = IS_CHECKED[methods].any(1)
-    in_float64 = (FORMAT_OF[methods] == FLOAT64.code).any(1)
+    in_float64 = (SUM_FORMAT_OF[methods] == FLOAT64.code).any(1)
     # Under tol, a narrow sum may be redone in float64, and it carries the residual of its check.
     checked = schedule.choice.tolerance is not None and bool(below_float64.any())
     itemsizes = np.select([in_float64, below_float64], [8, 8 if checked else 4], 0)

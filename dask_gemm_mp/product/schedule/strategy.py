@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_gemm_mp.backend.cubes import without_repeats
-from dask_gemm_mp.backend.machine import CPU, Machine
+from dask_gemm_mp.backend.machine import Machine
 from dask_gemm_mp.backend.method import Method
 from dask_gemm_mp.backend.methods import SKIP, methods_in
 from dask_gemm_mp.product.problem import A, B, Choice, Problem
@@ -70,7 +70,7 @@ def choose_strategy(problem: Problem, choice: Choice, layout: Layout) -> Strateg
     """Join the blocks of `layout`, and pick the order of work that moves least and fits."""
     machine = problem.machine
     methods = methods_in(without_repeats(choice.methods))
-    sums_in_float64 = choice.tolerance is not None or any(m.format is FLOAT64 for m in methods)
+    sums_in_float64 = choice.tolerance is not None or any(m.sum_format is FLOAT64 for m in methods)
     itemsize = 8 if sums_in_float64 else 4
 
     # 1. What stays put, and what travels. If only one operand does, work goes line by line.
@@ -169,7 +169,7 @@ def _suits_rings(problem: Problem, choice: Choice, layout: Layout, rounds: int) 
 
 def _ring_memory(machine: Machine) -> float:
     """Return the bytes that a worker of a ring may fill."""
-    share = _IN_CORE if machine.device is CPU else _IN_GPU
+    share = _IN_CORE if machine.device.kind == "cpu" else _IN_GPU
     return share * (machine.memory or math.inf)
 
 
@@ -188,7 +188,7 @@ def _plan_rings(
     """
     machine = problem.machine
     # A worker holds the panels of two rounds, those that it cuts, and a GPU's converted copies.
-    copies = 4 if converts and machine.device is not CPU else 3
+    copies = 4 if converts and machine.device.kind == "gpu" else 3
     per_inner_tile = copies * panels / problem.shape[1]
     layouts = [layout]
     if not converts:
@@ -232,7 +232,9 @@ def _is_worth_waiting(problem: Problem, layout: Layout, panels: float) -> bool:
     """Whether waiting for all panels costs less than the pass over the sums that a round adds."""
     machine = problem.machine
     entries = math.prod(map(sum, layout.chunks)) / machine.workers
-    return machine.device is CPU and panels * machine.threads <= _PANEL_BYTES_A_PASS * entries
+    return (
+        machine.device.kind == "cpu" and panels * machine.threads <= _PANEL_BYTES_A_PASS * entries
+    )
 
 
 def _out_of_core_step(problem: Problem, layout: Layout, inner: Axis) -> int:
