@@ -113,7 +113,7 @@ def load_numkong() -> _Library:
 
     def gemm(a: Array, b: Array, out: Array, add: bool) -> None:
         a, b = (x if x.strides[1] == 1 else np.ascontiguousarray(x) for x in (a, b))
-        product = np.asarray(numkong.dots_packed(a, numkong.dots_pack(b, dtype="i8")))
+        product = np.asarray(numkong.dots_packed(a, numkong.dots_pack(b, dtype="int8")))
         if add:
             out += product
         else:
