@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from dask_gemm_mp.tile import AnyTile, Block, Tile, devices
+from dask_gemm_mp.tile import Block, Tile, devices
 from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import Format
+from dask_gemm_mp.tile.kernels import BatchKernels
 
 if TYPE_CHECKING:  # Only annotations need these.
     from dask_gemm_mp.backend.integer_units import IntegerUnits
@@ -22,7 +23,7 @@ if TYPE_CHECKING:  # Only annotations need these.
 Trial = tuple[Index, Tile, Format]
 
 
-class Backend(Protocol):
+class Backend(BatchKernels, Protocol):
     """A device. It gets whole blocks, and batches their tiles in its own way.
 
     `cpu` and `cuda` implement it. Its arrays are strided views in either memory order.
@@ -51,9 +52,6 @@ class Backend(Protocol):
         self, a: Operand, b: Operand, mask: Mask, exponents: tuple[int, int], sums: Sums
     ) -> None:
         """Add the products (i, l, j) in `mask`, whose tiles have these `exponents`, to `sums`."""
-
-    def log2_norms(self, tiles: Sequence[AnyTile]) -> list[float]:
-        """Compute log2 of each tile's Frobenius norm, which is NaN unless it is finite."""
 
     def try_formats(
         self, trials: list[Trial], dtype: np.dtype[Any]

@@ -1,24 +1,27 @@
-"""The 16- and 8-bit formats as unsigned integers, to and from float32."""
+"""The NumPy code behind the formats' `encode` and `decode`: narrow floats, and exact scaling."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import ml_dtypes
 import numpy as np
 
-from dask_gemm_mp.tile import gpu
-from dask_gemm_mp.tile.devices import Array, device_of, is_column_major, move
-from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT32, Format
+from dask_gemm_mp.tile.devices import Array, device_of, is_column_major, library_of
 from dask_gemm_mp.tile.memory import temporary
+
+if TYPE_CHECKING:  # That module imports this one.
+    from dask_gemm_mp.tile.formats import Format
 
 #: The temporaries for this many entries stay in a CPU's cache.
 _STRIP_ENTRIES = 65536
 
 # A float32 is a sign bit, 8 bits of exponent with a bias of 127, and 23 bits of fraction.
 _BIAS = 127
+_EXPONENT_BITS = 8
 _FRACTION_BITS = 23
 _EXPONENT_FIELD = 0x7F80_0000
 
@@ -31,12 +34,29 @@ def strips(array: Array) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, height, step))
 
 
+def scale_into(out: Array, values: Array, exponent: int) -> None:
+    """Write ``values * 2**exponent`` to `out`, for any exponent. ldexp is several times slower."""
+    xp = library_of(out)
+    if not exponent:
+        if out is not values:
+            xp.copyto(out, values, casting="same_kind")
+        return
+    wide = np.promote_types(out.dtype, values.dtype)
+    limit = 1000 if wide == np.float64 else 120
+    while abs(exponent) > limit:
+        # The largest step comes last, so that only it can round to a subnormal number.
+        step = int(math.copysign(abs(exponent) % limit or limit, exponent))
+        values = xp.multiply(values, wide.type(2.0**step), dtype=wide)
+        exponent -= step
+    xp.multiply(values, wide.type(2.0**exponent), out=out, dtype=wide, casting="same_kind")
+
+
 @functools.cache
-def value_table(fmt: Format, device: str = "cpu") -> Array:
+def value_table(fmt: Format) -> Array:
     """Return the float32 value of every bit pattern of `fmt`."""
     patterns = np.arange(256**fmt.itemsize).astype(fmt.carrier)
     with np.errstate(invalid="ignore"):
-        table: Array = move(patterns.view(fmt.dtype).astype(np.float32), device)
+        table: Array = patterns.view(fmt.dtype).astype(np.float32)
     return table
 
 
@@ -51,14 +71,15 @@ def decode(bits: Array, fmt: Format, out: Array, shift: int = 0, finite: bool = 
     info = ml_dtypes.finfo(fmt.dtype)
     # With its bits moved to float32's fields, a value is off by the difference of the biases.
     bias_difference = _BIAS - 1 + int(info.minexp)
-    by_fields = fmt is BFLOAT16 or (finite and bias_difference + shift <= _BIAS)
+    is_bfloat = info.nexp == _EXPONENT_BITS
+    by_fields = is_bfloat or (finite and bias_difference + shift <= _BIAS)
     factor = np.float32(2.0 ** (shift + bias_difference if by_fields else shift))
     for rows in strips(bits):
         if by_fields:
             fields = temporary("strip", bits[rows], np.int32)
             fields[...] = bits[rows].view(f"i{fmt.itemsize}")
             fields <<= _FRACTION_BITS - int(info.nmant)
-            if fmt is not BFLOAT16:
+            if not is_bfloat:
                 # Widening has copied the sign into the upper bits. Keep only the first copy.
                 fields &= -(2**31) | (2 ** (_FRACTION_BITS + int(info.nexp)) - 1)
             values = fields.view(np.float32)
@@ -73,8 +94,10 @@ def encode(values: Array, fmt: Format, out: Array, finite: bool = False) -> None
     If they are known to be `finite`, this rounds by adding, several times faster than a cast.
     """
     if device_of(values) == "gpu":
-        gpu.write([gpu.Target(out, fmt, [gpu.Term(values, FLOAT32)])])
-    elif finite and fmt is not BFLOAT16:
+        from dask_gemm_mp.tile import Tile, kernels
+
+        kernels.of(out).write(Tile.of(values), out, fmt, 0)
+    elif finite and ml_dtypes.finfo(fmt.dtype).nexp < _EXPONENT_BITS:
         if is_column_major(values):
             values, out = values.T, out.T
         for rows in strips(values):
@@ -88,7 +111,7 @@ def rounded(values: Array, fmt: Format, scale: float = 1.0) -> Array:
 
     `scale` is a power of two. This is several times faster than encoding and decoding.
     """
-    if fmt is FLOAT32:
+    if fmt.is_native:
         return values
     info = ml_dtypes.finfo(fmt.dtype)
     dropped_bits = _FRACTION_BITS - int(info.nmant)

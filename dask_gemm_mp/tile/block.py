@@ -12,21 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.tile import devices, gpu, parallel
-from dask_gemm_mp.tile.dense import Extent, Tile, compiled_loops, find_gpu_extents, is_bulk
-from dask_gemm_mp.tile.devices import Array, Floats, Mask, is_column_major, library, move
+from dask_gemm_mp.tile import devices, kernels, parallel
+from dask_gemm_mp.tile.dense import Extent, Tile, find_gpu_extents
+from dask_gemm_mp.tile.devices import Array, Floats, Mask, library, move
 from dask_gemm_mp.tile.factored import AnyTile, FactoredTile
-from dask_gemm_mp.tile.formats import FLOAT64, FORMATS, ZERO, Codes
+from dask_gemm_mp.tile.formats import FORMATS, ZERO, Codes
 from dask_gemm_mp.tile.memory import allocate, slab
-from dask_gemm_mp.tile.scaling import convert, convert_all
 
 #: A row and a column: of a tile in a matrix (its index), or in a region (its position).
 Index = tuple[int, int]
-
-#: A thread multiplies this many rows by vectors at a time.
-_PIECE_ROWS = 512
-#: A column-major block gets taller pieces, as few rows would be short runs of memory there.
-_COLUMN_MAJOR_PIECE_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -192,7 +186,7 @@ class Block:
         the task's threads works inside the context ``around()``.
         """
         buffers = OutputBuffers(region, codes, zero=False)
-        on_cpu = library() is np
+        device = kernels.on(devices.current.get())
 
         def fill(positions: list[Index]) -> list[Tile]:
             with around():
@@ -200,9 +194,7 @@ class Block:
                     (make(at, region.index(at)), FORMATS[codes[at]], buffers.places[at])
                     for at in positions
                 )
-                if on_cpu:
-                    return list(itertools.starmap(convert, jobs))
-                return convert_all(list(jobs))
+                return device.convert(jobs)
 
         batches = parallel.batches(list(buffers.places))
         filled = parallel.each(fill, batches, math.prod(region.shape))
@@ -323,63 +315,40 @@ class Block:
 
         The task's threads share the rows, in pieces that do not depend on their number.
         """
-        if library() is not np and x.shape[1] <= gpu.FEW_VECTORS:
-            out = self._apply_on_gpu(x, exponent)
-        elif (whole := self._as_one_tile()) is not None:
-            out = _apply_in_pieces(whole, x, exponent)
+        device = kernels.on(devices.current.get())
+        x = np.asarray(x, np.float64)
+        out: Array = library().zeros((self.region.shape[0], x.shape[1]))
+        height = 0 if self.packed is None else device.piece_height(self.packed, x.shape[1])
+        rows: list[kernels.Row] = []
+        if height and (whole := self._as_one_tile()) is not None:
+            right = move(x)
+            for start in range(0, len(out), height):
+                piece = slice(start, start + height)
+                rows.append((out[piece], [(whole.holding(whole.data[piece]), right)]))
         else:
-            out = self._apply_by_tiles(x, exponent)
+            rows = self._list_products(x, out, device.FACTOR_ORDER if self.factored else "K")
+        device.apply(rows, exponent, math.prod(self.region.shape))
         on_host: Floats = move(out, "cpu")
         return on_host
 
-    def _apply_by_tiles(self, x: Floats, exponent: int) -> Array:
-        """Do `apply` with a job for each tile row."""
+    def _list_products(self, x: Floats, out: Array, order: Any) -> list[kernels.Row]:
+        """List the products of each tile row, with their vectors in the memory order `order`."""
         region = self.region
-        entries = math.prod(region.shape)
-        bulk = is_bulk(entries, x.shape[1])
         right = move(x)
-        out: Array = library().zeros((region.shape[0], x.shape[1]))
-        # Factors read vectors fastest by columns.
-        order: Any = "F" if library() is np and self.factored else "K"
-        columns = []
+        totals = [out[region.rows.packed(r)] for r in range(region.numblocks[0])]
+        rows: list[list[tuple[AnyTile, Array]]] = [[] for _ in totals]
         for c, j in enumerate(region.cols.tiles):
-            rows = region.cols.packed(c)
-            vectors = right[rows].astype(float, order, copy=False)
-            columns.append((j, vectors, np.isfinite(x[rows]).all()))
-
-        def multiply_row(r: int) -> None:
-            i = region.rows.tiles[r]
-            total = out[region.rows.packed(r)]
-            products = []
-            for j, vectors, finite in columns:
+            cols = region.cols.packed(c)
+            vectors = right[cols].astype(float, order, copy=False)
+            finite = np.isfinite(x[cols]).all()
+            for i, total, products in zip(region.rows.tiles, totals, rows, strict=True):
                 tile = self.tiles.get((i, j))
                 if tile is not None:
                     # Factors would turn a column's inf into NaN, as their signs are mixed.
                     products.append((tile if finite else tile.dense(), vectors))
                 elif not finite:
                     total += (0 * vectors).sum(0)  # A zero tile times NaN or inf is NaN.
-            add_products(total, products, exponent, bulk)
-
-        parallel.each(multiply_row, range(region.numblocks[0]), entries)
-        return out
-
-    def _apply_on_gpu(self, x: Floats, exponent: int) -> Array:
-        """Do `apply` with one launch for all dense tiles."""
-        region = self.region
-        right = move(np.asarray(x, np.float64))
-        out: Array = library().zeros((region.shape[0], x.shape[1]))
-        products: list[list[tuple[gpu.Term, Array]]] = [[] for _ in region.rows.tiles]
-        finite = [np.isfinite(x[region.cols.packed(c)]).all() for c in range(region.numblocks[1])]
-        for (r, c), index in region:
-            rows, cols = region.packed((r, c))
-            tile = self.tiles.get(index)
-            # Zero tiles and factors must spread NaN and inf as their dense values would.
-            if isinstance(tile, Tile) or not finite[c]:
-                products[r].append((self.dense_tile((r, c)).term(exponent), right[cols]))
-            elif tile is not None:
-                out[rows] += tile.apply(right[cols], exponent)
-        gpu.add_products([(out[region.rows.packed(r)], row) for r, row in enumerate(products)])
-        return out
+        return list(zip(totals, rows, strict=True))
 
     def _as_one_tile(self) -> Tile | None:
         """View the packed tiles as one, if they share a scale. Its long rows are faster to read."""
@@ -390,9 +359,7 @@ class Block:
         if len(scales) != 1:
             return None
         [(fmt, exponent)] = scales
-        if fmt is not FLOAT64 and library() is not np:
-            return None  # A GPU would widen all of it at once.
-        if fmt.itemsize >= 4:
+        if fmt.is_native:
             return Tile(self.packed, fmt, exponent)
         peaks, floors, finite = zip(*(tile.extent for tile in tiles), strict=True)
         return Tile(self.packed, fmt, exponent, [Extent(max(peaks), min(floors), all(finite))])
@@ -405,43 +372,3 @@ class Block:
         from dask_gemm_mp.tile import frames
 
         return frames.unpack, frames.pack(self.on("cpu"))
-
-
-def _apply_in_pieces(tile: Tile, x: Floats, exponent: int) -> Array:
-    """Do `Block.apply` for a block that is one large `tile`, with a job for each piece of rows."""
-    height, width = tile.shape
-    bulk = is_bulk(height * width, x.shape[1])
-    right = move(x)
-    out: Array = library().zeros((height, x.shape[1]))
-    if library() is not np:
-        piece_rows = max(height, 1)
-    elif is_column_major(tile.data):
-        piece_rows = _COLUMN_MAJOR_PIECE_ROWS
-    else:
-        piece_rows = _PIECE_ROWS
-
-    def multiply_piece(start: int) -> None:
-        rows = slice(start, start + piece_rows)
-        out[rows] = tile.holding(tile.data[rows]).apply(right, exponent, bulk=bulk)
-
-    parallel.each(multiply_piece, range(0, height, piece_rows), height * width)
-    return out
-
-
-def add_products(
-    out: Array, products: Iterable[tuple[AnyTile, Array]], exponent: int, bulk: bool
-) -> None:
-    """Add Σ tile @ vectors / 2**exponent to `out`. Vectors are float64; see `Tile.apply`."""
-    count = out.shape[1]
-    suits_loops = bulk and type(out) is np.ndarray and (count == 1 or count % 4 == 0)
-    # Compiled loops add to a row-major outᵀ. That is a separate array unless `out` is column-major.
-    transposed = None
-    for tile, x in products:
-        if suits_loops and not isinstance(tile, Tile) and compiled_loops():
-            if transposed is None:
-                transposed = out.T if out.flags.f_contiguous else np.zeros(out.shape[::-1])
-            if tile.add_product(transposed, np.ascontiguousarray(x.T), exponent):
-                continue
-        out += tile.apply(x, exponent, bulk=bulk)
-    if transposed is not None and not out.flags.f_contiguous:
-        out += transposed.T

@@ -5,7 +5,9 @@ Maps and plans hold formats as ``uint8`` codes, which index `FORMATS` and the ta
 
 from __future__ import annotations
 
+import abc
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +15,23 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_gemm_mp.tile import bits
+from dask_gemm_mp.tile.devices import Array
+from dask_gemm_mp.tile.memory import temporary
+
 Codes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True, eq=False)
-class Format:
-    """A format that tiles are stored or multiplied in."""
+class Format(abc.ABC):
+    """A format that tiles are stored or multiplied in. Its methods take arrays on the host."""
 
     code: int
     name: str
     letter: str  #: Its letter in a mix such as "80D:20S".
     short: str  #: Its name in task names.
     dtype: np.dtype[Any]
-    digits: int  #: Bits of the significand, the hidden one included.
+    digits: int  #: Bits of the significand, the hidden one included and the sign not.
     colour: str  #: From the Okabe-Ito palette, which colour-blind readers can tell apart.
     aliases: tuple[str, ...] = ()
 
@@ -45,6 +51,56 @@ class Format:
             return self.dtype
         return np.dtype(f"u{self.dtype.itemsize}")
 
+    @functools.cached_property
+    def is_native(self) -> bool:
+        """Whether a tile's data has this format's own dtype, so that NumPy computes with it."""
+        return self.carrier == self.dtype
+
+    @property
+    @abc.abstractmethod
+    def largest(self) -> float:
+        """The largest finite value."""
+
+    @functools.cached_property
+    def max_exponent(self) -> int:
+        """The least e for which `largest` is below 2**e."""
+        return math.frexp(self.largest)[1]
+
+    @property
+    @abc.abstractmethod
+    def largest_magnitude(self) -> int:
+        """The most that `write_magnitudes` gives for a finite value."""
+
+    @abc.abstractmethod
+    def write_magnitudes(self, data: Array, out: Array) -> None:
+        """Write the bits of ``abs(data)`` to unsigned `out`. They order as the magnitudes do."""
+
+    @abc.abstractmethod
+    def encode(self, values: Array, out: Array, finite: bool = False) -> None:
+        """Round `values` to nearest, ties to even, and write them to `out` as a tile's data.
+
+        Their finite entries must be in range. A float of 8 or 16 bits takes only float32 values,
+        and is faster if they are known to be `finite`.
+        """
+
+    def decode(self, data: Array, out: Array, shift: int = 0, finite: bool = False) -> None:
+        """Write the values of a tile's `data`, times 2**shift, to float32 or float64 `out`."""
+        if self.is_native:
+            bits.scale_into(out, data, shift)
+        elif out.dtype == np.float32 and abs(shift) <= 120:
+            bits.decode(data, self, out, shift, finite)
+        else:
+            single = temporary("decode", data, np.float32)
+            bits.decode(data, self, single, 0, finite)
+            bits.scale_into(out, single, shift)
+
+    @abc.abstractmethod
+    def error_bound(self, entries: Any, flushed: float) -> Any:
+        """Bound ‖rounded − tile‖ / ‖tile‖ for a tile of so many `entries`, at its best scale.
+
+        Entries below `flushed` times the largest may have become zero.
+        """
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _by_code, (self.code,)
 
@@ -52,12 +108,68 @@ class Format:
         return self.name
 
 
+class _Float(Format):
+    """Floating-point numbers, with a sign bit and with NaN."""
+
+    @functools.cached_property
+    def largest(self) -> float:
+        return float(ml_dtypes.finfo(self.dtype).max)
+
+    @functools.cached_property
+    def largest_magnitude(self) -> int:
+        return int(np.array(self.largest, self.dtype).view(f"u{self.dtype.itemsize}"))
+
+    def write_magnitudes(self, data: Array, out: Array) -> None:
+        all_but_sign = 2 ** (8 * self.itemsize - 1) - 1
+        np.bitwise_and(data.view(out.dtype), all_but_sign, out=out)
+
+    def encode(self, values: Array, out: Array, finite: bool = False) -> None:
+        if self.is_native:
+            out[...] = values
+        else:
+            bits.encode(values, self, out, finite)
+
+    def error_bound(self, entries: Any, flushed: float) -> Any:
+        # It is √(u² + entries·s²), with u the roundoff (and float32's, on the way) and s the
+        # largest error of an entry that underflows, relative to the tile's largest.
+        if self is FLOAT64:
+            return np.zeros(np.shape(entries))
+        if self is ZERO:
+            return np.ones(np.shape(entries))  # The whole tile is dropped.
+        smallest = float(ml_dtypes.finfo(self.dtype).smallest_subnormal)
+        underflow = max(flushed, smallest * 2.0 ** (1 - self.max_exponent))
+        roundoff = self.roundoff + (FLOAT32.roundoff if self is not FLOAT32 else 0)
+        return np.sqrt(roundoff**2 + entries * underflow**2)
+
+
+class _Integer(Format):
+    """Whole numbers in two's complement. The most negative one has no opposite."""
+
+    @property
+    def largest(self) -> float:
+        return 2.0**self.digits - 1
+
+    @property
+    def largest_magnitude(self) -> int:
+        return 1 << self.digits
+
+    def write_magnitudes(self, data: Array, out: Array) -> None:
+        np.abs(data, out=out.view(self.dtype))  # -128 keeps its bits, which are those of 128.
+
+    def encode(self, values: Array, out: Array, finite: bool = False) -> None:
+        np.rint(values, out=out, casting="unsafe")
+
+    def error_bound(self, entries: Any, flushed: float) -> Any:
+        # An entry is off by at most the tile's largest over `largest`, and by no more than itself.
+        return np.minimum(np.sqrt(entries) / self.largest, 1.0)
+
+
 #: A tile that takes no memory, or a tile product that is skipped.
-ZERO = Format(0, "zero", "Z", "zero", np.dtype(np.float32), digits=0, colour="#BBBBBB")
-E5M2 = Format(
+ZERO = _Float(0, "zero", "Z", "zero", np.dtype(np.float32), digits=0, colour="#BBBBBB")
+E5M2 = _Float(
     1, "float8_e5m2", "E", "e5m2", np.dtype(ml_dtypes.float8_e5m2), digits=3, colour="#CC79A7"
 )
-E4M3 = Format(
+E4M3 = _Float(
     2,
     "float8_e4m3fn",
     "Q",
@@ -67,14 +179,14 @@ E4M3 = Format(
     colour="#D55E00",
     aliases=("fp8",),
 )
-BFLOAT16 = Format(
+BFLOAT16 = _Float(
     3, "bfloat16", "B", "bf16", np.dtype(ml_dtypes.bfloat16), digits=8, colour="#F0E442"
 )
-FLOAT16 = Format(
+FLOAT16 = _Float(
     4, "float16", "H", "fp16", np.dtype(np.float16), digits=11, colour="#009E73", aliases=("half",)
 )
-TF32 = Format(5, "tf32", "", "tf32", np.dtype(np.float32), digits=11, colour="#56B4E9")
-FLOAT32 = Format(
+TF32 = _Float(5, "tf32", "", "tf32", np.dtype(np.float32), digits=11, colour="#56B4E9")
+FLOAT32 = _Float(
     6,
     "float32",
     "S",
@@ -84,7 +196,7 @@ FLOAT32 = Format(
     colour="#E69F00",
     aliases=("single",),
 )
-FLOAT64 = Format(
+FLOAT64 = _Float(
     7,
     "float64",
     "D",
@@ -96,7 +208,7 @@ FLOAT64 = Format(
 )
 
 #: Whole numbers from -128 to 127, times the tile's scale.
-INT8 = Format(8, "int8", "I", "int8", np.dtype(np.int8), digits=7, colour="#882255")
+INT8 = _Integer(8, "int8", "I", "int8", np.dtype(np.int8), digits=7, colour="#882255")
 
 FORMATS = (ZERO, E5M2, E4M3, BFLOAT16, FLOAT16, TF32, FLOAT32, FLOAT64, INT8)
 #: The formats that ``tol`` chooses among, widest first.
@@ -119,9 +231,7 @@ def holds(wide: Format, narrow: Format) -> bool:
         return True
     if wide is INT8:
         return narrow is INT8
-    if narrow is INT8:
-        return wide.digits >= INT8.digits
-    has_range = ml_dtypes.finfo(wide.dtype).maxexp >= ml_dtypes.finfo(narrow.dtype).maxexp
+    has_range = wide.max_exponent >= narrow.max_exponent
     return bool(wide.digits >= narrow.digits and has_range)
 
 

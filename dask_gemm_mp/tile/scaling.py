@@ -21,11 +21,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from dask_gemm_mp.tile import bits, gpu
-from dask_gemm_mp.tile.dense import Extent, Tile, find_gpu_extents
+from dask_gemm_mp.tile import gpu, kernels
+from dask_gemm_mp.tile.dense import Extent, Tile
 from dask_gemm_mp.tile.devices import Array, library_of
 from dask_gemm_mp.tile.factored import AnyTile
 from dask_gemm_mp.tile.formats import (
@@ -39,7 +38,6 @@ from dask_gemm_mp.tile.formats import (
     Format,
     holds,
 )
-from dask_gemm_mp.tile.memory import temporary
 
 BAND_WIDTH = 64
 #: Products of two entries above 2**SMALL are normal float32 numbers.
@@ -58,70 +56,38 @@ def band(tile: Tile) -> int:
     return _band_of(tile.top)
 
 
-class _Rounding(NamedTuple):
+class Rounding(NamedTuple):
     """How a tile's values become data in a format."""
 
-    exponent: int  #: The values are divided by 2 to this power, and rounded to float32.
+    exponent: int  #: The values are divided by 2 to this power.
     flush: float = 0.0  #: Magnitudes below this then become zero.
     limit: float = math.inf  #: Finite magnitudes above this are clipped to it.
 
 
-def _rounding(tile: Tile, fmt: Format) -> _Rounding:
+def choose_rounding(tile: Tile, fmt: Format) -> Rounding:
     """The rule for storing `tile` in `fmt`."""
     if fmt is tile.format:
-        return _Rounding(tile.exponent)
+        return Rounding(tile.exponent)
     exponent = exponent_in(tile, fmt)
     if holds(fmt, tile.format):
-        return _Rounding(exponent)
+        return Rounding(exponent)
     top = tile.top
     if fmt is INT8:
         # Only at the end of a dtype's range is the step too fine for the peak. See `_int8_step`.
-        return _Rounding(exponent, limit=127.0 if top >= 128 else math.inf)
+        return Rounding(exponent, limit=fmt.largest if top >= 128 else math.inf)
     least = min(band(tile) + SMALL, top - 1 + KEPT)
     flush = 2.0 ** (least - exponent) if tile.reaches_below(least) else 0.0
     # Finite entries must not round up to 2**top where that is inf once the scale is applied.
     may_round_to_inf = top == 1024 or (top == 128 and fmt is not FLOAT32)
     limit = (1 - fmt.roundoff) * 2.0 ** (top - exponent) if may_round_to_inf else math.inf
-    return _Rounding(exponent, flush, limit)
+    return Rounding(exponent, flush, limit)
 
 
-def _operand_rounding(tile: Tile, fmt: Format) -> _Rounding:
+def _operand_rounding(tile: Tile, fmt: Format) -> Rounding:
     """The rule for multiplying `tile` in `fmt`. Only a tile that is narrowed is flushed."""
     if fmt is FLOAT64 or (fmt in (FLOAT32, BFLOAT16) and tile.format.itemsize <= fmt.itemsize):
-        return _Rounding(operand_exponent(tile, fmt))
-    return _rounding(tile, fmt)
-
-
-def _target(tile: Tile, fmt: Format, out: Array, rounding: _Rounding) -> gpu.Target:
-    return gpu.Target(out, fmt, [tile.term(rounding.exponent)], rounding.flush, rounding.limit)
-
-
-def _write(tile: Tile, fmt: Format, out: Array, rounding: _Rounding) -> None:
-    """Write `tile` to `out`. The NumPy code here defines the bits that the GPU's kernel gives."""
-    exponent, flush, limit = rounding
-    if tile.device == "gpu":
-        gpu.write([_target(tile, fmt, out, rounding)])
-    elif fmt is tile.format and exponent == tile.exponent:
-        out[...] = tile.data
-    elif fmt is INT8:
-        scaled = temporary(
-            "convert", tile.data, np.float64 if tile.format is FLOAT64 else np.float32
-        )
-        tile.write(scaled, exponent)
-        if limit < math.inf:
-            np.clip(scaled, -limit, limit, out=scaled)
-        np.rint(scaled, out=out, casting="unsafe")
-    else:
-        floats = out if fmt.itemsize >= 4 else temporary("convert", tile.data, np.float32)
-        tile.write(floats, exponent)
-        if flush:
-            sizes = np.abs(floats, out=temporary("flush", floats, np.float32))
-            small = np.less(sizes, np.float32(flush), out=temporary("small", floats, bool))
-            np.copyto(floats, np.float32(0), where=small)
-        if limit < math.inf:
-            np.copyto(floats, np.clip(floats, -limit, limit), where=np.isfinite(floats))
-        if floats is not out:
-            bits.encode(floats, fmt, out, tile.extent.finite)
+        return Rounding(operand_exponent(tile, fmt))
+    return choose_rounding(tile, fmt)
 
 
 def exponent_in(tile: Tile, fmt: Format) -> int:
@@ -135,7 +101,7 @@ def exponent_in(tile: Tile, fmt: Format) -> int:
         return band(tile)
     if fmt is INT8:
         return _int8_step(tile)
-    return tile.top - (int(ml_dtypes.finfo(fmt.dtype).maxexp) - 1)
+    return tile.top - (fmt.max_exponent - 1)
 
 
 def _int8_step(tile: Tile) -> int:
@@ -161,8 +127,11 @@ def _has_int8_values(tile: Tile) -> bool:
         return False
     values = tile.temporary("convert", np.float64 if tile.format is FLOAT64 else np.float32)
     tile.write(values)
-    xp = library_of(values)
-    return bool(((xp.rint(values) == values) & (values >= -128) & (values <= 127)).all())
+    rounded = library_of(values).rint(values, out=tile.temporary("rounded", values.dtype))
+    is_whole = (rounded == values).all()
+    # Only a peak above 127 needs another look, as it fits if it is -128.
+    peak = math.ldexp(tile.extent.peak, tile.exponent)
+    return bool(is_whole and (peak <= 127 or (peak == 128 and (values < 128).all())))
 
 
 def convert(tile: Tile, fmt: Format, out: Array | None = None) -> Tile:
@@ -174,24 +143,17 @@ def convert(tile: Tile, fmt: Format, out: Array | None = None) -> Tile:
         return tile
     if out is None:
         out = library_of(tile.data).empty_like(tile.data, dtype=fmt.carrier)
-    rounding = _rounding(tile, fmt)
-    _write(tile, fmt, out, rounding)
-    return _wrap_data(tile, fmt, out, rounding)
+    return kernels.of(out).convert([(tile, fmt, out)])[0]
 
 
-def convert_all(jobs: Sequence[tuple[Tile, Format, Array]]) -> list[Tile]:
+def convert_all(jobs: Sequence[kernels.Conversion]) -> list[Tile]:
     """Run `convert` on each ``(tile, fmt, out)`` of one device. A GPU takes two launches in all."""
-    if not jobs or jobs[0][0].device == "cpu":
-        return [convert(*job) for job in jobs]
-    find_gpu_extents(tile for tile, fmt, _ in jobs if fmt not in (tile.format, FLOAT64))
-    rounded = [(tile, fmt, out, _rounding(tile, fmt)) for tile, fmt, out in jobs]
-    gpu.write([_target(*job) for job in rounded])
-    return [_wrap_data(*job) for job in rounded]
+    return kernels.on(jobs[0][0].device).convert(jobs) if jobs else []
 
 
-def _wrap_data(tile: Tile, fmt: Format, out: Array, rounding: _Rounding) -> Tile:
-    """Make the tile whose data `_write` has put in `out`."""
-    return tile.holding(out) if fmt is tile.format else Tile(out, fmt, rounding.exponent)
+def wrap_data(tile: Tile, fmt: Format, out: Array, exponent: int) -> Tile:
+    """Make the tile whose data is `out`, to which `tile` was written in `fmt` under `exponent`."""
+    return tile.holding(out) if fmt is tile.format else Tile(out, fmt, exponent)
 
 
 def scale_by_power(tile: AnyTile, power: int, negate: bool) -> AnyTile:
@@ -216,22 +178,8 @@ def scale_by_power(tile: AnyTile, power: int, negate: bool) -> AnyTile:
 
 
 def storage_error(fmt: Format, entries: Any) -> Any:
-    """A bound on ‖narrowed − tile‖ / ‖tile‖ for tiles of `entries` entries.
-
-    It is √(u² + entries·s²), with u the format's roundoff (and float32's, on the way) and s the
-    largest error of an entry that underflows, relative to the tile's largest.
-    """
-    if fmt is FLOAT64:
-        return np.zeros(np.shape(entries))
-    if not fmt.digits:
-        return np.ones(np.shape(entries))  # The whole tile is dropped.
-    if fmt is INT8:
-        # An entry is off by at most 1/127 of the tile's largest, and by no more than itself.
-        return np.minimum(np.sqrt(entries) / 127, 1.0)
-    info = ml_dtypes.finfo(fmt.dtype)
-    underflow = max(2.0**KEPT, float(info.smallest_subnormal) * 2.0 ** (1 - int(info.maxexp)))
-    roundoff = fmt.roundoff + (FLOAT32.roundoff if fmt is not FLOAT32 else 0)
-    return np.sqrt(roundoff**2 + entries * underflow**2)
+    """A bound on ‖narrowed − tile‖ / ‖tile‖ for tiles of `entries` entries."""
+    return fmt.error_bound(entries, flushed=2.0**KEPT)
 
 
 def operand_exponent(tile: Tile, fmt: Format) -> int:
@@ -241,12 +189,13 @@ def operand_exponent(tile: Tile, fmt: Format) -> int:
 
 def write_operand(tile: Tile, fmt: Format, out: Array) -> None:
     """Write the data of `tile` in `fmt`, under its `operand_exponent`."""
-    _write(tile, fmt, out, _operand_rounding(tile, fmt))
+    kernels.of(out).write(tile, out, fmt, *_operand_rounding(tile, fmt))
 
 
 def operand_target(tile: Tile, fmt: Format, out: Array | None = None) -> gpu.Target:
     """Describe `write_operand` as a row of a GPU's table. A missing `out` must be set later."""
-    return _target(tile, fmt, out, _operand_rounding(tile, fmt))  # type: ignore[arg-type]
+    exponent, flush, limit = _operand_rounding(tile, fmt)
+    return gpu.Target(out, fmt, [tile.term(exponent)], flush, limit)  # type: ignore[arg-type]
 
 
 def lift_subnormals(tiles: Sequence[Tile]) -> list[Tile]:

@@ -6,7 +6,7 @@ import pytest
 from dask_gemm_mp.lowrank import compiled
 from dask_gemm_mp.lowrank.tile import LowRankTile
 from dask_gemm_mp.tile import Tile
-from dask_gemm_mp.tile.block import add_products
+from dask_gemm_mp.tile.host_kernels import add_products
 
 
 @pytest.mark.parametrize("counts", [(2, 5, 6, 9), (0, 0, 0, 1), (8, 0, 0, 0), (0, 1, 2, 0)])

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from dask_gemm_mp.tile import bits, memory
-from dask_gemm_mp.tile.dense import thin_product
 from dask_gemm_mp.tile.devices import move
 from dask_gemm_mp.tile.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, FLOAT64, FLOATS, holds
+from dask_gemm_mp.tile.host_kernels import thin_product
 from dask_gemm_mp.tile.scaling import convert, storage_error
 from support import error, normal
 from support.blocks import block_of, host, span, tile_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,10 @@ from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.interface import Trial
 from dask_gemm_mp.backend.method import Step
 from dask_gemm_mp.backend.sums import Sums
-from dask_gemm_mp.tile import AnyTile, Tile, parallel, scaling
-from dask_gemm_mp.tile.block import add_products
-from dask_gemm_mp.tile.dense import is_bulk, log2_norm
+from dask_gemm_mp.tile import Tile, parallel, scaling
+from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Array
+from dask_gemm_mp.tile.host_kernels import add_products, is_bulk
 from dask_gemm_mp.tile.memory import temporary
 
 
@@ -79,11 +79,6 @@ def probe_sums(sums: Sums, omega: Array, scale: int) -> Array:
 
     parallel.each(add_row, range(region.numblocks[0]), math.prod(region.shape))
     return out
-
-
-def log2_norms(tiles: Sequence[AnyTile]) -> list[float]:
-    """See `Backend.log2_norms`."""
-    return [tile.log2_norm() for tile in tiles]
 
 
 def try_formats(trials: list[Trial], dtype: np.dtype[Any]) -> Iterator[tuple[Trial, list[float]]]:

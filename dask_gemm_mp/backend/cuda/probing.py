@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.interface import Trial
 from dask_gemm_mp.backend.method import Step
 from dask_gemm_mp.backend.sums import Sums
-from dask_gemm_mp.tile import AnyTile, Tile, gpu, scaling
+from dask_gemm_mp.tile import Tile, gpu, gpu_kernels, scaling
 from dask_gemm_mp.tile.devices import Array, library, move
 from dask_gemm_mp.tile.formats import FLOATS, Format
 
@@ -31,7 +31,7 @@ def probe_products(step: Step, omega: Array, scales: tuple[int, int]) -> Array:
             (probed[k, c, : depths[k]], [(b.tile((k, c)), omega[cols.packed(c)])])
             for k, c in np.argwhere(mask.any(0)).tolist()
         ]
-        _add_products(b_probes, b_scale)
+        gpu_kernels.apply(b_probes, b_scale)
 
         # summed[k, r] is Σ B(k,c)·Ω(c), over the tile columns c that tile row r needs.
         needs = move(np.ascontiguousarray(mask.swapaxes(0, 1), np.float64))
@@ -44,27 +44,8 @@ def probe_products(step: Step, omega: Array, scales: tuple[int, int]) -> Array:
             used = np.flatnonzero(row_mask.any(1)).tolist()
             products = [(a.tile((r, k)), summed[k, r, : depths[k]]) for k in used]
             a_probes.append((out[rows.packed(r)], products))
-        _add_products(a_probes, a_scale)
+        gpu_kernels.apply(a_probes, a_scale)
     return out
-
-
-def _add_products(
-    probes: Sequence[tuple[Array, Sequence[tuple[AnyTile, Array]]]], scale: int
-) -> None:
-    """For each ``(out, products)``, add Σ tile @ vectors / 2**scale to `out`.
-
-    All dense tiles share their launches. Each low-rank tile is applied by itself.
-    """
-    dense_probes = []
-    for out, products in probes:
-        dense = []
-        for tile, vectors in products:
-            if isinstance(tile, Tile):
-                dense.append((tile.term(scale), vectors))
-            else:
-                out += tile.apply(vectors, scale)
-        dense_probes.append((out, dense))
-    gpu.add_products(dense_probes)
 
 
 def probe_sums(sums: Sums, omega: Array, scale: int) -> Array:
@@ -79,13 +60,6 @@ def probe_sums(sums: Sums, omega: Array, scale: int) -> Array:
         out: Array = library().zeros((region.shape[0], omega.shape[1]))
         gpu.add_products([(out[region.rows.packed(r)], row) for r, row in enumerate(products)])
     return out
-
-
-def log2_norms(tiles: Sequence[AnyTile]) -> list[float]:
-    """See `Backend.log2_norms`. One launch measures all dense tiles."""
-    dense = [[tile.term(tile.exponent)] for tile in tiles if isinstance(tile, Tile)]
-    dense_norms = iter(gpu.log2_norms(dense))
-    return [next(dense_norms) + t.exponent if isinstance(t, Tile) else t.log2_norm() for t in tiles]
 
 
 def try_formats(trials: list[Trial], dtype: np.dtype[Any]) -> Iterator[tuple[Trial, list[float]]]:
