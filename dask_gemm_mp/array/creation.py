@@ -19,7 +19,7 @@ from dask_gemm_mp.fitting.formats import from_source
 from dask_gemm_mp.matrix.chunks import resolve_chunks
 from dask_gemm_mp.matrix.recipes import Source
 from dask_gemm_mp.tile import maps
-from dask_gemm_mp.tile.formats import FLOAT64, ZERO, exact_format
+from dask_gemm_mp.tile.formats import FLOAT64, INT8, ZERO, exact_format
 from dask_gemm_mp.tile.table import diagonal_entries
 
 
@@ -37,7 +37,8 @@ def asarray(
         Tile sizes, in any of Dask's forms. By default a dask array's own, else a fast size.
     precision
         A format's name or dtype; a mix such as "80D:20S"; a 2-D array of names; or a
-        `PrecisionMap`. By default the values are kept exactly.
+        `PrecisionMap`. By default the values are kept exactly, and integers take int8 where
+        they fit.
     tol
         Store `x` in as few bytes as can be found with ‖stored − x‖ ≤ tol·‖x‖ in the Frobenius
         norm. The call then blocks while it measures `x`.
@@ -84,7 +85,9 @@ def from_function(
         raise TypeError(f"f must be a function of two slices, not {type(f).__name__}")
     fmt = exact_format(np.dtype(dtype), narrow=precision is not None)
     copy = CopiedFunction(f, "f")
-    source = Source("from_function", tokenize(copy.token, fmt.name), fmt, copy)
+    source = Source(
+        "from_function", tokenize(copy.token, fmt.name, str(np.dtype(dtype))), fmt, copy
+    )
     source = replace(source, largest_integer=largest_integer(np.dtype(dtype)))
     tiles = resolve_chunks(chunks, shape, tol is not None)
     return MixedArray(from_source(source, tiles, precision, tol, seed))
@@ -129,19 +132,18 @@ def eye(
     fmt = exact_format(np.dtype(dtype), narrow=precision is not None)
     tiles = resolve_chunks(chunks, (n, n))
     ones = diagonal_entries(tiles)
-    codes = maps.resolve(fmt.name if precision is None else precision, ones.shape)
+    largest = 1 if np.dtype(dtype).kind in "biu" else None
+    own = fmt if largest is None else INT8
+    codes = maps.resolve(own.name if precision is None else precision, ones.shape)
     codes = np.where(ones > 0, codes, np.uint8(ZERO.code))
-    source = Source("eye", fmt.name, fmt, functools.partial(_identity, fmt.name), cheap=True)
+    identity = functools.partial(_identity, own.name)
+    source = Source("eye", own.name, fmt, identity, cheap=True, largest_integer=largest)
     # The table holds log2 of each tile's norm, which is the root of its count of ones.
     with np.errstate(divide="ignore"):
         norms = np.log2(np.where(codes == ZERO.code, 0, ones)) / 2
     matrix = from_source(source, tiles, maps.from_codes(codes))
-    named = precision is not None
-    holds_integers = not named and np.dtype(dtype).kind in "biu"
-    largest = 1 if holds_integers else None
-    return MixedArray(
-        matrix.with_table(norms=norms, structure="diagonal", named=named, largest_integer=largest)
-    )
+    named = precision is not None and matrix.table.named
+    return MixedArray(matrix.with_table(norms=norms, structure="diagonal", named=named))
 
 
 def _identity(dtype: str, rows: slice, cols: slice) -> Any:

@@ -14,9 +14,10 @@ from dask.base import is_dask_collection
 from dask.tokenize import tokenize
 
 from dask_gemm_mp.array.on_disk import OnDisk, on_disk
-from dask_gemm_mp.backend.integers import largest_integer
+from dask_gemm_mp.backend.integers import LARGEST_EXACT, largest_integer
 from dask_gemm_mp.fitting.formats import change_formats, from_source
 from dask_gemm_mp.matrix.chunks import resolve_chunks
+from dask_gemm_mp.matrix.integer_formats import format_for_bound, is_int8, measure_array
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.loading import check_integers, check_unmasked
 from dask_gemm_mp.matrix.recipes import Source, SparseEntries
@@ -180,6 +181,9 @@ def to_matrix(
 def _make_source(x: Any, tiles: Chunks, fmt: Format) -> Source:
     """Describe where tasks find the entries of `x`, as they are now."""
     data: Any
+    known = None
+    largest = largest_integer(x.dtype)
+    wide = None if largest is None else format_for_bound(largest)
     sample = None  # This is an array on the device that has the entries.
     token = uuid.uuid4().hex
     if isinstance(x, da.Array):
@@ -188,19 +192,28 @@ def _make_source(x: Any, tiles: Chunks, fmt: Format) -> Source:
         token = x.name
     elif scipy.sparse.issparse(x):
         data = SparseEntries(x, tiles)
+        if wide is not None:
+            known = data.measure_integers(wide)
     elif isinstance(x, OnDisk):
         data = x
     else:
         # A scheduler need not have CuPy, so arrays that go to one inside a graph go as NumPy's.
         placed = devices.move(x, "cpu") if live_client() else x
+        if wide is not None and isinstance(placed, np.ndarray):
+            known = measure_array(placed, tiles, wide)
         # It is read later. Even a read-only array is copied, as other views may write to it.
-        data = placed.copy(order="K")
+        dtype = np.int8 if known is not None and is_int8(known.codes) else placed.dtype
+        data = placed.astype(dtype, order="K")
         sample = data
         if isinstance(x, np.ndarray) and x.nbytes <= _HASHED_BYTES:
             # Dask's own tokens do not tell the float8 dtypes apart.
             token = tokenize(x.tobytes(), x.shape, str(x.dtype))
     source = Source("asarray", token, fmt, data, devices.device_of(sample))
-    return replace(source, largest_integer=largest_integer(x.dtype, x))
+    if known is None:
+        return replace(source, largest_integer=largest)
+    # Tasks refuse larger integers, and say in which tile they are.
+    largest = min(known.largest, LARGEST_EXACT)
+    return replace(source, largest_integer=largest, integer_codes=known.codes)
 
 
 def are_transposes(a: Any, b: Any) -> bool:

@@ -68,7 +68,7 @@ class MixedArray(BlockedArray):
 
         If tasks choose how to hold the tiles, a lazy matrix gives the formats of dense ones.
         """
-        table = materialize(self._tiles, "held").table
+        table = materialize(self._tiles, "settled").table
         return maps.from_codes(table.codes, table.ranks)
 
     @property
@@ -82,7 +82,7 @@ class MixedArray(BlockedArray):
     @property
     def nbytes(self) -> int:
         """The bytes of the stored entries and factors. Of a lazy matrix, it is an upper bound."""
-        return int(materialize(self._tiles, "held").table.bytes.sum())
+        return int(materialize(self._tiles, "settled").table.bytes.sum())
 
     @property
     def ranks(self) -> NDArray[np.int64]:
@@ -95,7 +95,7 @@ class MixedArray(BlockedArray):
     def __repr__(self) -> str:
         table = materialize(self._tiles, "finished").table
         formats = maps.describe(maps.from_codes(table.codes))
-        if not table.exact:
+        if not table.is_settled:
             formats = f"at most {formats}"
         ranks = table.ranks[table.ranks >= 0]
         if ranks.size:

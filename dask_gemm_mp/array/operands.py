@@ -17,7 +17,6 @@ from dask_gemm_mp.product.operands import Operands, make_problem, workers_for
 from dask_gemm_mp.product.options import ProductOptions
 from dask_gemm_mp.product.problem import Problem
 from dask_gemm_mp.runtime.workers import Workers
-from dask_gemm_mp.tile.formats import FLOAT32, exact_format
 
 #: The index that takes a result from a matrix to NumPy's shape, if an operand was 1-D.
 Squeeze = tuple[int | slice, ...] | None
@@ -75,27 +74,15 @@ def _cut_to_matching_tiles(
         check_count(len(first), len(second))
 
     # In AᵀA and AA, both operands share one set of tiles.
-    right = to_matrix(y, (inner, cols), _operand_precision(y, options))
+    right = to_matrix(y, (inner, cols))
     if transposes and rows == cols:
         left = right.T
     elif a is b and squeeze is None and rows == inner == cols:
         left = right
     else:
-        left = to_matrix(x, (rows, inner), _operand_precision(x, options))
+        left = to_matrix(x, (rows, inner))
     addend = None if z is None else to_matrix(z, (rows, cols))
     return (left, right, addend), squeeze
-
-
-def _operand_precision(x: Any, options: ProductOptions) -> str | None:
-    """Return "float32" if A or B has small integers that may be held in it, and else None.
-
-    Float32 holds 8- and 16-bit integers exactly, but not their sums. So they get float64, unless
-    ``precision`` sets the format of the sums and the operands' format is only storage. There,
-    float64 tiles would take twice the memory and traffic, and be narrowed again for each product.
-    """
-    if options.precision is None or options.compute == "operands" or x.dtype.kind not in "biu":
-        return None
-    return FLOAT32.name if exact_format(x.dtype, narrow=True) is FLOAT32 else None
 
 
 def _materialize_operand(x: Any, weight: float, for_tol: bool) -> Any:

@@ -71,10 +71,10 @@ def _scale_by_array(name: str, array: BlockedArray, by: Any) -> BlockedArray:
     scaled = _with_scale(array, scale)
     if name != "mul" or integer_bound(array) is None or integer_bound(by) is None:
         return scaled
-    # Tiles of integers are float64 already, so they take the scale in, and can then be checked.
+    # Tiles of integers take the scale in, as float64, and can then be checked.
     tiles = array._tiles
     if scale.is_lazy:
-        same_map = maps.from_codes(tiles.table.codes)  # This keeps the zero tiles.
+        same_map = maps.from_codes(tiles.table.working_codes)  # This keeps the zero tiles.
         result = to_matrix(scaled.to_dask(), precision=same_map).with_table(named=False)
     else:
         result = scaled._matrix.with_scales_applied()
@@ -99,7 +99,7 @@ def _would_widen(tiles: LazyMatrix, number: float) -> bool:
     is_power_of_two = abs(math.frexp(number)[0]) == 0.5
     if tiles.table.tol is not None or is_power_of_two or not 0 < abs(number) < math.inf:
         return False
-    return not np.isin(tiles.table.codes, (ZERO.code, exact_format(tiles.dtype).code)).all()
+    return not np.isin(tiles.table.working_codes, (ZERO.code, exact_format(tiles.dtype).code)).all()
 
 
 def _combine(name: str, sides: list[Any]) -> LazyMatrix:

@@ -17,7 +17,7 @@ from dask_gemm_mp.backend import probes
 from dask_gemm_mp.elementwise import tasks
 from dask_gemm_mp.lowrank import sums
 from dask_gemm_mp.matrix import blockwise
-from dask_gemm_mp.matrix.convert import in_formats
+from dask_gemm_mp.matrix.convert import in_formats, in_working_formats
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, dtype_for
 from dask_gemm_mp.matrix.materialize import materialize
 from dask_gemm_mp.matrix.recipes import Call
@@ -26,7 +26,17 @@ from dask_gemm_mp.product.choice.budget import LARGEST_TOL
 from dask_gemm_mp.product.choice.remembered import widened_map
 from dask_gemm_mp.tile import Region
 from dask_gemm_mp.tile.devices import Floats, Mask
-from dask_gemm_mp.tile.formats import E5M2, FLOAT32, WIDER, ZERO, Codes, exact_format
+from dask_gemm_mp.tile.formats import (
+    E5M2,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    NEGATED,
+    WIDER,
+    ZERO,
+    Codes,
+    exact_format,
+)
 from dask_gemm_mp.tile.table import (
     Summand,
     TileTable,
@@ -79,7 +89,7 @@ def _scale(name: str, matrix: LazyMatrix, scalar: float) -> LazyMatrix:
     # A tol bounds the error of factors and of narrow tiles only inside the dtype's range.
     is_shift = power is not None and (tol is None or _stays_in_range(matrix, power))
     if power is not None and is_shift:
-        result = _shift(name, matrix, power, negate=scalar < 0)
+        result = _shift(name, in_working_formats(matrix), power, negate=scalar < 0)
     else:
         result = _build(name, [matrix, scalar], _table_of_scaling(name, matrix, scalar))
     if not 0 < abs(scalar) < math.inf:
@@ -115,7 +125,7 @@ def _stays_in_range(matrix: LazyMatrix, power: int) -> bool:
 
 
 def _shift(name: str, matrix: LazyMatrix, power: int, negate: bool) -> LazyMatrix:
-    """`matrix` times ±2**power, in the formats that it has."""
+    """`matrix` times ±2**power, in the formats that it has. Negated int8 is float16."""
     norms = matrix.table.norms
     if norms is not None:
         norms = norms + power if _stays_in_range(matrix, power) else None
@@ -124,13 +134,16 @@ def _shift(name: str, matrix: LazyMatrix, power: int, negate: bool) -> LazyMatri
     def head(region: Region) -> Call:
         return tasks.shift, region, power, negate, dtype
 
-    blueprint = Blueprint(replace(matrix.table, norms=norms), dtype, matrix.layout, matrix.workers)
+    table = replace(matrix.table, norms=norms)
+    if negate:
+        table = replace(table, codes=NEGATED[table.codes]).with_widest(NEGATED[table.widest])
+    blueprint = Blueprint(table, dtype, matrix.layout, matrix.workers)
     return blueprint.derive(name, (matrix.token, power, negate), [matrix], head)
 
 
 def _table_of_scaling(name: str, matrix: LazyMatrix, scalar: float) -> TileTable:
     old = matrix.table
-    codes = old.codes
+    codes = old.working_codes
     keeps_zeros = tasks.keeps_zeros(name, scalar)
     if not keeps_zeros:
         codes = np.where(codes == ZERO.code, np.uint8(FLOAT32.code), codes)  # Zeros become NaN.
@@ -150,7 +163,8 @@ def _multiply(left: LazyMatrix, right: LazyMatrix) -> LazyMatrix:
     a = left.table
     b = right.table
     tol = smallest_tol(a, b)
-    table = TileTable(a.chunks, WIDER[a.codes, b.codes], tol=tol, exact=a.exact and b.exact)
+    codes = WIDER[a.working_codes, b.working_codes]
+    table = TileTable(a.chunks, codes, tol=tol, exact=a.exact and b.exact)
     table = _widen(table, [left, right], tol, log_bounds=None)
     table = _keep_only_symmetry(table, [a, b])
     table = replace(table, error=error_of_product(left, right, tol))
@@ -192,9 +206,10 @@ def _add(name: str, left: LazyMatrix, right: LazyMatrix) -> LazyMatrix:
 def _build_sum(name: str, left: LazyMatrix, right: LazyMatrix, tol: float | None) -> LazyMatrix:
     a = left.table
     b = right.table
+    second = NEGATED[b.working_codes] if name == "sub" else b.working_codes
     table = TileTable(
         a.chunks,
-        WIDER[a.codes, b.codes],
+        WIDER[a.working_codes, second],
         tol=tol,
         factors=_factors_added_to_zeros(a, b),
         exact=a.exact and b.exact,
@@ -330,6 +345,9 @@ def _widen(
         full_width = exact_format(_dtype_of(table.codes, matrices))
         codes = np.where(rounded, np.uint8(full_width.code), table.codes)
     else:
+        # int8 has no bound on the relative error of an entry, so results are never rounded to it.
+        in_int8 = rounded & (table.codes == INT8.code)
+        table = replace(table, codes=np.where(in_int8, np.uint8(FLOAT16.code), table.codes))
         codes = widened_map(table, rounded & (table.ranks < 0), tol, log_bounds)
     table = replace(table, codes=codes)
     if not first.may_be_wider and not last.may_be_wider:

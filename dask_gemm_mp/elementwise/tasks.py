@@ -16,7 +16,16 @@ from dask_gemm_mp.lowrank.tile import LowRankTile
 from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask, library, move
-from dask_gemm_mp.tile.formats import FLOAT64, FORMATS, WIDER, ZERO, Codes, exact_format
+from dask_gemm_mp.tile.formats import (
+    FLOAT64,
+    FORMATS,
+    INT8,
+    NEGATED,
+    WIDER,
+    ZERO,
+    Codes,
+    exact_format,
+)
 from dask_gemm_mp.tile.placement import Ints
 
 
@@ -187,7 +196,7 @@ def _leaves_range(tile: Tile, power: int, dtype: np.dtype[Any]) -> bool:
 
 def _shift_and_round(tile: Tile, power: int, negate: bool, dtype: np.dtype[Any]) -> Tile:
     """`tile` times ±2**power, rounded to `dtype`. That adds no digits, so its format holds it."""
-    fmt = tile.format
+    fmt = FORMATS[NEGATED[tile.format.code]] if negate else tile.format
     exponent = tile.exponent + power
     values = move(tile.values(), "cpu")
     with np.errstate(all="ignore"):
@@ -195,8 +204,17 @@ def _shift_and_round(tile: Tile, power: int, negate: bool, dtype: np.dtype[Any])
         if fmt is exact_format(dtype):
             return Tile.of(rounded).on(tile.device)
         data = np.ldexp(rounded.astype(np.float64), -exponent)
-        largest = np.abs(data[np.isfinite(data)]).max(initial=0)
-        if largest > float(ml_dtypes.finfo(fmt.dtype).max):  # It was rounded up to a power of 2.
+        if fmt is not INT8:
+            largest = np.abs(data[np.isfinite(data)]).max(initial=0)
+            is_too_large = largest > float(ml_dtypes.finfo(fmt.dtype).max)
+        elif np.isfinite(data).all():
+            is_too_large = data.max() > np.iinfo(np.int8).max
+        else:
+            raise OverflowError(
+                f"scaling overflows {dtype}, and int8 cannot hold inf; "
+                "give the matrix a float format first, with with_precision"
+            )
+        if is_too_large:  # It was rounded up to a power of 2.
             data /= 2
             exponent += 1
         return Tile(data.astype(fmt.dtype).view(fmt.carrier), fmt, exponent).on(tile.device)

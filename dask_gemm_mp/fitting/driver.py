@@ -18,6 +18,7 @@ from dask_gemm_mp.fitting.nugget import AIM, FINEST_TOL, Nugget
 from dask_gemm_mp.fitting.survey import Job, run_surveys
 from dask_gemm_mp.fitting.survey_tasks import Request
 from dask_gemm_mp.matrix.convert import in_formats, merge_tiles, mirrored
+from dask_gemm_mp.matrix.integer_formats import is_int8
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.materialize import materialize
 from dask_gemm_mp.matrix.storage_error import NuggetFacts, error_of
@@ -49,7 +50,9 @@ def fit_to_tol(
 
     A symmetric matrix also meets `tol` when it is scaled to a unit diagonal, and only its upper
     triangle of tiles is compressed. With a `nugget`, the likelihood's error must pass too.
+    Integers in int8 stay as they are, unless that would take more bytes.
     """
+    given = matrix
     original = matrix.table
     asked_tol = tol
     error = error_of(matrix)
@@ -76,6 +79,9 @@ def fit_to_tol(
 
     # Choose an option for each tile.
     fit = survey.fit(tol, scaling)
+    holds_int8 = original.largest_integer is not None and is_int8(original.codes)
+    if holds_int8 and fit.table.bytes.sum() >= original.bytes.sum():
+        return given
     table = replace(fit.table, tol=max(tol, min(asked_tol, FINEST_TOL)))
     copied = fit.mirrored if symmetric else fit.mirrored & (table.ranks >= 0)
 
@@ -94,7 +100,8 @@ def fit_to_tol(
     if error is None:  # The values that were surveyed are the exact ones.
         error = StorageError()
         sketch = survey.exact_sketch(tol)
-    result = result.with_table(error=error.plus(absolute=2.0 ** min(fit.log_error, 1023)))
+    error = error.plus(absolute=2.0 ** min(fit.log_error, 1023))
+    result = result.with_table(error=error, named=False, largest_integer=None)
     facts = None if nugget is None else NuggetFacts(asked_tol, float(nugget.variances.min()))
     return replace(result, sketch=sketch, nugget=facts)
 

@@ -21,7 +21,7 @@ from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.factored import largest_rank
-from dask_gemm_mp.tile.formats import FLOAT64, FLOATS, FORMATS, ZERO, Codes
+from dask_gemm_mp.tile.formats import E4M3, E5M2, FLOAT64, FLOATS, FORMATS, INT8, ZERO, Codes
 from dask_gemm_mp.tile.placement import Ints
 from dask_gemm_mp.tile.table import factor_bytes, log2_total
 
@@ -260,6 +260,11 @@ def _measure_dense(block: Block, request: Request) -> Findings:
     if request.narrow:
         log_budget = math.inf if request.log_norm is None else request.log_tol + request.log_norm
         dense = storage_errors(block, request.dtype, min(log_budget, request.log_error_limit))
+        # A tile in int8 may stay so. No other format of its size can then be better.
+        in_int8 = block.dense_codes == INT8.code
+        dense[in_int8, INT8.code] = dense[in_int8, FLOAT64.code]
+        dense[in_int8, E4M3.code] = np.inf
+        dense[in_int8, E5M2.code] = np.inf
     else:
         norms = tile_norms(block)
         codes = block.dense_codes

@@ -24,7 +24,8 @@ def in_formats(matrix: LazyMatrix, table: TileTable) -> LazyMatrix:
     error = error_of(matrix)
     old = replace(matrix.table, error=error)
     table = replace(table, error=error)
-    if np.array_equal(codes, old.codes) and not old.may_have_factors and not old.may_be_wider:
+    may_differ = old.may_have_factors or old.may_be_wider or old.may_be_narrower
+    if np.array_equal(codes, old.codes) and not may_differ:
         # No tile changes, so only the table does.
         return replace(matrix, table=table if table.tol else replace(old, tol=None))
 
@@ -33,6 +34,15 @@ def in_formats(matrix: LazyMatrix, table: TileTable) -> LazyMatrix:
 
     blueprint = Blueprint(table, dtype_for(codes, matrix.dtype), matrix.layout, matrix.workers)
     return blueprint.derive("with_precision", matrix.token, [matrix], head).with_origin_of(matrix)
+
+
+def in_working_formats(matrix: LazyMatrix) -> LazyMatrix:
+    """Widen the narrow tiles of a matrix of integers to float64. Others stay as they are."""
+    old = matrix.table
+    codes = old.working_codes
+    if np.array_equal(codes, old.codes) and not old.may_be_narrower:
+        return matrix
+    return in_formats(matrix, replace(old, codes=codes, may_be_narrower=False).with_widest(codes))
 
 
 def mirrored(matrix: LazyMatrix, table: TileTable, copied: Mask | None = None) -> LazyMatrix:

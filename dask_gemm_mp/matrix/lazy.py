@@ -409,6 +409,7 @@ class Blueprint:
         identity = (
             token,
             token_of((self.table.codes, self.table.factors, self.table.exact)),
+            self.table.may_be_narrower,
             self.dtype.name,
             self.workers.device,
             repr(self.layout),  # Dask would take seconds to hash the layout's nested tuples.

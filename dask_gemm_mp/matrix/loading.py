@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse
 
+from dask_gemm_mp.backend.integers import LARGEST_EXACT
+from dask_gemm_mp.matrix.integer_formats import LARGEST_INT8, Range
 from dask_gemm_mp.matrix.kernel_rounding import agree, roundoff
 from dask_gemm_mp.tile import Block, Region, Span, Tile, devices, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Array, device_of, library_of, move
-from dask_gemm_mp.tile.formats import FLOAT64, Codes, Format, exact_format
+from dask_gemm_mp.tile.formats import FLOAT64, FORMATS, INT8, ZERO, Codes, Format, exact_format
 from dask_gemm_mp.tile.memory import transposed
 
 TileFunction = Callable[[slice, slice], Any]
@@ -37,7 +40,7 @@ class SparseTiles:
     def __call__(self, rows: slice, cols: slice) -> Any:
         shape = rows.stop - rows.start, cols.stop - cols.start
         if (found := self.entries.get(self.key(rows, cols))) is None:
-            return np.zeros(shape, np.float32)
+            return np.zeros(shape, np.int8)
         values, i, j = found
         return scipy.sparse.coo_array((values, (i - rows.start, j - cols.start)), shape)
 
@@ -173,6 +176,14 @@ def is_symmetric(values: Array) -> bool:
 
 
 @dataclass(frozen=True)
+class Integers:
+    """How to load a source of integers."""
+
+    largest: int  #: The bound that was promised for their magnitudes.
+    narrows: bool  #: Whether tiles that fit int8 get it, in place of the format in the map.
+
+
+@dataclass(frozen=True)
 class LazyBlock:
     """The tiles of a region, each made from its source when it is asked for."""
 
@@ -181,31 +192,66 @@ class LazyBlock:
     format: Format  #: The format that was promised to hold the source's values.
     #: A function, or a list of the tiles in row-major order.
     source: TileFunction | Sequence[Any]
+    #: This is set if the source has integers, which `codes` must hold exactly.
+    integers: Integers | None = None
 
     def dense_tile(self, at: Index) -> Tile:
-        region = self.region
-        try:
-            if callable(self.source):
-                raw = self.source(*region.placed(at))
-            else:
-                raw = self.source[at[0] * region.numblocks[1] + at[1]]
-            return _to_tile(raw, region.tile_shape(at), self.format)
-        except Exception as error:
-            index = region.rows.tiles[at[0]], region.cols.tiles[at[1]]
-            _name_tile(error, index, *region.placed(at))
-            raise
+        if self.integers is not None:
+            return _cast_to_tile(*self._read_integers(at))
+        with self._naming_tile(at):
+            return _to_tile(self._read(at), self.region.tile_shape(at), self.format)
 
     def whole(self) -> Block:
         # Tiles that are made already only need to be copied, which is not worth more threads.
         entries = math.prod(self.region.shape) if callable(self.source) else 0
         with parallel.on_host_cores(entries):
-            block = Block.build(self.region, self.codes, lambda at, _: self.dense_tile(at))
+            if self.integers is not None and self.integers.narrows:
+                block = self._build_narrowest()
+            else:
+                block = Block.build(self.region, self.codes, lambda at, _: self.dense_tile(at))
         return block.with_extents()
 
+    def _build_narrowest(self) -> Block:
+        """Read all tiles first, as their values decide how much memory the block takes."""
+        positions = [at for at, _ in self.region if self.codes[at] != ZERO.code]
+        entries = math.prod(self.region.shape)
+        results = parallel.each(self._read_integers, positions, entries)
+        read = dict(zip(positions, results, strict=True))
+        codes = self.codes.copy()
+        for at, (_, fmt) in read.items():
+            codes[at] = fmt.code
+        return Block.build(self.region, codes, lambda at, _: _cast_to_tile(*read.pop(at)))
 
-def load(region: Region, codes: Codes, fmt: Format, source: TileFunction | Sequence[Any]) -> Block:
+    def _read(self, at: Index) -> Any:
+        if callable(self.source):
+            return self.source(*self.region.placed(at))
+        return self.source[at[0] * self.region.numblocks[1] + at[1]]
+
+    def _read_integers(self, at: Index) -> tuple[Array, Format]:
+        """Return a tile's checked values, and the narrowest format that it may have."""
+        assert self.integers is not None
+        with self._naming_tile(at):
+            values = _to_array(self._read(at), self.region.tile_shape(at))
+            return _narrow_integers(values, FORMATS[self.codes[at]], self.integers.largest)
+
+    @contextmanager
+    def _naming_tile(self, at: Index) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            _name_tile(error, self.region.index(at), *self.region.placed(at))
+            raise
+
+
+def load(
+    region: Region,
+    codes: Codes,
+    fmt: Format,
+    source: TileFunction | Sequence[Any],
+    integers: Integers | None = None,
+) -> Block:
     """Make all tiles of the `LazyBlock` with these fields."""
-    return LazyBlock(region, codes, fmt, source).whole()
+    return LazyBlock(region, codes, fmt, source, integers).whole()
 
 
 def _name_tile(error: Exception, index: Index, rows: slice, cols: slice) -> None:
@@ -229,8 +275,8 @@ def real_values(raw: Any) -> Any:
     return _to_tile(raw, np.shape(raw), FLOAT64).on("cpu").values()
 
 
-def _to_tile(raw: Any, shape: tuple[int, int], fmt: Format) -> Tile:
-    """Make a tile of `raw` in its own format, and check its `shape` and that `fmt` holds it."""
+def _to_array(raw: Any, shape: tuple[int, int]) -> Array:
+    """Make a dense array of `raw`, and check its `shape`."""
     check_unmasked(raw)
     if scipy.sparse.issparse(raw):
         raw = raw.toarray()
@@ -239,6 +285,12 @@ def _to_tile(raw: Any, shape: tuple[int, int], fmt: Format) -> Tile:
     values = move(raw) if device_of(raw) == "gpu" else np.asarray(raw)
     if values.shape != shape:
         raise ValueError(f"expected an array of shape {shape}, got one of shape {values.shape}")
+    return values
+
+
+def _to_tile(raw: Any, shape: tuple[int, int], fmt: Format) -> Tile:
+    """Make a tile of `raw` in its own format, and check its `shape` and that `fmt` holds it."""
+    values = _to_array(raw, shape)
     own = exact_format(values.dtype, narrow=True)
     check_integers(values)
     if own.digits > fmt.digits and _may_be_rounded(values, fmt):
@@ -246,7 +298,39 @@ def _to_tile(raw: Any, shape: tuple[int, int], fmt: Format) -> Tile:
             f"expected {fmt.name} values but got {values.dtype}, which would be rounded; "
             "declare the input's real dtype"
         )
-    return Tile.of(values.astype(own.dtype, copy=False)).on(devices.current.get())
+    return _cast_to_tile(values, own)
+
+
+def _cast_to_tile(values: Array, fmt: Format) -> Tile:
+    return Tile.of(values.astype(fmt.dtype, copy=False)).on(devices.current.get())
+
+
+def _narrow_integers(values: Array, fmt: Format, largest: int) -> tuple[Array, Format]:
+    """Return `values` in int8 if they fit, and else as they are with the format `fmt`.
+
+    Raise an error unless they are whole numbers, up to `largest` in magnitude, that `fmt` holds.
+    """
+    if values.dtype == np.int8 and largest >= LARGEST_INT8:
+        return values, INT8
+    exact_format(values.dtype)  # This refuses what is not a real number.
+    if values.dtype.kind not in "biu":
+        wide = values.astype(np.float64)
+        xp = library_of(wide)
+        if not (xp.isfinite(wide) & (xp.rint(wide) == wide)).all():
+            raise TypeError(
+                f"expected integers but got other {values.dtype} values; "
+                "declare the input's real dtype"
+            )
+    found = Range.of(values)
+    if found.largest > LARGEST_EXACT:
+        check_integers(values)
+    if found.largest > largest or (fmt is INT8 and not found.fits_int8):
+        extreme = found.high if found.high == found.largest else found.low
+        raise TypeError(
+            f"got the {values.dtype} value {extreme}, which the declared dtype does not hold; "
+            "declare the input's real dtype"
+        )
+    return (values.astype(np.int8, copy=False), INT8) if found.fits_int8 else (values, fmt)
 
 
 def _may_be_rounded(values: Array, fmt: Format) -> bool:

@@ -15,6 +15,7 @@ from typing import Any, Literal
 import numpy as np
 from dask.task_spec import TaskRef
 
+from dask_gemm_mp.matrix.integer_formats import LARGEST_INT8, is_int8
 from dask_gemm_mp.matrix.lazy import LazyMatrix, scale_table
 from dask_gemm_mp.matrix.reductions import formats_and_ranks
 from dask_gemm_mp.runtime.collection import fetch
@@ -23,7 +24,7 @@ from dask_gemm_mp.runtime.workers import live_client
 from dask_gemm_mp.tile import Block
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS
 
-When = Literal["finished", "held", "inexact", "fits", "no_recipe", "costly", "always"]
+When = Literal["finished", "held", "settled", "inexact", "fits", "no_recipe", "costly", "always"]
 
 #: The layers of the costly operands that lazy products still hold, by their ids and their bytes.
 _costly_layers: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
@@ -33,10 +34,12 @@ def materialize(matrix: LazyMatrix, when: When) -> LazyMatrix:
     """Return `matrix` held by its workers and with an exact table, if `when` applies to it.
 
     Otherwise return it as it is. The call waits for the blocks only if the table is not yet exact.
+    Which tiles of integers fit int8 is read only once the blocks have finished.
 
     - ``"finished"``: its blocks have been computed. This never waits for them, or raises their
       errors, so it suits a repr.
     - ``"held"``: it has been persisted. This and ``"finished"`` never compute a block.
+    - ``"settled"``: as ``"held"``, but it also waits to see which tiles fit int8.
     - ``"no_recipe"``: it has no recipe, by which each use could make its tiles again.
     - ``"fits"``: it has no recipe, and is sure to fit in memory.
     - ``"inexact"``: it has no recipe, its table is only a bound, and it fits or Dask can spill it.
@@ -48,6 +51,8 @@ def materialize(matrix: LazyMatrix, when: When) -> LazyMatrix:
             return _read_table(matrix) if _has_finished(matrix) else matrix
         case "held":
             return _read_table(matrix)
+        case "settled":
+            return _read_table(matrix, wait=True)
         case "fits" if not fits_in_memory(matrix):
             return matrix
         case "inexact" if matrix.table.exact or not _is_safe_to_hold(matrix):
@@ -67,7 +72,7 @@ def fits_in_memory(matrix: LazyMatrix) -> bool:
 
 
 def _has_finished(matrix: LazyMatrix) -> bool:
-    if matrix.table.exact or matrix.found_tiles:
+    if matrix.table.is_settled or matrix.found_tiles:
         return True
     return all(future.status == "finished" for future in matrix.futures)
 
@@ -106,12 +111,17 @@ def _persist_costly(matrix: LazyMatrix) -> LazyMatrix:
     return result
 
 
-def _read_table(matrix: LazyMatrix) -> LazyMatrix:
-    """Give a held matrix its exact table. The first call waits for its blocks."""
-    if matrix.table.exact or not matrix.is_held:
+def _read_table(matrix: LazyMatrix, wait: bool = False) -> LazyMatrix:
+    """Give a held matrix its exact table. The first call waits for its blocks.
+
+    A table that only overstates tiles of integers is worth that just with `wait`.
+    """
+    if matrix.table.is_settled or not matrix.is_held:
+        return matrix
+    if matrix.table.exact and not wait and not _has_finished(matrix):
         return matrix
     if matrix.transposed:
-        return _read_table(matrix.T).T
+        return _read_table(matrix.T, wait).T
     if not matrix.found_tiles:
         if {future.client for future in matrix.futures} - {live_client()}:
             return matrix  # Its cluster has closed, or takes no blocking calls from us.
@@ -122,6 +132,8 @@ def _read_table(matrix: LazyMatrix) -> LazyMatrix:
     for block, key in matrix.keys.items():
         found[matrix.layout.tiles_of(block)] = matrix.found_tiles[key]
     table = matrix.table.as_found(found[..., 0].astype(np.uint8), found[..., 1:])
+    if matrix.table.may_be_narrower and table.largest_integer and is_int8(table.codes):
+        table = replace(table, largest_integer=min(table.largest_integer, LARGEST_INT8))
     if matrix.scales is not None:
         table = replace(scale_table(table, matrix.dtype), norms=table.norms, error=table.error)
     return replace(matrix, table=table)

@@ -160,13 +160,17 @@ def _make_table(
         codes,
         tol=old.tol,
         factors=factors if np.any(factors) else None,
+        may_be_narrower=old.may_be_narrower,
         named=old.named,
         largest_integer=old.largest_integer,
         error=error_of(matrix),  # A part has lost no more than the whole.
     )
 
-    # Tiles have scales of their own, so only the dtype's format is sure to hold several.
-    widest_if_merged = np.where(codes == ZERO.code, codes, full_width)
+    if old.largest_integer is not None and not old.named:
+        widest_if_merged = _merge_map(old.widest, rows, cols)  # These integers need no scale.
+    else:
+        # Tiles have scales of their own, so only the dtype's format is sure to hold several.
+        widest_if_merged = np.where(codes == ZERO.code, codes, full_width)
     table = table.with_widest(np.where(inherits, old.widest[source], widest_if_merged))
     if not old.exact or _may_join_factors(old, table, rows, cols, merged=~inherits):
         table = replace(table, exact=False)
@@ -193,7 +197,9 @@ def _build_from_parts(
         codes = region.select(table.codes)
         own_rows = {tile: rows[tile] for tile in region.rows.tiles}
         own_cols = {tile: cols[tile] for tile in region.cols.tiles}
-        return retile, region, codes, region.select(room), matrix.dtype, own_rows, own_cols
+        own_room = region.select(room)
+        narrows = table.may_be_narrower
+        return retile, region, codes, own_room, matrix.dtype, narrows, own_rows, own_cols
 
     def find_sources(axis: int, parts: Parts, span: Span) -> Span:
         """Find the old tiles along `axis` from which those of `span` are made."""

@@ -11,7 +11,7 @@ from dask_gemm_mp.tile import AnyTile, Block, FactoredTile, Region, Tile, scalin
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import library
 from dask_gemm_mp.tile.factored import Place
-from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Codes, Format
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, INT8, Codes, Format
 from dask_gemm_mp.tile.placement import Ints
 
 #: For each new tile along an axis, its parts: (old tile, entries there, entries in the new tile).
@@ -23,6 +23,7 @@ def retile(
     codes: Codes,
     room: Ints,
     dtype: Any,
+    narrows: bool,
     rows: Parts,
     cols: Parts,
     blocks: Sequence[Block],
@@ -30,7 +31,7 @@ def retile(
     """Make the tiles of `region` from parts of those in `blocks`.
 
     A tile is factored if all its parts are and it fits in its `room`, in bytes. Factors that become
-    dense give their values in `dtype`.
+    dense give their values in `dtype`. With `narrows`, a tile whose parts are all int8 stays int8.
     """
     old = {index: tile for block in blocks for index, tile in block.tiles.items()}
     tiles: dict[Index, AnyTile] = {}
@@ -49,7 +50,9 @@ def retile(
             tiles[i, j] = factors
         else:
             dense = [(_make_dense(tile, dtype), place) for tile, place in parts]
-            tiles[i, j] = _merge_dense(dense, shape, FORMATS[codes[at]], dtype)
+            stays_int8 = narrows and all(tile.format is INT8 for tile, _ in dense)
+            fmt = INT8 if stays_int8 else FORMATS[codes[at]]
+            tiles[i, j] = _merge_dense(dense, shape, fmt, dtype)
     return Block.collect(region, tiles)
 
 

@@ -66,10 +66,13 @@ class TileTable:
     #: False if tasks decide how to hold the tiles. Each may then be zero, or factors of any rank
     #: and formats, in place of what is stated here, as long as that takes no more bytes.
     exact: bool = True
+    #: True if tasks hold each tile of integers in int8 where its values fit. All else is as stated.
+    may_be_narrower: bool = False
     #: Whether the user chose the formats with ``precision=``. Only such a map passes from C to a
     #: product's result.
     named: bool = False
     #: If the entries are integers that arithmetic must keep exact, a bound on their magnitude.
+    #: Work that drops it must first convert the tiles to `working_codes`.
     largest_integer: int | None = None
     #: log2 of the norm that `tol` is relative to, where that is known without `norms`. It is an
     #: estimate for a product, and ‖A‖ + ‖B‖ for a sum. Read it through `log_norm`.
@@ -115,10 +118,17 @@ class TileTable:
     def may_have_factors(self) -> bool:
         return self.factors is not None or not self.exact
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether tasks have no choice left in how to hold the tiles."""
+        return self.exact and not self.may_be_narrower
+
     def as_found(self, codes: Codes, counts: NDArray[np.int32]) -> TileTable:
         """The exact table, given the format of each tile and the `factors` that it has."""
         factors = counts.copy() if counts.any() else None
-        return replace(self, codes=codes, factors=factors, _widest=None, exact=True)
+        return replace(
+            self, codes=codes, factors=factors, _widest=None, exact=True, may_be_narrower=False
+        )
 
     @property
     def is_symmetric(self) -> bool:
