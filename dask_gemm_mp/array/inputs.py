@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import uuid
 from dataclasses import replace
@@ -207,7 +208,7 @@ def _make_source(x: Any, tiles: Chunks, fmt: Format) -> Source:
         sample = data
         if isinstance(x, np.ndarray) and x.nbytes <= _HASHED_BYTES:
             # Dask's own tokens do not tell the float8 dtypes apart.
-            token = tokenize(x.tobytes(), x.shape, str(x.dtype))
+            token = tokenize(hashlib.sha256(x.tobytes()).hexdigest(), x.shape, str(x.dtype))
     source = Source("asarray", token, fmt, data, devices.device_of(sample))
     if known is None:
         return replace(source, largest_integer=largest)

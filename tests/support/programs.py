@@ -24,6 +24,10 @@ KINDS = [
     *["normal", "small", "singles", "wide", "graded", "cancelling", "sparse", "kernel"] * 2,
     *["symmetric", "constant", "broken", "zeros"],
 ]
+INTEGERS = [
+    *[("integers", "int8"), ("integers", "uint8"), ("integers", "int16")],
+    *[("counts", dtype) for dtype in ["bool", "int8", "uint8", "int32", "int64"]],
+]
 #: Calls of Dask's that read one array, and two of one shape. `~` marks those that add entries up.
 UNARY = [
     *["da.tril({})", "da.flip({}, 0)", "da.roll({}, 1, 1)", "da.ravel({})", "da.diff({})"],
@@ -68,6 +72,10 @@ def matrix(kind, shape, seed, dtype="float64", scale=0):
     if kind == "integers":
         top = min(np.iinfo(dtype).max, 2**20)
         return rng.integers(max(np.iinfo(dtype).min, -top), top, shape).astype(dtype)
+    if kind == "counts":  # Only a corner may be too large for int8.
+        x = rng.integers(0, 3, shape)
+        x[: m // 3, : n // 3] *= rng.choice([1, 64, 100])
+        return x.astype(dtype)
     if kind == "small":  # Every format holds these exactly.
         x = rng.integers(0, 3, shape)
     elif kind == "singles":
@@ -126,6 +134,9 @@ class Program:
         self.seed, self.steps, self._shapes = seed, [], {}
         self._random = random.Random(seed)
         self._pick = self._random.choice
+        self._swaps = random.Random(f"int8 {seed}")
+        #: How often it takes integer input, and the format int8, in place of what it has drawn.
+        self._int8_share = 0 if seed % 12 == 11 else self._swaps.choice([0, 0, 0.15, 0.7])
         #: Whether its tiles are large enough to be held as factors.
         self._factored = self._chance(0.1)
         #: Whether it keeps to compressed matrices, so that products and sums give factors too.
@@ -197,7 +208,14 @@ class Program:
         rows = self._cuts(shape[0])
         return rows, rows if shape[0] == shape[1] and self._chance(0.7) else self._cuts(shape[1])
 
+    def _or_int8(self, drawn, others):
+        swap = self._swaps.random() < self._int8_share
+        return self._swaps.choice(others) if swap else drawn
+
     def _precision(self):
+        return self._or_int8(self._float_precision(), ["I", "I", "50I:50S", "40I:30Q:30D"])
+
+    def _float_precision(self):
         if self._chance(0.5):
             return self._pick(LETTERS)
         return self._pick(["50D:50S", "50H:50B", "50Q:50E", "20D:20S:15H:15B:15Q:15E"])
@@ -205,7 +223,7 @@ class Program:
     def _storage(self, plain=0.2):
         if self.closed and self._chance(0.7):
             return {"tol": self._pick(TOLS)}
-        if self._chance(plain):
+        if self._chance(plain) or (plain and self._or_int8(False, [True, False])):
             return {}
         if self._chance(0.8 if self._large else 0.55):
             return {"tol": self._pick(TOLS)}
@@ -218,6 +236,7 @@ class Program:
             kind, dtype = "integers", self._pick(["int8", "uint8", "int16", "int32", "int64"])
         elif self._chance(0.2):
             scale = self._pick([-60, -33, 31, 60] + [-400, -140, 130, 400] * (dtype == "float64"))
+        kind, dtype = self._or_int8((kind, dtype), INTEGERS)
         seed = self._random.randrange(1000)
         return self._plain(f"matrix({kind!r}, {shape}, {seed}, {dtype!r}, {scale})")
 

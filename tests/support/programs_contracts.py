@@ -25,6 +25,7 @@ FORMATS = {
     "bfloat16": ("B", 2.0**-8, FLUSHED),
     "float8_e4m3fn": ("Q", 2.0**-4, 2.0**-17),
     "float8_e5m2": ("E", 2.0**-3, 2.0**-31),
+    "int8": ("I", 0, 1 / 127),
     "zero": ("Z", 1.0, 0),
 }
 
@@ -47,6 +48,8 @@ class Value:
     factor: Any = None
     #: The rank of each tile as it was computed, which a lazy array may not know. It is -1 if dense.
     ranks: Any = None
+    #: Whether it has integer input in narrow tiles, which count as float64. Its contract sets this.
+    lossless: bool = False
 
     @cached_property
     def x(self):
@@ -72,6 +75,15 @@ class Value:
     @property
     def letters(self):
         return self.formats[0]
+
+    @property
+    def integers(self):
+        return self.lossless or self.computed.dtype.kind in "biu"
+
+    @property
+    def wide(self):
+        """For each entry, whether arithmetic on it must be in float64."""
+        return self.letters != "Z" if self.lossless else self.letters == "D"
 
     @property
     def roundoff(self):
@@ -208,7 +220,7 @@ def within_table(result, blocks):
             result.ranks[index] = getattr(tile, "rank", -1)
     if table.exact or matrix.is_held:
         np.testing.assert_array_equal(result.array.ranks, result.ranks, "the ranks are wrong")
-    if matrix.is_held and not table.exact:
+    if matrix.is_held and not table.is_settled:
         assert result.array.nbytes == nbytes, f"it holds {nbytes} bytes, not {result.array.nbytes}"
     assert not x[result.letters == "Z"].any(), "a zero tile is not zero"
     structure = table.structure
@@ -233,22 +245,37 @@ def moved(result, a, view):
     close = reformed & (np.abs(result.x - expected) <= 2 * play)
     np.testing.assert_array_equal(np.where(close, expected, result.computed), expected, strict=True)
     result.tol = a.tol if result.tiled else None
+    result.lossless = a.lossless and result.tiled
 
 
 def stored(result, a, precision=None, tol=None):
     """Constructors, `with_precision`, and `load` with options."""
     result.tol = tol
+    fits_int8 = a.integers and bool(((a.x >= -128) & (a.x <= 127)).all())
+    in_int8 = np.isin(result.letters, ["I", "Z"]).all()
+    if tol and in_int8 and result.array.tol is None:  # Nothing was smaller than integers in int8.
+        np.testing.assert_array_equal(result.x, np.round(a.x))
+        result.tol = tol = None
+    keeps_integers = (
+        precision is None or np.isin(result.array.precision.names, ["int8", "zero"]).all()
+    )
+    result.lossless = a.integers and not tol and keeps_integers
     if precision is not None:
         check_map(result, precision)
         dropped = not isinstance(precision, str) and result.spread(precision) == "Z"
         exact = np.where(dropped, 0, a.x)
         each = np.where(result.letters == "Z", 0, result.rounding(size(exact)))
+        if fits_int8:
+            each = np.where(result.letters == "I", 0, each)
         compare(result, exact, each=each + a.play, keeps_inf=result.letters != "Q")
         return
     exactly = result.peaks(1.0 * ~np.isfinite(a.x)) > 0 if tol else np.ones(a.x.shape, bool)
     np.testing.assert_array_equal(result.x[exactly], a.x[exactly])
     if tol:
         compare(result, a.x, each=a.play, total=tol * norm(a.x[~exactly]))
+    elif a.integers:
+        if fits_int8 and result.array._tiles.table.is_settled:
+            assert in_int8, "integers that fit int8 are not held in it"
     else:
         assert ((result.letters == a.letters) | (result.letters == "Z")).all(), "not its own format"
 
@@ -331,7 +358,7 @@ def product(result, a, b, c=None, *, alpha=1, beta=1, **options):
         elif c is None and inner:
             kept = result.letters != "Z"  # `compare` allows a zero tile no error at all.
             assert (result.roundoff[kept] <= U32).all(), "the result is narrower than float32"
-            wide = (a.letters == "D").any(1)[:, None] | (b.letters == "D").any(0)
+            wide = a.wide.any(1)[:, None] | b.wide.any(0)
             assert (result.letters[wide & kept] == "D").all(), "it is narrower than an operand"
         default = "operands" if c is None and precision is None else "output"
         each = in_float64 + abs(alpha) * below_float64(
@@ -355,7 +382,7 @@ def below_float64(result, a, b, compute):
         return 0
     left, right = size(a.x), size(b.x)
     if compute == "operands":
-        left, right = left * (a.letters != "D"), right * (b.letters != "D")
+        left, right = left * ~a.wide, right * ~b.wide
     tops = a.peaks(left), b.peaks(right)
     lost = FLUSHED * tops[0], FLUSHED * tops[1]
     error = ((len(right) + 3) * U32 * left + lost[0]) @ right + (left + lost[0]) @ lost[1]
@@ -471,6 +498,8 @@ def may_raise(error, contract, *operands, **options):
     """Whether `error` is the right outcome of a step."""
     if contract == "delegated":
         return with_dask_arrays(operands, options["form"]) is None
+    if "int8 cannot hold" in str(error):
+        return may_not_be_finite(contract, operands, options)
     if isinstance(error, OverflowError):
         return reaches_the_integer_limit(contract, operands, options)
     if contract != "factored" or not isinstance(error, np.linalg.LinAlgError):
@@ -482,18 +511,30 @@ def may_raise(error, contract, *operands, **options):
     return not is_definite(k)
 
 
+def may_not_be_finite(contract, operands, options):
+    """Whether an operand has NaN or inf, or the step's terms overflow float32."""
+    if not all(np.isfinite(a.x).all() for a in operands):
+        return True
+    return largest_terms(contract, operands, options) > np.finfo(np.float32).max / 2
+
+
 def reaches_the_integer_limit(contract, operands, options):
     """Whether the operands are integers, and the magnitudes of some entry's terms reach 2**53."""
     if any((a.x != np.round(a.x)).any() for a in operands):
         return False
+    return largest_terms(contract, operands, options) >= 2**53
+
+
+def largest_terms(contract, operands, options):
+    """The largest sum of the magnitudes of one entry's terms."""
     a, *others = (size(x.x) for x in operands)
     if contract == "product":
         terms = abs(options.get("alpha", 1)) * (a @ others[0])
         terms = terms + abs(options.get("beta", 1)) * sum(others[1:])
     else:
-        form = options["form"].replace(" - ", " + ")
+        form = options.get("form", "{}").replace(" - ", " + ")
         terms = eval(form.format(*"ab"), dict(zip("ab", [a, *others], strict=False)))
-    return bool(np.abs(terms).max(initial=0) >= 2**53)
+    return np.abs(terms).max(initial=0)
 
 
 def is_definite(rows):
