@@ -165,11 +165,11 @@ class _Integer(Format):
 
 
 #: A tile that takes no memory, or a tile product that is skipped.
-ZERO = _Float(0, "zero", "Z", "zero", np.dtype(np.float32), digits=0, colour="#BBBBBB")
-E5M2 = _Float(
+ZERO: Format = _Float(0, "zero", "Z", "zero", np.dtype(np.float32), digits=0, colour="#BBBBBB")
+E5M2: Format = _Float(
     1, "float8_e5m2", "E", "e5m2", np.dtype(ml_dtypes.float8_e5m2), digits=3, colour="#CC79A7"
 )
-E4M3 = _Float(
+E4M3: Format = _Float(
     2,
     "float8_e4m3fn",
     "Q",
@@ -179,14 +179,14 @@ E4M3 = _Float(
     colour="#D55E00",
     aliases=("fp8",),
 )
-BFLOAT16 = _Float(
+BFLOAT16: Format = _Float(
     3, "bfloat16", "B", "bf16", np.dtype(ml_dtypes.bfloat16), digits=8, colour="#F0E442"
 )
-FLOAT16 = _Float(
+FLOAT16: Format = _Float(
     4, "float16", "H", "fp16", np.dtype(np.float16), digits=11, colour="#009E73", aliases=("half",)
 )
-TF32 = _Float(5, "tf32", "", "tf32", np.dtype(np.float32), digits=11, colour="#56B4E9")
-FLOAT32 = _Float(
+TF32: Format = _Float(5, "tf32", "", "tf32", np.dtype(np.float32), digits=11, colour="#56B4E9")
+FLOAT32: Format = _Float(
     6,
     "float32",
     "S",
@@ -196,7 +196,7 @@ FLOAT32 = _Float(
     colour="#E69F00",
     aliases=("single",),
 )
-FLOAT64 = _Float(
+FLOAT64: Format = _Float(
     7,
     "float64",
     "D",
@@ -208,7 +208,7 @@ FLOAT64 = _Float(
 )
 
 #: Whole numbers from -128 to 127, times the tile's scale.
-INT8 = _Integer(8, "int8", "I", "int8", np.dtype(np.int8), digits=7, colour="#882255")
+INT8: Format = _Integer(8, "int8", "I", "int8", np.dtype(np.int8), digits=7, colour="#882255")
 
 FORMATS = (ZERO, E5M2, E4M3, BFLOAT16, FLOAT16, TF32, FLOAT32, FLOAT64, INT8)
 #: The formats that ``tol`` chooses among, widest first.
