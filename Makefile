@@ -2,9 +2,12 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --disable-pip-version-check
 BIN = .venv/bin
-PYTEST = $(BIN)/pytest --numprocesses 2 --dist worksteal
+# The tests need over a hundred packages, which uv installs several times as fast as pip.
+UV = $(BIN)/uv pip install --quiet --python $(BIN)/python
+# Idle threads of OpenBLAS and OpenMP spin by default, on the core that the other tests need.
+PYTEST = OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: bench test test-oldest test-newest programs lint benchmarks gpu
+.PHONY: bench test test-oldest test-newest test-arm programs lint benchmarks gpu
 
 # The paper's sweep of mixes, in about a minute. Pass options as in: make bench ARGS="--size 8192"
 bench: .venv/.base
@@ -21,6 +24,13 @@ test-oldest: .venv/oldest/.installed
 test-newest: ARGS = -m 'not slow' tests/runtime tests/matrix tests/product/test_cluster.py tests/product/test_failure.py tests/array/test_as_dask_array.py
 test-newest: .venv/newest
 	PYTHONPATH="$(CURDIR)/.venv/newest" $(PYTEST) $(ARGS)
+
+# The tests marked `arm`, on an emulated A64FX, the CPU of Fugaku. This needs Debian 12 on x86-64.
+# Imports are slow there, so only the files with that mark are collected, and few plugins are loaded.
+test-arm: .venv/arm/.installed
+	.venv/arm/root/usr/bin/python -m pytest -m 'arm and not gpu' -k 'not double' --assert=plain \
+		--disable-plugin-autoload -p timeout -p no:cacheprovider --timeout=0 \
+		$$(grep -rlw --include='test_*.py' 'mark\.arm' tests) $(ARGS)
 
 # Random programs against NumPy. To see one again: make programs START=1234 COUNT=1
 # On workers that get killed: make programs COUNT=300 ARGS=--cluster
@@ -48,27 +58,34 @@ gpu:
 	.venv-gpu/bin/pytest -m gpu
 	.venv-gpu/bin/python benchmarks/gpu.py $(ARGS)
 
-.venv/.base: pyproject.toml constraints.txt
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(PIP) --constraint constraints.txt --editable .
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable ".[fast]"
 	touch $@
 
-.venv/.test: .venv/.base
-	$(BIN)/python $(PIP) --constraint constraints.txt --editable ".[test,lint]"
+.venv/.test: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python $(PIP) --constraint constraints.txt uv
+	$(UV) --constraint constraints.txt --editable ".[test,lint]"
+	touch $@
+
+.venv/arm/.installed: .ci/install-arm .venv/.test
+	.ci/install-arm $(@D)
 	touch $@
 
 # These two folders hold only what differs from .venv, and go before it on the path.
 # Of CUDA's libraries only NVRTC comes along: the tests check our calls, and compile our kernels.
 .venv/oldest/.installed: .venv/.test
 	rm -rf $(@D)
-	$(BIN)/python $(PIP) --no-deps --target $(@D) \
+	$(UV) --no-deps --target $(@D) \
 		dask==2026.7.1 distributed==2026.7.1 ml_dtypes==0.7.0 \
 		"cupy-cuda12x==14.3.*" "dask-cuda==26.10.*" cuda-pathfinder nvidia-cuda-nvrtc-cu12 \
-		"cuda-bindings>=12.9,<13" cuda-core nvidia-ml-py "nvmath-python>=1.1,<2"
+		"cuda-bindings>=12.9,<13" cuda-core nvidia-ml-py
 	touch $@
 
 # Installed anew each time, as there may be a new release.
 .PHONY: .venv/newest
 .venv/newest: .venv/.test
 	rm -rf $@
-	$(BIN)/python $(PIP) --no-deps --target $@ dask distributed
+	$(UV) --no-deps --refresh --target $@ dask distributed

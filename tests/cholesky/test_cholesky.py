@@ -104,6 +104,7 @@ def test_only_the_lower_triangle_is_read():
     assert error(upper, np.linalg.cholesky(k, upper=True)) < 1e-14
 
 
+@pytest.mark.arm
 def test_numpys_cholesky_runs_on_ours(attempts):
     assert isinstance(np.linalg.cholesky(mp.asarray(covariance(30), 7)), da.Array)
     assert len(attempts) == 1
