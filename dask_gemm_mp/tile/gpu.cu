@@ -45,6 +45,32 @@ struct Product {
     View vectors, out;
 };
 
+// A matrix, which is a sum of one term, whose rows are numbered from `first` on.
+struct Rows {
+    Sum matrix;
+    Int first;
+};
+
+// Integer matrices of one shape, which lie `step` bytes apart.
+struct Stack {
+    Int address, step, down, across, count;
+};
+
+// A matrix, which is a sum of one term, and its int8 slices. Its rows' factors start at `factors`.
+struct Cut {
+    Sum matrix;
+    Stack slices;
+    Int factors, offset;
+};
+
+// A matrix, which is a sum of one term, and the int32 sums to add to it. The scales of its rows
+// start at `scales`, and those of its columns follow.
+struct Addition {
+    Sum out;
+    Stack levels;
+    Int scales;
+};
+
 #define FEW_VECTORS 16
 #define SIGN (1ull << 63)
 #define INF (0x7FFull << 52)
@@ -123,6 +149,10 @@ __device__ inline double entry(const Sum& sum, const Term* terms, Int row, Int c
     double total = sum.first < sum.stop ? entry(terms[sum.first], row, col) : 0.0;
     for (Int n = sum.first + 1; n < sum.stop; n++) total += entry(terms[n], row, col);
     return total;
+}
+
+__device__ inline Int address_in(const Stack& stack, Int matrix, Int row, Int col) {
+    return stack.address + matrix * stack.step + row * stack.down + col * stack.across;
 }
 
 // Finds this thread's entry. A block of threads covers a patch of the matrix, so that it shares
@@ -227,4 +257,54 @@ extern "C" __global__ void multiply_vectors(const Product* products, const Term*
 #pragma unroll
     for (int col = 0; col < FEW_VECTORS; col++)
         if (col < count) out[col] = sums[col];
+}
+
+// Finds the largest magnitude and the sum of squares of this thread's share of a row.
+extern "C" __global__ void measure_rows(
+    const Rows* matrices, const Term* terms, double* peaks, double* squares
+) {
+    const Rows rows = matrices[blockIdx.y];
+    const Term term = terms[rows.matrix.first];
+    const Int row = (Int)blockIdx.x * blockDim.y + threadIdx.y;
+    if (row >= rows.matrix.height) return;
+    double peak = 0, total = 0;
+    for (Int col = threadIdx.x; col < rows.matrix.width; col += blockDim.x) {
+        const double size = fabs(entry(term, row, col));
+        if (size > peak) peak = size;
+        total += size * size;
+    }
+    const Int own = (rows.first + row) * blockDim.x + threadIdx.x;
+    peaks[own] = peak;
+    squares[own] = total;
+}
+
+// Scales each entry, rounds it to a whole number, and writes all of its signed digits of base 256.
+extern "C" __global__ void cut_slices(const Cut* cuts, const Term* terms, const double* factors) {
+    const Cut& cut = cuts[blockIdx.y];
+    Int row, col;
+    if (!locate(cut.matrix, row, col)) return;
+    const double scaled = entry(terms[cut.matrix.first], row, col) * factors[cut.factors + row];
+    Int number = (Int)rint(scaled) - cut.offset;
+    for (Int slice = cut.slices.count - 1; slice >= 0; slice--) {
+        const signed char digit = (signed char)number;
+        *(signed char*)address_in(cut.slices, slice, row, col) = digit;
+        number = (number - digit) >> 8;
+    }
+}
+
+// Joins the levels of an entry by Horner's rule, scales their total, and adds it to the matrix.
+extern "C" __global__ void add_levels(
+    const Addition* additions, const Term* terms, const double* scales
+) {
+    const Addition& addition = additions[blockIdx.y];
+    Int row, col;
+    if (!locate(addition.out, row, col)) return;
+    double total = 0;
+    for (Int level = addition.levels.count - 1; level >= 0; level--)
+        total = total * power_of_two(-8) + *(const int*)address_in(addition.levels, level, row, col);
+    total *= scales[addition.scales + row];
+    total *= scales[addition.scales + addition.out.height + col];
+    const View& out = terms[addition.out.first].view;
+    total += decode(load(out, row, col), out.format);
+    store(out, row, col, out.format.bytes == 8 ? bits_of(total) : encode(total, out.format));
 }

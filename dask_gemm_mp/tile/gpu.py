@@ -20,8 +20,8 @@ import ml_dtypes
 import numpy as np
 
 from dask_gemm_mp.tile import gpu_blas
-from dask_gemm_mp.tile.devices import Array, address_of, is_column_major, library
-from dask_gemm_mp.tile.formats import FLOAT64, INT8, Format
+from dask_gemm_mp.tile.devices import Array, Floats, address_of, is_column_major, library
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, INT8, Format
 from dask_gemm_mp.tile.memory import GPU_ALIGNMENT
 
 T = TypeVar("T")
@@ -41,6 +41,9 @@ _MOST_ROWS = 65535
 _PATCH_WIDTH = 32
 #: The most blocks of threads that share a tile to measure it.
 _MEASURING_BLOCKS = 64
+#: This many threads share a row to measure it. A warp then reads 4 rows and 8 columns, which fill
+#: whole sectors of float64 in either memory order.
+_THREADS_PER_ROW = 8
 
 
 class Term(NamedTuple):
@@ -214,6 +217,65 @@ def log2_roots(found: Sequence[Array]) -> list[float]:
     return norms
 
 
+def measure_rows(terms: Sequence[Term]) -> list[tuple[Floats, Floats]]:
+    """Return the largest magnitude and the sum of squares of each row of each finite term."""
+    results = []
+    for batch in _batches(terms):
+        heights = [len(term.data) for term in batch]
+        starts = list(itertools.accumulate(heights, initial=0))
+        table = _Table()
+        for term, start in zip(batch, starts, strict=False):
+            table.add(term.data, [_pack_term(term)], fields=struct.pack("q", start))
+        found = library("gpu").empty((2, starts[-1], _THREADS_PER_ROW))
+        rows_per_block = _THREADS // _THREADS_PER_ROW
+        blocks = max(heights) // rows_per_block + 1
+        table.launch("measure_rows", blocks, (_THREADS_PER_ROW, rows_per_block), found[0], found[1])
+        peaks, sums = library("gpu").stack([found[0].max(1), found[1].sum(1)]).get()
+        results += [(peaks[i:j], sums[i:j]) for i, j in itertools.pairwise(starts)]
+    return results
+
+
+def cut_slices(cuts: Sequence[tuple[Term, Floats, int, Array]]) -> None:
+    """For each ``(term, factors, offset, out)``, cut ``rint(term * factors) - offset`` into digits.
+
+    Each row has a factor. `out` is int8, and its first index counts the digits from the highest.
+    """
+    for batch in _batches([cut for cut in cuts if cut[0].data.size]):
+        table = _Table()
+        start = 0
+        for term, factors, offset, out in batch:
+            assert out.dtype == np.int8
+            assert out.shape[1:] == term.data.shape == (len(factors), out.shape[2])
+            fields = _pack_stack(out) + struct.pack("2q", start, offset)
+            table.add(term.data, [_pack_term(term)], fields=fields)
+            start += len(factors)
+        table.launch_by_entry("cut_slices", _upload_joined([factors for _, factors, _, _ in batch]))
+
+
+def add_levels(additions: Sequence[tuple[Array, Array, Floats, Floats]]) -> None:
+    """For each ``(out, levels, row_scales, col_scales)``, scale Σₙ levels[n]/256ⁿ and add it.
+
+    `levels` is int32, and `out` is float64 or float32.
+    """
+    for batch in _batches([addition for addition in additions if addition[0].size]):
+        table = _Table()
+        scales = []
+        start = 0
+        for out, levels, row_scales, col_scales in batch:
+            assert levels.dtype == np.int32
+            assert levels.shape[1:] == out.shape == (len(row_scales), len(col_scales))
+            term = Term(out, FLOAT64 if out.itemsize == 8 else FLOAT32)
+            table.add(out, [_pack_term(term)], fields=_pack_stack(levels) + struct.pack("q", start))
+            scales += [row_scales, col_scales]
+            start += sum(out.shape)
+        table.launch_by_entry("add_levels", _upload_joined(scales))
+
+
+def _upload_joined(vectors: Sequence[Floats]) -> Array:
+    joined: Array = library("gpu").asarray(np.concatenate(vectors, dtype=np.float64))
+    return joined
+
+
 class _Table:
     """The rows for one launch. Each starts with a `Sum` of gpu.cu, which points into `terms`."""
 
@@ -242,7 +304,7 @@ class _Table:
         self.rows.append(struct.pack("4q", height, width, first, len(self.terms)) + fields)
         self.shapes.append((height, width))
 
-    def launch(self, name: str, blocks: int, threads: tuple[int, ...], *outputs: Array) -> None:
+    def launch(self, name: str, blocks: int, threads: tuple[int, ...], *arrays: Array) -> None:
         """Run a kernel with `blocks` blocks of `threads` for each row."""
         # The rows and the terms go up in one copy.
         on_host = np.frombuffer(b"".join(self.rows + self.terms), np.int64)
@@ -250,16 +312,16 @@ class _Table:
         rows_nbytes = len(self.rows) * len(self.rows[0])
         terms = table[rows_nbytes // table.itemsize :]
         grid = blocks, len(self.rows)
-        _kernel(name)(grid, threads, (table, terms, *outputs))
+        _kernel(name)(grid, threads, (table, terms, *arrays))
 
-    def launch_by_entry(self, name: str) -> None:
+    def launch_by_entry(self, name: str, *arrays: Array) -> None:
         """Run a kernel with a thread for each entry, and a block of threads for each patch."""
         patch_height = _THREADS // _PATCH_WIDTH
         patches = max(
             math.ceil(height / patch_height) * math.ceil(width / _PATCH_WIDTH)
             for height, width in self.shapes
         )
-        self.launch(name, patches, threads=(_PATCH_WIDTH, patch_height))
+        self.launch(name, patches, (_PATCH_WIDTH, patch_height), *arrays)
 
 
 def _batches(rows: Sequence[T]) -> list[Sequence[T]]:
@@ -271,6 +333,11 @@ def _pack_view(array: Array, fmt: Format, transpose: bool = False) -> bytes:
     assert array.dtype == fmt.carrier
     down, across = array.strides[::-1] if transpose else array.strides
     return struct.pack("3q", address_of(array), down, across) + _pack_format(fmt)
+
+
+def _pack_stack(stack: Array) -> bytes:
+    """Return the bytes of a `Stack` of gpu.cu."""
+    return struct.pack("5q", address_of(stack), *stack.strides, len(stack))
 
 
 def _pack_term(term: Term, transpose: bool = False) -> bytes:

@@ -6,6 +6,7 @@ decide what float32 means. So this calls ``gemmEx``, which names every type.
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -35,7 +36,9 @@ _AMPERE = 80
 _FIRST_WITH_INT8 = 61
 #: The sides of an int8 product are padded to multiples of this. cuBLAS needs multiples of 4 in its
 #: m, k, addresses and leading dimensions, and its fastest kernels need multiples of 16 bytes.
-INT8_STEP = 16
+_INT8_STEP = 16
+#: A shorter side is padded whole, as a copy of it costs less than a further call.
+_LEAST_SPLIT_SIDE = 512
 
 
 def formats() -> tuple[Format, ...]:
@@ -116,40 +119,62 @@ def has_int8() -> bool:
 
 
 def pad_side(length: int) -> int:
-    """Return the next length that a side of an int8 product can have without being copied."""
-    return length + -length % INT8_STEP
+    """Round a side of an int8 product up to a multiple of `_INT8_STEP`."""
+    return length + -length % _INT8_STEP
 
 
 def gemm_int8(a: Array, b: Array, out: Array, add: bool = False) -> None:
-    """``out = a @ b``, or ``out += a @ b`` with `add`, for int8 operands and an int32 `out`.
+    """``out = a @ b.T``, or with `add` ``out += a @ b.T``, for int8 operands and an int32 `out`.
 
-    cuBLAS needs `a`, ``b.T`` and `out` to be row-major and aligned, with sides that `pad_side`
-    leaves as they are. Any other array goes through a padded copy.
+    Matrices that `suits_int8` accepts are used as they lie, but for a ragged edge. That edge, and
+    any other matrix, goes through a copy that is padded with zeros.
     """
     assert a.dtype == b.dtype == np.int8
     assert out.dtype == np.int32
-    assert out.shape == (a.shape[0], b.shape[1])
-    assert a.shape[1] == b.shape[0]
+    assert out.shape == (len(a), len(b))
+    assert a.shape[1] == b.shape[1]
     if not (a.size and b.size):
         if not add:
             out[...] = 0
         return
-    left = _pad_for_int8(a)
-    right = _pad_for_int8(b.T)
-    sums = _pad_for_int8(out)
+    for cols, inner in itertools.product(_split_off_edge(len(b)), _split_off_edge(a.shape[1])):
+        _call_int8(a[:, inner], b[cols, inner], out[:, cols], add or inner.start > 0)
+
+
+def suits_int8(matrix: Array) -> bool:
+    """Whether `matrix` is row-major and aligned, as all three of an int8 product must be."""
+    down, across = matrix.strides
+    return across == matrix.itemsize and down >= matrix.shape[1] * across and is_aligned(matrix)
+
+
+def _split_off_edge(length: int) -> list[slice]:
+    """Cut a long side into a part that needs no padding, and the rest."""
+    edge = length % _INT8_STEP
+    if not edge or length < _LEAST_SPLIT_SIDE:
+        return [slice(0, length)]
+    return [slice(0, length - edge), slice(length - edge, length)]
+
+
+def _call_int8(a: Array, b: Array, out: Array, add: bool) -> None:
+    """Run `gemm_int8` in one call. Only the number of rows of `a` may be anything."""
+    height = len(a)
+    width, depth = map(pad_side, b.shape)
+    left = _pad_for_int8(a, (height, depth))
+    right = _pad_for_int8(b, (width, depth))
+    sums = _pad_for_int8(out, (height, width))
     one = np.array(1, np.int32)
     beta = np.array(add, np.int32)
     cuda = library("gpu").cuda
     with plain_handle(cuda) as handle:
-        # cuBLAS is column-major, so it computes outᵀ = bᵀaᵀ. Its int8 matrix cores take only
+        # cuBLAS is column-major, so it computes outᵀ = b·aᵀ. Its int8 matrix cores take only
         # this pair of layouts, in which both operands are contiguous along k.
         cuda.cublas.gemmEx(
             handle,
             cuda.cublas.CUBLAS_OP_T,
             cuda.cublas.CUBLAS_OP_N,
-            right.shape[0],  # m
-            left.shape[0],  # n
-            left.shape[1],  # k
+            width,  # m
+            height,  # n
+            depth,  # k
             one.ctypes.data,  # α
             address_of(right),
             DATA_TYPES[INT8],
@@ -165,19 +190,15 @@ def gemm_int8(a: Array, b: Array, out: Array, add: bool = False) -> None:
             cuda.cublas.CUBLAS_GEMM_DEFAULT,
         )
     if sums is not out:
-        out[...] = sums[: out.shape[0], : out.shape[1]]
+        out[...] = sums[:, : out.shape[1]]
 
 
-def _pad_for_int8(matrix: Array) -> Array:
-    """Return `matrix` if `gemm_int8` can pass it to cuBLAS, or else a copy padded with zeros."""
-    height, width = matrix.shape
-    down, across = matrix.strides
-    shape = pad_side(height), pad_side(width)
-    is_row_major = across == matrix.itemsize and down >= width * across
-    if matrix.shape == shape and is_row_major and is_aligned(matrix):
+def _pad_for_int8(matrix: Array, shape: tuple[int, int]) -> Array:
+    """Return `matrix` if it has this shape and suits cuBLAS, or else a copy padded with zeros."""
+    if matrix.shape == shape and suits_int8(matrix):
         return matrix
     padded: Array = library("gpu").zeros(shape, matrix.dtype)
-    padded[:height, :width] = matrix
+    padded[: len(matrix), : matrix.shape[1]] = matrix
     return padded
 
 

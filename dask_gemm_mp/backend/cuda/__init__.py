@@ -1,5 +1,6 @@
 """The backend for GPUs, through CuPy. It serves ROCm too."""
 
+from dask_gemm_mp.backend.cuda import int8
 from dask_gemm_mp.backend.cuda.calls import multiply
 from dask_gemm_mp.backend.cuda.packing import DeviceOperand as pack
 from dask_gemm_mp.backend.cuda.probing import probe_products, probe_sums, try_formats

@@ -13,11 +13,11 @@ stand-in. That function may return further modules to stand in for, by name.
 import importlib
 import pkgutil
 import sys
-import time
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
+from dask_gemm_mp.backend.cuda import int8
 from dask_gemm_mp.tile import bits, devices
 from dask_gemm_mp.tile.gpu import _kernel
 from support.fake_cupy import arrays, blas, launches, routines
@@ -36,7 +36,7 @@ def _modules(gpu):
 
     class Event:
         def record(self):
-            self.time = time.perf_counter()
+            self.time = gpu.thread.clock
             self.waits = gpu.waits
 
     def get_elapsed_time(start_event, end_event):
@@ -97,12 +97,13 @@ def _modules(gpu):
 def install(model="h100", **node):
     """Make the double this process's CuPy. Workers call this through ``client.run``.
 
-    `node` may give the `count` of devices, and the `memory` of each.
+    `node` may give the `count` of devices, the `memory` of each, and their `int8_rate`.
     """
     Gpu.current = Gpu(*MODELS[model], **node)
     modules = _modules(Gpu.current)
     sys.modules.update(modules)
     _forget_device()
+    int8._TIMED_SIDE = 32  # The double's clock does not depend on sizes, and the CPU is slow.
     return list(modules)
 
 
@@ -110,6 +111,7 @@ def install(model="h100", **node):
 def installed(model="h100", **node):
     """The double as CuPy for the length of a block. Yields its `Gpu`."""
     before = dict(sys.modules)
+    timed_side = int8._TIMED_SIDE
     names = install(model, **node)
     try:
         yield Gpu.current
@@ -118,6 +120,7 @@ def installed(model="h100", **node):
             del sys.modules[name]
             if name in before:
                 sys.modules[name] = before[name]
+        int8._TIMED_SIDE = timed_side
         _forget_device()
 
 
@@ -125,3 +128,4 @@ def _forget_device():
     devices._own_gpu = None
     for cached in (devices.gpu_available, devices._copy_stream, bits.value_table, _kernel):
         cached.cache_clear()
+    int8._find_kernel.cache_clear()

@@ -144,7 +144,7 @@ class ndarray(NDArrayOperatorsMixin):
 
     shape, dtype, strides, ndim = map(_forwarded, ("shape", "dtype", "strides", "ndim"))
     size, itemsize, nbytes = map(_forwarded, ("size", "itemsize", "nbytes"))
-    max, min, sum, all, any = map(_reduction, ("max", "min", "sum", "all", "any"))
+    max, min, all, any = map(_reduction, ("max", "min", "all", "any"))
     __bool__, __int__, __float__ = map(_on_host, (bool, int, float))
 
     def _derived(self, memory):
@@ -209,6 +209,11 @@ class ndarray(NDArrayOperatorsMixin):
 
     def reshape(self, *shape):
         return self._derived(self._memory.reshape(*shape))
+
+    def sum(self, axis=None, dtype=None):
+        Gpu.current.launched()
+        with np.errstate(all="ignore"):
+            return ndarray(flushed(self._memory).sum(axis, dtype))
 
     def diagonal(self):
         return self._derived(self._bytes.diagonal())

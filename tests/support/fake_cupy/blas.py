@@ -106,12 +106,12 @@ def gemmEx(
         _require(int(gpu.capability) >= 61, "ARCH_MISMATCH")
         _require((transa, transb) == (CUBLAS_OP_T, CUBLAS_OP_N), "NOT_SUPPORTED")
         _require(not any(x % 4 for x in (m, k, A, lda, B, ldb, C, ldc)), "NOT_SUPPORTED")
-        gpu.products.append("int8")
+        gpu.multiplied("int8")
         gpu.misaligned += any(x % 16 for x in (k, A, lda, B, ldb, C, 4 * ldc))
         _multiply_integers(a, b, c, alpha, beta)
         return
     arithmetic = _arithmetic(gpu, gpu.modes[handle].math, a.dtype, computeType)
-    gpu.products.append(arithmetic)
+    gpu.multiplied(arithmetic)
     gpu.misaligned += any(x.ctypes.data % 16 or max(x.strides) % 16 for x in (a, b, c))
     if gpu.is_hip and a.itemsize == 2:  # The matrix instructions of the MI250X flush subnormals.
         a, b = (np.where(abs(x) < ml_dtypes.finfo(x.dtype).tiny, 0 * np.sign(x), x) for x in (a, b))

@@ -16,6 +16,8 @@ MODELS = {
     "a1000": (b"NVIDIA RTX A1000", "86", False, 64),
     "mi250": (b"AMD Instinct MI250X", "90", True),
 }
+#: The time of a call on the pretended clock, whatever its size. So timings never vary.
+_CALL_SECONDS = 1e-6
 
 
 @dataclass
@@ -54,6 +56,8 @@ class Thread(threading.local):
         self.device = 0
         self.streams = []
         self.kernels = 0
+        #: The seconds that its work has taken, as events show them.
+        self.clock = 0.0
 
 
 @dataclass
@@ -68,6 +72,8 @@ class Gpu:
     single_rate: int = 2
     count: int = 1
     memory: int = 2**33
+    #: How many times as long as an int8 product any other call takes.
+    int8_rate: float = 30
     #: The bytes that each device holds, and the most that it has held.
     used: Counter = field(default_factory=Counter)
     peak: Counter = field(default_factory=Counter)
@@ -138,8 +144,13 @@ class Gpu:
 
     def launched(self):
         self.thread.kernels += 1
+        self.thread.clock += _CALL_SECONDS
         with self.lock:
             self.kernels += 1
+
+    def multiplied(self, arithmetic):
+        self.products.append(arithmetic)
+        self.thread.clock += _CALL_SECONDS / (self.int8_rate if arithmetic == "int8" else 1)
 
     def waited(self, queue=None):
         with self.lock:
