@@ -81,7 +81,7 @@ def test_workers_multiply_and_time_their_own_units(client):
 
 def test_compute_int8_rounds_each_tile_of_floats():
     a = mp.asarray(normal(64, 64) * np.repeat([1, 1e6], 32), chunks=32)
-    rounded = a.astype(precision="int8").compute()
+    rounded = a.with_precision("int8").compute()
     with dask.config.set({"gemm-mp.int8-rate": 10}):
         values, _ = run(a, a, compute="int8")
     assert error(values, rounded @ rounded) < 1e-15
