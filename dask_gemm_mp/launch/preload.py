@@ -44,6 +44,8 @@ _MAX_TRIM_THRESHOLD = 2_000_000_000
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
+# With this trim threshold, malloc returns no memory to the system by itself.
+_NEVER_TRIM = -1
 
 # Freed memory is released above this fraction of the limit.
 # By default Dask spills at 0.7, pauses at 0.8 and kills at 0.95.
@@ -53,7 +55,7 @@ _IDLE_SECONDS = 10
 
 
 def trim_threshold(memory_limit: int | None) -> int:
-    """How many free bytes malloc may keep at the top of a heap.
+    """How many free bytes malloc may keep at the top of a heap, when idle or near the limit.
 
     Dask counts those bytes as used. It spills at 0.7 of the limit and pauses at 0.8, so they must
     stay below the tenth that lies between.
@@ -75,12 +77,13 @@ def dask_setup(worker: Worker) -> None:
         handler.addFilter(lambda _: worker.status not in (Status.closing, Status.closed))
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        threshold = trim_threshold(gauges.memory_limit(worker))
+        limit = gauges.memory_limit(worker)
+        threshold = trim_threshold(limit)
         _keep_freed_memory(libc, threshold)
         _release_when_idle(libc, worker, threshold)
-        gauges.repeat(
-            worker, "release-near-limit", partial(_release_near_limit, libc, worker), seconds=0.1
-        )
+        if limit:
+            release = partial(_release_near_limit, libc, worker, limit)
+            gauges.repeat(worker, "release-near-limit", release, seconds=0.1)
 
 
 def limit_task_threads(dask_worker: Worker) -> None:
@@ -105,7 +108,7 @@ def _keep_freed_memory(libc: ctypes.CDLL, threshold: int) -> None:
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_ARENA_MAX, 1)
     libc.mallopt(_M_TRIM_THRESHOLD, threshold)
-    # glibc read this at start-up. It now shows what is in force, and reaches child processes.
+    # glibc read this at start-up. The new value is for child processes.
     os.environ["MALLOC_TRIM_THRESHOLD_"] = str(threshold)
 
 
@@ -122,9 +125,14 @@ def _release_when_idle(libc: ctypes.CDLL, worker: Worker, threshold: int) -> Non
     gauges.repeat(worker, "release-when-idle", release, _IDLE_SECONDS)
 
 
-def _release_near_limit(libc: ctypes.CDLL, worker: Worker) -> None:
+def _release_near_limit(libc: ctypes.CDLL, worker: Worker, limit: int) -> None:
+    """Return freed memory if the worker is near its limit, and else keep all of it."""
+    if gauges.process_memory(worker) <= _RELEASE_FRACTION * limit:
+        # A product frees its panels, sums and result together, and the next one needs them all.
+        libc.mallopt(_M_TRIM_THRESHOLD, _NEVER_TRIM)
+        return
+    # Dask spills until the process shrinks, so what it frees must now go back without delay.
+    libc.mallopt(_M_TRIM_THRESHOLD, trim_threshold(limit))
     # The trim threshold does not reach free allocations that lie between live ones. Without this a
     # worker could spill its tiles, look as full as before, and stay paused.
-    limit = gauges.memory_limit(worker)
-    if limit and gauges.process_memory(worker) > _RELEASE_FRACTION * limit:
-        libc.malloc_trim(ctypes.c_size_t(0))
+    libc.malloc_trim(ctypes.c_size_t(0))
