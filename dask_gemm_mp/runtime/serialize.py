@@ -100,11 +100,15 @@ def _to_host_frames(block: Block) -> tuple[Header, list[memoryview]]:
     on_gpu = block.device == "gpu"
     with devices.on_copy_stream() if on_gpu else nullcontext():
         header, parts = _pack(block, joined=on_gpu)
-        return header, [devices.move(part, "cpu").data for part in parts]
+        buffers = [devices.move(part, "cpu").data for part in parts]
+    # Over TCP, Dask receives the first frame right behind the message's header, at any address.
+    # Tiles would have to be copied from there for BLAS, so a spacer takes that place.
+    return header, [memoryview(bytearray(1)), *buffers]
 
 
 def _from_host_frames(header: Header, buffers: Sequence[Any]) -> Block:
-    return _unpack(header, [np.frombuffer(buffer, np.uint8) for buffer in buffers])
+    _spacer, *parts = buffers
+    return _unpack(header, [np.frombuffer(part, np.uint8) for part in parts])
 
 
 def _to_device_frames(block: Block) -> tuple[Header, list[Array]]:
@@ -119,7 +123,7 @@ def _from_device_frames(header: Header, buffers: Sequence[Any]) -> Block:
     if devices.gpu_available():
         devices.use_own_gpu()
         return _unpack(header, [devices.library("gpu").asarray(buffer) for buffer in buffers])
-    return _from_host_frames(header, [buffer.copy_to_host() for buffer in buffers])
+    return _unpack(header, [np.frombuffer(buffer.copy_to_host(), np.uint8) for buffer in buffers])
 
 
 def _dump_device_block(block: object) -> tuple[Header, list[Array]]:

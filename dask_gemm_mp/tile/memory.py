@@ -175,12 +175,18 @@ def slab(
         nbytes += _round_up(size, 8)
         if padded != shape or size % 8:
             has_padding = True
+    clear_padding = False
     if flat is None:
         xp = xp or library()
-        new = xp.zeros if zero or has_padding else xp.empty
+        # On the host, zeroing reused memory costs a pass. On a GPU, one call beats many small ones.
+        clear_padding = has_padding and not zero and xp is np
+        new = xp.zeros if zero or (has_padding and not clear_padding) else xp.empty
         flat = new(nbytes, np.uint8)
-    views = [
-        flat[place].view(dtype).reshape(padded)[..., : shape[-1]]
-        for (place, padded), (shape, dtype) in zip(placed, parts, strict=True)
-    ]
+    views = []
+    for (place, padded), (shape, dtype) in zip(placed, parts, strict=True):
+        rows = flat[place].view(dtype).reshape(padded)
+        views.append(rows[..., : shape[-1]])
+        if clear_padding:
+            rows[..., shape[-1] :] = 0
+            flat[place.stop : _round_up(place.stop, 8)] = 0
     return flat, views
