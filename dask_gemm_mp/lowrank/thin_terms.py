@@ -17,7 +17,7 @@ import numpy as np
 
 from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.tile import AnyTile, Tile, scaling
-from dask_gemm_mp.tile.dense import scale_into
+from dask_gemm_mp.tile.bits import scale_into
 from dask_gemm_mp.tile.devices import Array, library, move
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
 

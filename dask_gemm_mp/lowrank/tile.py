@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.tile import bits, compiling
-from dask_gemm_mp.tile.dense import Extent, Tile, compiled_loops, log2_norm, scale_into
+from dask_gemm_mp.tile import bits, compiling, kernels
+from dask_gemm_mp.tile.bits import scale_into
+from dask_gemm_mp.tile.dense import Extent, Tile, compiled_loops, log2_norm
 from dask_gemm_mp.tile.devices import Array, Floats, device_of, library_of, move
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS, Place, largest_rank
 from dask_gemm_mp.tile.formats import FLOAT64, Format
@@ -331,7 +332,11 @@ def encode(rows: Array, fmt: Format) -> Array:
         wide: Array = xp.ascontiguousarray(rows, fmt.dtype)
         return wide
     out: Array = xp.empty(rows.shape, fmt.carrier)
-    bits.encode((rows * LIFTS[fmt]).astype(np.float32), fmt, out, finite=True)
+    lifted = (rows * LIFTS[fmt]).astype(np.float32)
+    if xp is np:
+        fmt.encode(lifted, out, finite=True)
+    else:
+        kernels.of(out).write(Tile.of(lifted), out, fmt, 0)
     return out
 
 

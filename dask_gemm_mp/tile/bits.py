@@ -89,15 +89,11 @@ def decode(bits: Array, fmt: Format, out: Array, shift: int = 0, finite: bool = 
 
 
 def encode(values: Array, fmt: Format, out: Array, finite: bool = False) -> None:
-    """Round float32 `values`, whose finite entries are in range, to the bits of `fmt`.
+    """Round float32 `values`, whose finite entries are in range, to `fmt` on the host.
 
     If they are known to be `finite`, this rounds by adding, several times faster than a cast.
     """
-    if device_of(values) == "gpu":
-        from dask_gemm_mp.tile import Tile, kernels
-
-        kernels.of(out).write(Tile.of(values), out, fmt, 0)
-    elif finite and ml_dtypes.finfo(fmt.dtype).nexp < _EXPONENT_BITS:
+    if finite and ml_dtypes.finfo(fmt.dtype).nexp < _EXPONENT_BITS:
         if is_column_major(values):
             values, out = values.T, out.T
         for rows in strips(values):

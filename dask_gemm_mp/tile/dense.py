@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dask_gemm_mp.tile import compiling, gpu, kernels
-from dask_gemm_mp.tile.bits import scale_into as scale_into
 from dask_gemm_mp.tile.devices import Array, device_of, library_of, move
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format, of_dtype
 from dask_gemm_mp.tile.memory import temporary

@@ -192,6 +192,7 @@ extern "C" __global__ void write_sums(const Target* targets, const Term* terms) 
         return;
     }
     if (!format.fraction) {
+        if (fabs(x) > target.limit) x = copysign(target.limit, x);
         store(target.out, row, col, nearest_int8(x));
         return;
     }

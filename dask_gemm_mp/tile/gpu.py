@@ -62,7 +62,8 @@ class Target(NamedTuple):
 
     The sum is taken in float64. For a narrower float it is rounded to float32, then magnitudes
     below `flush` become zero and finite ones above `limit` become that, and then it is rounded.
-    For int8 it is rounded once, with ties to even, and clipped to [-128, 127]. NaN gives zero.
+    For int8 it is rounded once, with ties to even, and clipped to `limit` and to [-128, 127].
+    NaN gives zero.
     """
 
     out: Array

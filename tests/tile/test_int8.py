@@ -92,7 +92,7 @@ def test_rounding_is_to_nearest_and_within_the_bound(backend, source):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_the_ends_of_a_dtypes_range_stay_finite(dtype):
+def test_the_ends_of_a_dtypes_range_stay_finite(backend, dtype):
     info = np.finfo(dtype)
     for peak in (info.max, 100 * info.smallest_subnormal):
         x = np.array([[peak, -peak, 0]], dtype)

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from dask_gemm_mp.tile import bits, memory
+from dask_gemm_mp.tile import kernels, memory
 from dask_gemm_mp.tile.devices import move
 from dask_gemm_mp.tile.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, FLOAT64, FLOATS, holds
 from dask_gemm_mp.tile.host_kernels import thin_product
@@ -78,7 +78,7 @@ def test_encoders_agree_with_ml_dtypes_on_every_value_and_tie(backend, fmt):
     beside = [np.nextafter(ties, np.float32(end)) for end in (-np.inf, np.inf)]
     x = np.concatenate([values, ties, *beside, np.float32([np.inf, -np.inf])])[None]
     out = move(np.empty(x.shape, fmt.carrier))
-    bits.encode(move(x), fmt, out)
+    kernels.of(out).write(tile_of(x), out, fmt, 0)
     found = host(out)
     wanted = x.astype(fmt.dtype)
     nan = np.isnan(wanted)
@@ -88,7 +88,7 @@ def test_encoders_agree_with_ml_dtypes_on_every_value_and_tie(backend, fmt):
     x = np.append(x[np.isfinite(x)], np.float32([1e-45, -1e-45, 1e-38, -0.0]))
     for layout in (x[None], np.stack([x, x[::-1]]).T):
         out = move(np.empty_like(layout, fmt.carrier))
-        bits.encode(move(layout), fmt, out, finite=True)
+        kernels.of(out).write(tile_of(layout), out, fmt, 0)
         np.testing.assert_array_equal(host(out), layout.astype(fmt.dtype).view(fmt.carrier))
 
 

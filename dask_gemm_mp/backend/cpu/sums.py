@@ -11,8 +11,8 @@ import numpy as np
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.sums import Allocator, Finish, Sums, Term, sum_format
 from dask_gemm_mp.tile import Tile, memory, parallel, scaling
+from dask_gemm_mp.tile.bits import scale_into
 from dask_gemm_mp.tile.block import Index, OutputBuffers
-from dask_gemm_mp.tile.dense import scale_into
 from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS
 from dask_gemm_mp.tile.memory import temporary
