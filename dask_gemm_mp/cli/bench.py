@@ -10,7 +10,16 @@ import click
 from distributed import Client
 
 from dask_gemm_mp.cli import connect, flags, limits, results
-from dask_gemm_mp.cli.cases import BASELINE, PURE, Arithmetic, Case, Percent, Study, parse_size
+from dask_gemm_mp.cli.cases import (
+    BASELINE,
+    INTEGERS,
+    PURE,
+    Arithmetic,
+    Case,
+    Percent,
+    Study,
+    parse_size,
+)
 from dask_gemm_mp.cli.printing import show
 from dask_gemm_mp.cli.result_file import ResultFile
 from dask_gemm_mp.cli.sweep import Sweep, warm_up
@@ -18,6 +27,8 @@ from dask_gemm_mp.display import plots, text
 from dask_gemm_mp.runtime.workers import find_hosts, find_workers
 
 MIXES = ("100D:0S", "80D:20S", "50D:50S", "20D:80S", "0D:100S")
+#: The rows of a run that names none.
+_DEFAULT_ROWS = (*MIXES, INTEGERS, 1e-3)
 
 #: Without ``--repeat``, the sizes share this time for their rounds.
 _SECONDS = 50.0
@@ -54,7 +65,7 @@ class _ListsAfterOptions(click.Command):
     type=flags.MIX,
     multiple=True,
     metavar="MIX...",
-    help=f"Formats or mixes. By default {' '.join(MIXES)}, or 0D:100S with --scaling.",
+    help="Formats or mixes, such as float16 or 80D:20S. With --scaling, 0D:100S by default.",
 )
 @click.option(
     "--tol",
@@ -63,6 +74,7 @@ class _ListsAfterOptions(click.Command):
     metavar="TOL...",
     help="Time float64 operands under these relative errors.",
 )
+@click.option("--integers", is_flag=True, help="Time the exact product of int8 matrices.")
 @click.option("--with-c", is_flag=True, help="Time AB + C, as the paper does.")
 @click.option("--grid", type=flags.GRID, metavar="PxQ", help="Use this grid of the workers.")
 @click.option(
@@ -84,12 +96,17 @@ class _ListsAfterOptions(click.Command):
 def bench(
     json_path: str | None, plot: str | None, report: str | None, overwrite: bool, **values: Any
 ) -> None:
-    """Time products of random matrices: mixes beside NumPy, or a scaling study."""
+    """Time products of random matrices beside NumPy, or run a scaling study.
+
+    By default the rows are the paper's five mixes, --integers and --tol 1e-3.
+    """
     flags.refuse_reuse("--report", report, json_path, plot)
     flags.refuse_reuse("--plot", plot, json_path)
     cluster_flags = flags.take_cluster(values)
     sizes = values.pop("size")
-    asked = _choose_arithmetic(values.pop("mix"), values.pop("tol"), values["scaling"])
+    asked = _choose_arithmetic(
+        values.pop("mix"), values.pop("integers"), values.pop("tol"), values["scaling"]
+    )
     study = Study(asked, device=cluster_flags.device, **values)
     json_file = None if json_path is None else ResultFile(json_path, overwrite)
     plot_file = None if plot is None else ResultFile(plot, overwrite)
@@ -113,14 +130,15 @@ def bench(
 
 
 def _choose_arithmetic(
-    mixes: Sequence[str], tols: Sequence[float], scaling: str | None
+    mixes: Sequence[str], integers: bool, tols: Sequence[float], scaling: str | None
 ) -> tuple[Arithmetic, ...]:
-    """The mixes and tolerances that get a row, each once, with the defaults filled in."""
-    if not mixes and not tols:
-        mixes = [PURE["float32"]] if scaling else MIXES
-    elif not mixes and not scaling:
-        mixes = [BASELINE]
-    return tuple(dict.fromkeys([*mixes, *tols]))
+    """The products that get a row, each once, with the defaults filled in."""
+    asked: list[Arithmetic] = [*mixes, *([INTEGERS] if integers else []), *tols]
+    if not asked:
+        return (PURE["float32"],) if scaling else _DEFAULT_ROWS
+    if not mixes and not scaling:
+        asked.insert(0, BASELINE)
+    return tuple(dict.fromkeys(asked))
 
 
 def _set_up(client: Client, study: Study, sizes: Sequence[int | Percent]) -> list[Sweep]:

@@ -5,23 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from dask_gemm_mp.array.creation import standard_normal
 from dask_gemm_mp.display import legend
 from dask_gemm_mp.product.operands import MOST_TILE_PRODUCTS
 from dask_gemm_mp.tile import maps
-from dask_gemm_mp.tile.formats import parse_format
+from dask_gemm_mp.tile.formats import INT8, parse_format
 from dask_gemm_mp.tile.placement import Grid, fit_grid
 
 #: The mix that has only one format, by that format. Their times give the ideal time of other mixes.
 PURE = {"float64": "100D:0S", "float32": "0D:100S"}
 BASELINE = PURE["float64"]
+#: The product of integers from -128 to 127. The mix "int8" would round normal values instead.
+INTEGERS = "exact int8"
 
 #: By default, tiles are made so small that each format's real share is this close to the one asked.
 _SHARE_TOLERANCE = 0.02
 
-#: A mix, or a ``tol`` for float64 operands.
+#: A mix, `INTEGERS`, or a ``tol`` for float64 operands.
 Arithmetic = str | float
 #: The names of the workers on each node.
 Nodes = Sequence[Sequence[Hashable]]
@@ -60,6 +62,11 @@ class Case(NamedTuple):
     @property
     def tol(self) -> float | None:
         return None if isinstance(self.arithmetic, str) else self.arithmetic
+
+    @property
+    def mix(self) -> str | None:
+        """The precision of the operands and the result, unless the product chooses its own."""
+        return self.arithmetic if is_mix(self.arithmetic) else None
 
     @property
     def label(self) -> str:
@@ -108,7 +115,13 @@ class Study:
     @property
     def entry_bytes(self) -> float:
         """The bytes that all matrices together take for each of n² entries, in the widest mix."""
-        return self.matrices * max(map(bytes_per_entry, self.timed))
+
+        def count_bytes(arithmetic: Arithmetic) -> float:
+            operand = bytes_per_entry(arithmetic)
+            result = operand if is_mix(arithmetic) else bytes_per_entry(BASELINE)
+            return (self.matrices - 1) * operand + result
+
+        return max(map(count_bytes, self.timed))
 
     def make_cases(self, size: int | Percent, nodes: Nodes, memory: int | None) -> list[Case]:
         """The products for one ``--size``, on workers that have `memory` bytes each."""
@@ -164,7 +177,7 @@ class Study:
 
     def _choose_chunks(self, size: int, workers: int) -> int:
         """The side of a tile without ``--chunks``, for a study on up to `workers`."""
-        mixes = [mix for mix in self.asked if isinstance(mix, str)]
+        mixes = list(filter(is_mix, self.asked))
         side = fit_chunks_to_mixes(size, mixes)
         if self.scaling == "weak":
             return side
@@ -187,9 +200,15 @@ class Study:
         return size
 
 
+def is_mix(arithmetic: Arithmetic) -> TypeGuard[str]:
+    return isinstance(arithmetic, str) and arithmetic != INTEGERS
+
+
 def find_shares(arithmetic: Arithmetic) -> Mapping[str, float]:
     """The share of the operands' tiles that is asked for in each format."""
-    mix = arithmetic if isinstance(arithmetic, str) else BASELINE
+    if arithmetic == INTEGERS:
+        return {INT8.name: 1.0}
+    mix = arithmetic if is_mix(arithmetic) else BASELINE
     codes = maps.resolve(mix, (100, 10))
     return {name: count / codes.size for name, count in legend.tile_counts(codes).items()}
 
@@ -201,7 +220,7 @@ def bytes_per_entry(arithmetic: Arithmetic) -> float:
 
 def has_ideal(arithmetic: Arithmetic) -> bool:
     """Whether this is a mix of float64 and float32 only, so that `PURE` gives its ideal time."""
-    return isinstance(arithmetic, str) and find_shares(arithmetic).keys() <= PURE.keys()
+    return is_mix(arithmetic) and find_shares(arithmetic).keys() <= PURE.keys()
 
 
 def fit_chunks_to_mixes(size: int, mixes: Sequence[str]) -> int:

@@ -11,16 +11,18 @@ import numpy as np
 from distributed import Client, Worker, futures_of
 from distributed.comm import parse_address
 from distributed.worker import get_data_from_worker
+from threadpoolctl import ThreadpoolController
 
 from dask_gemm_mp.array.creation import standard_normal
 from dask_gemm_mp.backend import interface
+from dask_gemm_mp.backend.cpu import int8
 from dask_gemm_mp.cli.cases import Case, Study, bytes_per_entry, find_shares
 from dask_gemm_mp.cli.sweep import Rates, persist_and_wait, release
 from dask_gemm_mp.display import text
 from dask_gemm_mp.runtime.task import Pin, PinnedTask
 from dask_gemm_mp.runtime.workers import Workers, find_workers, use_only
 from dask_gemm_mp.tile import devices, parallel
-from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, INT8, Format
 
 #: A rate is the best of this many tries, because the first also opens connections or loads code.
 _TRIES = 3
@@ -28,6 +30,7 @@ _TRIES = 3
 _SPILLS_AT = 0.6
 #: Planning and scheduling even a small product take some hundredths of a second.
 _LEAST_SECONDS = 0.25
+_BLAS_NAMES = {"openblas": "OpenBLAS", "mkl": "MKL", "blis": "BLIS", "flexiblas": "FlexiBLAS"}
 
 
 def measure(client: Client, device: str, largest: Case) -> Rates:
@@ -48,7 +51,29 @@ def measure(client: Client, device: str, largest: Case) -> Rates:
         blas = client.submit(_measure_blas, pin, side, workers=[address], pure=False).result()
         transport_rate = _measure_transport(client, pair) if len(pair.names) > 1 else None
     scheme, _ = parse_address(address)
-    return Rates(blas_gflops=blas, transport=scheme, transport_rate=transport_rate)
+    kernels = _find_kernels(client, [address_of[name] for name in largest.workers], pair)
+    return Rates(blas, scheme, transport_rate, kernels)
+
+
+def _find_kernels(client: Client, addresses: list[str], workers: Workers) -> dict[str, str]:
+    """What multiplies floats and int8 on these workers. Where they differ, each kind is named."""
+    if workers.device == "gpu":
+        return dict.fromkeys(_KERNELS, f"cuBLAS, {workers.machine.device.name}")
+    answers = {kind: client.run(ask, workers=addresses) for kind, ask in _KERNELS.items()}
+    return {kind: " / ".join(sorted(set(found.values()))) for kind, found in answers.items()}
+
+
+def _describe_blas() -> str:
+    """This process's BLAS and the kernel that it chose, such as "OpenBLAS, SkylakeX"."""
+    names = set()
+    for library in ThreadpoolController().select(user_api="blas").info():
+        name = _BLAS_NAMES.get(library["internal_api"], library["internal_api"])
+        kernel = library.get("architecture")
+        names.add(f"{name}, {kernel}" if kernel else name)
+    return " / ".join(sorted(names)) or "the system's BLAS"
+
+
+_KERNELS = {"floats": _describe_blas, INT8.name: int8.describe}
 
 
 def _measure_blas(pin: Pin, side: int) -> dict[str, float]:
@@ -107,7 +132,11 @@ def describe(rates: Rates, largest: Case) -> list[tuple[str, str]]:
     else:
         nodes = "two nodes" if largest.nodes > 1 else "one node"
         speed = f"{rates.transport_rate:.3g} GB/s each way between two workers on {nodes}"
-    return [("BLAS", f"{blas}, on one worker"), ("transport", f"{rates.transport}, {speed}")]
+    return [
+        ("BLAS", f"{blas}, on one worker"),
+        *rates.kernels.items(),
+        ("transport", f"{rates.transport}, {speed}"),
+    ]
 
 
 def _estimate_blas_seconds(case: Case, rates: Rates, workers: Workers) -> float:

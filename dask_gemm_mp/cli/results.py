@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dask_gemm_mp.cli.cases import find_shares
+from dask_gemm_mp.cli.cases import find_shares, is_mix
 from dask_gemm_mp.cli.result_file import ResultFile
 from dask_gemm_mp.cli.sweep import BenchRow
 from dask_gemm_mp.display import bench_plots, text
@@ -44,6 +44,7 @@ _COLUMNS = (
     _Column("bytes moved", "bytes_moved", text.size),
     _Column("error", "error", "{:.1e}".format),
     _Column("ran", "ran", str),
+    _Column("ran on", "ran_on", str),
 )
 #: These columns differ between rows only in a scaling study. Other tables leave them out.
 _SCALING_HEADINGS = ("workers", "nodes", "grid", "n", "tiles")
@@ -96,8 +97,8 @@ def save_plot(rows: Sequence[BenchRow], file: ResultFile) -> None:
 
 
 def _find_bar_shares(row: BenchRow) -> Mapping[str, float]:
-    """The share of a row's bar that each format colours: by tiles for a mix, by flops for a tol."""
-    if not row["tol"]:
+    """The share of a row's bar that each format colours: by tiles for a mix, else by flops."""
+    if is_mix(row["tol"] or row["mix"]):
         return find_shares(row["mix"])
     total = sum(row["flops"].values())
     return {name: flops / total for name, flops in row["flops"].items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,8 @@ from dask_gemm_mp.array.creation import standard_normal
 from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.array.matmul import gemm
 from dask_gemm_mp.array.mixed import MixedArray
-from dask_gemm_mp.cli.cases import BASELINE, PURE, Case, Study, has_ideal
+from dask_gemm_mp.cli import integers
+from dask_gemm_mp.cli.cases import BASELINE, INTEGERS, PURE, Case, Study, has_ideal
 from dask_gemm_mp.dashboard.profiling import profile
 from dask_gemm_mp.runtime.workers import find_workers, use_only
 from dask_gemm_mp.testing import relative_error
@@ -40,7 +41,7 @@ class Run(NamedTuple):
     #: This is NaN unless it was measured.
     error: float
     chunks: int
-    #: The real mix of the operands, or the formats that ``tol`` chose.
+    #: The real mix of the operands, or the formats that the product chose.
     ran: str
 
 
@@ -51,6 +52,8 @@ class Rates(NamedTuple):
     transport: str
     #: GB/s each way while two workers swap blocks; None if there is one worker.
     transport_rate: float | None
+    #: The library and instruction set that multiply "floats", and those that multiply "int8".
+    kernels: Mapping[str, str]
 
 
 #: The results for one case, with the keys that docs/cli.md lists for JSON.
@@ -127,6 +130,7 @@ class Sweep:
             "nodes": case.nodes,
             "grid": case.grid,
             "ran": first.ran,
+            "ran_on": self._name_kernels(first.flops),
             "flops": first.flops,
             "seconds": min(times),
             "median_seconds": median,
@@ -137,6 +141,11 @@ class Sweep:
             "error": first.error,
             **self._rates._asdict(),
         }
+
+    def _name_kernels(self, formats: Iterable[str]) -> str:
+        kernels = self._rates.kernels
+        used = (kernels.get(name, kernels["floats"]) for name in formats)
+        return " + ".join(dict.fromkeys(used))
 
     def _compare_mixes(self, case: Case, done: Sequence[Case]) -> BenchRow:
         """The entries that compare `case` with the pure products and with NumPy."""
@@ -208,7 +217,7 @@ def warm_up(client: Client, study: Study, largest: Case) -> None:
 
 
 def time_product(client: Client, study: Study, case: Case, with_error: bool) -> Run:
-    """Time the product of persisted standard normal matrices, into a persisted result.
+    """Time the product of persisted random matrices, into a persisted result.
 
     The operands are made anew each time, so that the cluster holds those of one case only.
     """
@@ -220,12 +229,9 @@ def time_product(client: Client, study: Study, case: Case, with_error: bool) -> 
             raise RuntimeError("a worker left the cluster, so further times would not compare")
         flops = dict(recorded.flops)
         chunks = int(result.chunksize[0])
-        ran = "+".join(flops) if case.tol else maps.describe(operands[0].precision)
+        ran = maps.describe(operands[0].precision) if case.mix else "+".join(flops)
         release(client, operands)  # This makes room for the unrounded operands.
-        error = math.nan
-        if with_error:
-            unrounded = _make_operands(study, case._replace(arithmetic=BASELINE))
-            error = relative_error(result, *unrounded)
+        error = _measure_error(study, case, result) if with_error else math.nan
     release(client, [result])
     return Run(
         seconds=recorded.wall_time,
@@ -237,20 +243,30 @@ def time_product(client: Client, study: Study, case: Case, with_error: bool) -> 
     )
 
 
+def _measure_error(study: Study, case: Case, result: MixedArray) -> float:
+    if case.arithmetic == INTEGERS:
+        return integers.measure_error(result, *_make_operands(study, case))
+    unrounded = _make_operands(study, case._replace(arithmetic=BASELINE))
+    return relative_error(result, *unrounded)
+
+
 def _make_operands(study: Study, case: Case) -> list[MixedArray]:
     """A, B and perhaps C. Each tile will be made on the worker where the product expects it."""
-    mix = None if case.tol else case.arithmetic
+    shape = case.size, case.size
     workers = find_workers(study.device)
     operands = []
     for seed in range(study.matrices - 1):
-        drawn = standard_normal((case.size, case.size), case.chunks, mix, seed=seed)
+        if case.arithmetic == INTEGERS:
+            drawn = integers.draw(shape, case.chunks, seed)
+        else:
+            drawn = standard_normal(shape, case.chunks, case.mix, seed=seed)
         placed = to_matrix(array_like(drawn)).on(workers, case.asked_grid)
         operands.append(MixedArray(placed))
     return operands
 
 
 def _multiply(study: Study, case: Case, operands: Sequence[MixedArray]) -> MixedArray:
-    arithmetic: dict[str, Any] = {"tol" if case.tol else "precision": case.arithmetic}
+    arithmetic: dict[str, Any] = {"precision": case.mix, "tol": case.tol}
     # C's seed is 2, so the result gets the same precision map as C.
     result = gemm(*operands, device=study.device, grid=case.asked_grid, seed=2, **arithmetic)
     return persist_and_wait(result)

@@ -15,9 +15,11 @@ import dask
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from threadpoolctl import threadpool_info
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.cli import bench, cases, connect, main, multiply, sweep
+from dask_gemm_mp.backend.cpu import int8
+from dask_gemm_mp.cli import bench, cases, connect, integers, main, multiply, sweep
 from dask_gemm_mp.cli.result_file import ResultFile
 from dask_gemm_mp.runtime.workers import find_workers
 from dask_gemm_mp.storage import npy_output
@@ -174,7 +176,7 @@ def test_a_worker_that_cannot_see_the_output_says_so(on_cluster, monkeypatch):
         ("multiply A.npy B.npy -o memory://o.npy", "local path"),
         ("multiply A.npy B.npy", "--output"),
         ("multiply A.npy B.npy -o o.npy --precision 80D:30S", "sum to 110"),
-        ("multiply A.npy B.npy -o o.npy --compute int8", "unknown format"),
+        ("multiply A.npy B.npy -o o.npy --compute int4", "unknown format"),
         ("multiply A.npy B.npy -o o.npy --tol 0", "positive"),
         ("multiply A.npy B.npy -o o.npy --tol 1e-3 --precision fp32", "cannot go with --precision"),
         ("multiply A.npy B.npy -o o.npy --beta 2", "needs --c"),
@@ -327,8 +329,60 @@ def test_bench_picks_tiles_that_can_make_up_each_mix(size):
 @pytest.mark.parametrize(("option", "ran"), [("", "81.2D:18.8S"), ("--chunks 64", "float64")])
 def test_bench_prints_the_mix_that_ran(on_cluster, cold, monkeypatch, option, ran):
     monkeypatch.setattr(sweep, "_MOST_ROUNDS", 1)
-    cells = on_cluster(f"bench --size 64 --mix 80D:20S {option}").stdout.splitlines()[-1].split()
-    assert (cells[0], cells[-1]) == ("80D:20S", ran)
+    line = on_cluster(f"bench --size 64 --mix 80D:20S {option}").stdout.splitlines()[-1]
+    cells = re.split(" {2,}", line)
+    assert (cells[0], cells[-2]) == ("80D:20S", ran)
+
+
+def test_bench_shows_int8_and_a_tol_with_what_ran_them(on_cluster, client, cold):
+    result = on_cluster("bench --size 64 --chunks 32 --repeat 1 --json r.json --plot p.svg")
+    assert result.exit_code == 0, result.stderr
+    *mixes, exact, loose = rows = json.loads(Path("r.json").read_text())
+    assert [row["mix"] for row in rows] == [*bench.MIXES, "exact int8", "tol=0.001"]
+    assert exact["error"] == 0 < loose["error"] < 1e-3
+    assert exact["speedup"] == pytest.approx(mixes[0]["seconds"] / exact["seconds"])
+    assert 0 < exact["bytes_moved"] < mixes[0]["bytes_moved"] / 4
+    assert {exact["kernels"]["int8"]} == set(client.run(int8.describe).values())
+    for libraries in client.run(threadpool_info).values():
+        for library in libraries:
+            assert (library.get("architecture") or "") in mixes[0]["ran_on"]
+    for row, line in zip(rows, result.stdout.splitlines()[-7:], strict=True):
+        assert line.endswith(row["ran_on"])
+
+
+def test_a_row_names_the_kernels_of_the_formats_that_ran():
+    study = cases.Study((cases.INTEGERS,), 32, scaling="strong")
+    rates = sweep.Rates({}, "tcp", 1, {"floats": "OpenBLAS, Zen", "int8": "oneDNN, AVX2"})
+    timed = sweep.Sweep(None, study, study.make_cases(64, [range(2)], None), rates)
+    for runs, formats in zip(timed.runs.values(), (["int8"], ["float32", "int8"]), strict=True):
+        runs.append(sweep.Run(1, 0, dict.fromkeys(formats, 1), 0, 32, ""))
+    names = [row["ran_on"] for row in timed.make_rows()]
+    assert names == ["oneDNN, AVX2", "OpenBLAS, Zen + oneDNN, AVX2"]
+
+
+def test_the_error_of_the_exact_row_shows_one_wrong_entry():
+    a, b, c = (integers.draw((96, 96), 32, seed) for seed in range(3))
+    assert (a.compute().min(), a.compute().max()) == (-128, 127)
+    product = a.compute() @ b.compute() + c.compute()
+    assert integers.measure_error(mp.asarray(product), a, b, c) == 0
+    product[5, 70] += 1
+    error = integers.measure_error(mp.asarray(product), a, b, c)
+    assert error == pytest.approx(1 / np.linalg.norm(product), rel=0.2)
+
+
+def test_the_commands_take_and_show_int8(on_cluster):
+    x = np.arange(-128, 128, dtype=np.int8).reshape(16, 16)
+    np.save("x", x)
+    assert re.search(r"precision +100.0% int8\nbytes +256 B", run("info x.npy").stdout)
+    assert on_cluster("multiply x.npy x.npy -o y.npy --chunks 8").exit_code == 0
+    np.testing.assert_array_equal(np.load("y.npy"), x.astype(float) @ x, strict=True)
+    result = on_cluster("multiply A.npy B.npy -o y.zarr --chunks 10 --precision 50I:50S")
+    assert result.exit_code == 0, result.stderr
+    assert 1e-4 < error(mp.load("y.zarr").compute(), A @ B) < 0.05
+    assert re.search(r"50.0% float32, 50.0% int8(?s:.*)\bI\b", run("info y.zarr").stdout)
+    assert "int8" in run("plan --size 64 --mix int8").stdout
+    assert on_cluster("multiply A.npy B.npy -o z.npy --compute int8").exit_code == 0
+    assert 1e-4 < error(np.load("z.npy"), A @ B) < 0.05
 
 
 def test_a_full_disk_is_one_line_with_the_path(on_cluster, monkeypatch):

@@ -81,7 +81,7 @@ def test_the_needed_rate_is_the_planned_traffic_over_the_arithmetic():
     )[2:]
     a, b = (mp.standard_normal((8192, 8192), 512, "50D:50S", seed=n) for n in (0, 1))
     plan = mp.plan(a, b, precision="50D:50S", grid=(2, 4))
-    rates = sweep.Rates({"float64": 10, "float32": 30}, "tcp", 1)
+    rates = sweep.Rates({"float64": 10, "float32": 30}, "tcp", 1, {})
     nanoseconds = plan.flops["float64"] / 10 + plan.flops["float32"] / 30
     needed = limits.estimate_needed_rate(case, rates, Workers(Machine(8)))
     assert needed == pytest.approx(plan.bytes_moved / nanoseconds)
@@ -91,7 +91,9 @@ def verdicts(size, transport_rate, chunks=1024):
     study, rates = Study(SINGLE, chunks, scaling="strong"), {"float64": 2000, "float32": 4000}
     cases = study.make_cases(size, [[n] for n in range(64)], None)[-1:]
     workers = Workers(Machine(64, 48, 32 * GIB))
-    return dict(limits.diagnose(study, cases, sweep.Rates(rates, "mpi", transport_rate), workers))
+    return dict(
+        limits.diagnose(study, cases, sweep.Rates(rates, "mpi", transport_rate, {}), workers)
+    )
 
 
 def test_it_says_what_would_idle_the_workers():
@@ -122,7 +124,7 @@ def test_work_stays_on_the_chosen_worker_which_gets_no_more_cores(client):
 
 def test_efficiency_is_against_one_worker_and_one_node():
     study = Study(SINGLE, 1000, scaling="weak")
-    rates = sweep.Rates({"float32": 2500}, "mpi", 1)
+    rates = sweep.Rates({"float32": 2500}, "mpi", 1, {"floats": "BLIS"})
     timed = sweep.Sweep(None, study, study.make_cases(10000, FRONTIER[1:5], None), rates)
     for (case, runs), seconds in zip(timed.runs.items(), (1, 2.5, 8), strict=True):
         flops = {"float32": 2 * case.size**3}
@@ -131,7 +133,7 @@ def test_efficiency_is_against_one_worker_and_one_node():
     assert [row["efficiency"] for row in rows] == pytest.approx([1, 0.8, 0.5])
     assert [row["node_efficiency"] for row in rows] == [None, None, pytest.approx(0.625)]
     last = "0D:100S 16 4 4x4 40000 1000 8.000 10.000 80% 16000.0 50.0% 62.5% 40.0% 0 B 0.0e+00 S"
-    assert results.format_table(rows).splitlines()[-1].split() == last.split()
+    assert results.format_table(rows).splitlines()[-1].split() == [*last.split(), "BLIS"]
     rate, efficiency = bench_plots.scaling_figure(rows).axes
     assert rate.get_ylabel() == "Tflop/s"
     assert list(rate.lines[0].get_ydata()) == pytest.approx([2, 8, 32])
