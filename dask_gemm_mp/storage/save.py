@@ -227,7 +227,7 @@ def _write_tiles(
     return Manifest(
         chunks=matrix.chunks,
         dtype=matrix.dtype,
-        codes=table.codes if table.exact else records["code"],
+        codes=table.codes if table.is_settled else records["code"],
         records=records,
         # Known norms are kept to the last bit, so that a loaded matrix gets the same plans.
         norms=norms if table.norms is None else table.norms,

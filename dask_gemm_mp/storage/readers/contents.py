@@ -41,13 +41,16 @@ class TiledMatrix:
     others: Sequence[tuple[Location, Stamp]] = ()
     #: This changes with any data that lie outside the file that was named.
     version: str = ""
+    #: Whether the entries are integers, and `dtype` is a float only so that they can be missing.
+    #: `read` then gives integers for a tile that has no missing entry.
+    masks_integers: bool = False
 
 
 @dataclass(frozen=True)
 class Table:
     """The numbers of a text table, and the names of its rows and columns."""
 
-    values: NDArray[np.float64]
+    values: NDArray[Any]  #: In int8 if all are written as integers that fit, else in float64.
     rows: Names
     columns: Names
 
@@ -56,7 +59,7 @@ class Table:
         return self.values.shape
 
     @property
-    def dtype(self) -> np.dtype[np.float64]:
+    def dtype(self) -> np.dtype[Any]:
         return self.values.dtype
 
 

@@ -146,7 +146,7 @@ def _build_dense(header: _Header, values: NDArray[Any]) -> NDArray[Any]:
 
 def _build_sparse(header: _Header, entries: NDArray[Any]) -> Any:
     rows, cols = entries["row"] - 1, entries["column"] - 1
-    values = np.ones(len(entries)) if header.field == "pattern" else entries["value"]
+    values = np.ones(len(entries), np.int64) if header.field == "pattern" else entries["value"]
     outside = (rows < 0) | (cols < 0) | (rows >= header.shape[0]) | (cols >= header.shape[1])
     if outside.any():
         raise Refusal(

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,8 @@ from dask_gemm_mp.storage.readers.delimited.rows import Row
 _ANY_MARK = re.compile("[.,．]")
 
 
-def parse_values(rows: list[Row], columns: range, empty: EmptyCells) -> NDArray[np.float64]:
+def parse_values(rows: list[Row], columns: range, empty: EmptyCells) -> NDArray[Any]:
+    """The numbers, in int8 if all are written as integers that fit, and else in float64."""
     mark = _find_decimal_mark(rows, columns)
     # Each row is checked before the matrix is allocated, as one long row could claim any size.
     parsed = []
@@ -71,9 +73,15 @@ def _find_decimal_mark(rows: list[Row], columns: range) -> str:
     )
 
 
-def _parse_row(row: Row, columns: range, mark: str, empty: EmptyCells) -> NDArray[np.float64]:
+def _parse_row(row: Row, columns: range, mark: str, empty: EmptyCells) -> NDArray[Any]:
     cells = row.cells()[columns.start : columns.stop]
     joined = "".join(cells)
+    # Int8 has no negative zero, and `int` would take "1_000".
+    if "_" not in joined and "-0" not in joined:
+        with suppress(ValueError):
+            integers = list(map(int, cells))
+            if min(integers) >= -128 and max(integers) <= 127:
+                return np.array(integers, np.int8)
     # `float` converts plain numbers fast, but would also take "1_000", or "1.000" for one.
     if "_" not in joined and (mark == "." or "." not in joined):
         plain = cells if mark == "." else [cell.replace(",", ".") for cell in cells]
