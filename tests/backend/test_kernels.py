@@ -66,6 +66,7 @@ def test_every_triple_of_formats_against_the_reference(backend, compute):
 @pytest.mark.parametrize("compute", COMPUTE, ids=repr)
 @pytest.mark.parametrize("k", [1, 300])
 @pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True)])
+@pytest.mark.arm
 def test_mixed_ragged_blocks_against_the_reference(backend, compute, k, transposed):
     rows, inner, cols = span(3, 1, 0, 4), span(k, 2, 1), span(1, 5)
     a = block_of(normal(8, k + 3), rows, inner, [*FLOATS, ZERO])
@@ -180,6 +181,7 @@ def check_gemm(backend, fmt, alpha):
 
 @pytest.mark.parametrize("compute", [FLOAT64, FLOAT32, TF32, FLOAT16, BFLOAT16], ids=repr)
 @pytest.mark.parametrize("alpha", [1.0, -0.25])
+@pytest.mark.arm
 def test_gemm_adds_to_a_view_and_leaves_its_surroundings(backend, compute, alpha):
     check_gemm(backend, backend.runs_as(compute), alpha)
 

@@ -45,6 +45,7 @@ def test_storage_meets_tol_in_the_bytes_that_it_says(tol, dtype):
     np.testing.assert_array_equal(k.ranks, k.ranks.T)
 
 
+@pytest.mark.arm
 def test_an_exact_rank_is_found_and_trailing_directions_are_narrow():
     u, v = (np.linalg.qr(normal(200, 40, seed=s))[0] for s in (0, 1))
     flat, graded = (mp.asarray(u * s @ v.T, 200, tol=1e-12) for s in (1, np.logspace(0, -11, 40)))

@@ -22,6 +22,7 @@ def tile_of(shape, fmt, scale=1.0):
 
 
 @pytest.mark.parametrize("fmt", [FLOAT16, BFLOAT16, E4M3, E5M2], ids=str)
+@pytest.mark.arm
 def test_every_bit_pattern_is_read_exactly(fmt):
     patterns = np.arange(256**fmt.itemsize).astype(fmt.carrier)
     with np.errstate(invalid="ignore"):
@@ -34,6 +35,7 @@ def test_every_bit_pattern_is_read_exactly(fmt):
     np.testing.assert_array_equal(got[:, 0], values)
 
 
+@pytest.mark.arm
 def test_float32_keeps_its_subnormals_and_specials():
     values = np.array([[1e-45], [-1e-40], [np.inf], [-np.inf], [np.nan], [3e38]], np.float32)
     got = compiled.multiply(values, FLOAT32, 0, np.full((1, 1), 4.0))

@@ -42,6 +42,7 @@ def test_narrowed_float32_reads_back_as_finite_float32(backend, fmt, peak):
 
 @pytest.mark.parametrize("fmt", FLOATS, ids=repr)
 @pytest.mark.parametrize("scale", [1, 1e300, 0])
+@pytest.mark.arm
 def test_nan_and_inf_stay_and_do_not_spoil_the_scale(backend, fmt, scale):
     x = normal(4, 5) * scale
     x[0, :3] = np.nan, np.inf, -np.inf
@@ -71,6 +72,7 @@ def test_input_is_kept_as_it_is_and_widens_exactly(backend, fmt):
 
 
 @pytest.mark.parametrize("fmt", NARROW, ids=repr)
+@pytest.mark.arm
 def test_encoders_agree_with_ml_dtypes_on_every_value_and_tie(backend, fmt):
     values = every_value(fmt).astype(np.float32).ravel()
     finite = np.unique(values[np.isfinite(values)]).astype(np.float64)
