@@ -57,7 +57,8 @@ def test_every_time_has_its_format_and_error(found):
         "tol=1e-2": ("float16", 1e-2),
     }
     rows = {row["name"]: row for row in found["results"]}
-    assert rows.pop("int8")["error"] == 0
+    integers = rows.pop("int8")
+    assert (integers["runs_in"], integers["error"]) == ("int8", 0)
     for row in rows.values():
         runs_in, bound = expected.pop(row["name"])
         assert row["runs_in"] == runs_in, row

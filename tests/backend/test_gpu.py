@@ -205,7 +205,9 @@ def test_cupy_backed_dask_arrays_never_visit_the_host(gpu, dtype):
     x = (9 * X).astype(dtype)
     y = (9 * Y).astype(dtype)
     a, b = (da.from_array(cupy.asarray(v), 16, name=False, asarray=False) for v in (x, y))
-    gpu.uploads.clear()
+    cuda.int8.kernel()  # The first call tests the card, on matrices of its own.
+    for record in (gpu.uploads, gpu.downloads, gpu.products):
+        record.clear()
     result = a.mp_matmul(b).persist()
     assert gpu.products
     assert sum(gpu.downloads) <= 24 * (20 + 15)  # The three numbers of each tile's extent.

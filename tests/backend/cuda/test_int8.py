@@ -248,7 +248,7 @@ def test_a_tolerance_is_met_in_slices(tol, monkeypatch):
     a, b = normal(70, 90), normal(90, 50, seed=1)
     (found, flops), (on_cpu, _) = on_both_devices(a, b, 32, tol=tol)
     assert list(flops) == ["int8"]
-    assert tol / 1000 < error(found, a @ b) < tol
+    assert 1e-13 < error(found, a @ b) < tol  # Float64 would give about 1e-16.
     np.testing.assert_array_equal(found, on_cpu)
 
 
