@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array as da
@@ -17,6 +17,8 @@ from dask_gemm_mp.product.operands import Operands, make_problem, workers_for
 from dask_gemm_mp.product.options import ProductOptions
 from dask_gemm_mp.product.problem import Problem
 from dask_gemm_mp.runtime.workers import Workers
+from dask_gemm_mp.tile.formats import exact_format
+from dask_gemm_mp.tile.maps import Chunks
 
 #: The index that takes a result from a matrix to NumPy's shape, if an operand was 1-D.
 Squeeze = tuple[int | slice, ...] | None
@@ -74,15 +76,23 @@ def _cut_to_matching_tiles(
         check_count(len(first), len(second))
 
     # In AᵀA and AA, both operands share one set of tiles.
-    right = to_matrix(y, (inner, cols))
+    right = _to_operand(y, (inner, cols), options)
     if transposes and rows == cols:
         left = right.T
     elif a is b and squeeze is None and rows == inner == cols:
         left = right
     else:
-        left = to_matrix(x, (rows, inner))
+        left = _to_operand(x, (rows, inner), options)
     addend = None if z is None else to_matrix(z, (rows, cols))
     return (left, right, addend), squeeze
+
+
+def _to_operand(x: Any, chunks: Chunks, options: ProductOptions) -> LazyMatrix:
+    """Return A or B as a matrix. With ``precision``, small integers count as float32 input."""
+    matrix = to_matrix(x, chunks)
+    if options.precision is None or options.compute == "operands" or x.dtype.kind not in "biu":
+        return matrix
+    return replace(matrix, dtype=exact_format(x.dtype, narrow=True).dtype)
 
 
 def _materialize_operand(x: Any, weight: float, for_tol: bool) -> Any:
