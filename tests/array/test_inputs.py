@@ -285,7 +285,7 @@ def test_chunks_wider_than_their_declared_dtype_are_not_rounded():
         *(({"tol": t}, ValueError, "tol must be") for t in (0, -1, np.nan, np.inf, "1e-8")),
         ({"tol": 1e-3, "precision": "S"}, ValueError, "precision="),
         ({"tol": 1e-3, "compute": "S"}, ValueError, "compute="),
-        ({"compute": "int8"}, ValueError, "compute must be"),
+        ({"compute": "int4"}, ValueError, "compute must be"),
         ({"precision": "tf32"}, ValueError, "compute in"),
         ({"precision": [["D", "S"]]}, ValueError, r"shape \(1, 2\)"),
         ({"conversion": "both"}, ValueError, "conversion must be"),
