@@ -301,8 +301,10 @@ extern "C" __global__ void add_levels(
     Int row, col;
     if (!locate(addition.out, row, col)) return;
     double total = 0;
-    for (Int level = addition.levels.count - 1; level >= 0; level--)
-        total = total * power_of_two(-8) + *(const int*)address_in(addition.levels, level, row, col);
+    for (Int level = addition.levels.count - 1; level >= 0; level--) {
+        const int sum = *(const int*)address_in(addition.levels, level, row, col);
+        total = total * power_of_two(-8) + sum;
+    }
     total *= scales[addition.scales + row];
     total *= scales[addition.scales + addition.out.height + col];
     const View& out = terms[addition.out.first].view;
