@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeGuard
@@ -65,7 +66,8 @@ class Lines:
             if tile.format is not INT8 or exponents.setdefault(r, tile.exponent) != tile.exponent:
                 return None
         by_tile = [exponents.get(r, 0) for r in range(len(self.span.tiles))]
-        return np.ldexp(1.0, np.repeat(by_tile, self.span.sizes))
+        scales: Floats = np.ldexp(1.0, np.repeat(by_tile, self.span.sizes))
+        return scales
 
     def measure(self) -> tuple[Floats, float]:
         """Give each line's largest magnitude, and the operand's *crest*: Σ peak² over Σ entry²."""
@@ -87,7 +89,8 @@ class Lines:
         """Cut the entries into `count` slices, the first of which counts `scales` times."""
         units = interface.current().int8
         factors = 256.0 ** (count - 1) / scales
-        is_slice = count == 1 and not offset and np.array_equal(scales, self.int8_scales())
+        own = self.int8_scales()
+        is_slice = count == 1 and not offset and own is not None and np.array_equal(scales, own)
         column_major = any(
             min(t.shape) > 1 and is_column_major(t.data) for t in self.tiles.values()
         )
@@ -187,10 +190,10 @@ def multiply(
     def add_offsets(out: Array, rows: slice, cols: slice, runs: Sequence[_Run]) -> None:
         """Add the last three terms of (a + s)·(b + t) = a·b + t·Σa + s·Σb + s·t·depth."""
         depth = sum(run.stop - run.start for run in runs)
-        by_row = sum(sum_lines(True, run)[rows] for run in runs) * right.offset
-        by_col = sum(sum_lines(False, run)[cols] for run in runs) * left.offset
-        out += by_row[:, None] + left.offset * right.offset * depth
-        out += by_col
+        by_row = functools.reduce(operator.add, (sum_lines(True, run)[rows] for run in runs))
+        by_col = functools.reduce(operator.add, (sum_lines(False, run)[cols] for run in runs))
+        out += (by_row[:, None] + left.offset * depth) * right.offset
+        out += by_col * left.offset
 
     def multiply_patch(patch: _Patch) -> None:
         rows, cols, all_runs = patch
@@ -241,7 +244,7 @@ def _list_patches(mask: Mask, inner: Sequence[Span], sums: Sums, side: int) -> l
     by_pattern: dict[bytes, Mask] = defaultdict(lambda: np.zeros(sums.region.numblocks, bool))
     for r, c in np.argwhere(mask.any(1)).tolist():
         by_pattern[mask[r, :, c].tobytes()][r, c] = True
-    patches = []
+    patches: list[_Patch] = []
     for pattern, tiles in by_pattern.items():
         runs = tuple(_find_runs(np.frombuffer(pattern, bool), inner))
         for r0, r1, _, _, c0, c1 in cover(tiles[:, None, :]):

@@ -190,7 +190,9 @@ def test_every_library_gives_the_same_bits(library):
 def test_the_compiled_loops_give_the_bits_of_numpy(monkeypatch, count):
     a, b = normal(37, 150), normal(150, 41, seed=1)
     options = {"formats": [FLOAT64, FLOAT32, FLOAT16], "tiles": ([1, 36], [70, 79, 1], [40, 1])}
-    by_numpy, _ = multiply(sliced.METHODS[count - 1], a, b, **options)
+    with monkeypatch.context() as patch:
+        patch.setattr(int8, "compiled_loops", lambda: None)
+        by_numpy, _ = multiply(sliced.METHODS[count - 1], a, b, **options)
     monkeypatch.setattr(int8, "_LEAST_COMPILED", 0)
     assert int8._loops(0) is not None
     compiled, _ = multiply(sliced.METHODS[count - 1], a, b, **options)

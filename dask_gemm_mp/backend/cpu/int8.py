@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,10 +32,11 @@ def describe() -> str:
 
 
 def _loops(entries: int) -> Any:
-    """Give the compiled loops, or None without Numba or for few `entries`."""
-    if entries < _LEAST_COMPILED or compiled_loops() is None:
+    """Give the compiled loops, or None without Numba or if few `entries` would load them."""
+    name = "dask_gemm_mp.backend.cpu.int8_loops"
+    if (entries < _LEAST_COMPILED and name not in sys.modules) or compiled_loops() is None:
         return None
-    return importlib.import_module("dask_gemm_mp.backend.cpu.int8_loops")
+    return importlib.import_module(name)
 
 
 def _needs_rows() -> bool:
@@ -63,7 +65,7 @@ def _new_stack(use: str, shape: tuple[int, int, int], dtype: type) -> Array:
     count, height, width = shape
     padded = count, height, pitch(width, np.dtype(dtype).itemsize)
     size = math.prod(padded)
-    return scratch(use, (1, size), dtype)[0].reshape(padded)[:, :, :width]
+    return scratch(use, (1, size), dtype).reshape(padded)[:, :, :width]
 
 
 def _as_floats(tile: Tile) -> Array:

@@ -66,7 +66,7 @@ def load_onednn() -> _Library:
         raise ImportError("oneDNN's wheel lists no library")
     library = ctypes.CDLL(paths[0])
     size, pointer = ctypes.c_int64, ctypes.c_void_p
-    operand = [pointer, size, ctypes.c_int8]  # Its address, leading dimension and offset.
+    operand: list[Any] = [pointer, size, ctypes.c_int8]  # Its address, leading dimension and offset.
     routine = library.dnnl_gemm_s8s8s32
     routine.argtypes = [
         *[ctypes.c_char] * 3,  # Whether to transpose A and B, and the kind of C's offset.

@@ -38,7 +38,7 @@ def _measure_across(data: Array, pitch: int, width: int, peaks: Floats, squares:
     peak_bits = peaks.view(np.int64)
     for i in range(len(peaks)):
         row = data[i * pitch : i * pitch + width]
-        peak = 0
+        peak = np.int64(0)
         total = 0.0
         for j in range(width):
             x = np.float64(row[j])
