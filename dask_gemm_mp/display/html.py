@@ -46,7 +46,7 @@ def array(table: TileTable, dtype_name: str, n_layers: int) -> str:
     layer_count = text.format_count(n_layers, "graph layer")
     return _render(
         "array",
-        bound="" if table.exact else "at most ",
+        bound="" if table.is_settled else "at most ",
         nbytes=text.size(nbytes),
         tile_bytes=text.size(int(table.bytes.max())),
         factors=text.ranks(table.ranks),
