@@ -9,14 +9,16 @@ from typing import Any
 from dask_gemm_mp.array.inputs import array_like, to_matrix
 from dask_gemm_mp.array.labels import with_labels
 from dask_gemm_mp.array.mixed import MixedArray
+from dask_gemm_mp.backend.integers import largest_integer
 from dask_gemm_mp.fitting.formats import from_source
 from dask_gemm_mp.matrix.chunks import resolve_chunks
+from dask_gemm_mp.matrix.recipes import Source
 from dask_gemm_mp.storage.fs import locate
 from dask_gemm_mp.storage.manifest import is_store
 from dask_gemm_mp.storage.readers import Labels, MatrixFile, open_matrix
 from dask_gemm_mp.storage.readers.contents import EmptyCells, Table
-from dask_gemm_mp.storage.sources import make_source
 from dask_gemm_mp.storage.store import Store
+from dask_gemm_mp.tile.formats import exact_format
 
 #: A matrix whose header has been read and checked. It belongs to no cluster yet.
 Opened = Store | MatrixFile
@@ -45,8 +47,7 @@ def load(
         read binary formats tile by tile, so they must see the same path.
     chunks, precision, tol, seed
         As in `asarray`. By default a store keeps its tiles, and all values are kept exactly.
-        Integers that fit are held in int8. Unless the file's type is int8 or bool, the call may
-        read the file once to find them.
+        Tiles of integers that fit int8 get it as they are read.
     name
         Picks one matrix of several, as ``"FILE:NAME"`` does.
     header, index
@@ -110,6 +111,9 @@ def as_array(
         return with_labels(array, table.rows, table.columns)
     if opened.in_memory is not None:
         return MixedArray(to_matrix(array_like(opened.in_memory), chunks, precision, tol, seed))
+    fmt = exact_format(opened.dtype, narrow=precision is not None)
+    source = Source(
+        "load", opened.token, fmt, opened, largest_integer=largest_integer(opened.dtype)
+    )
     tiles = resolve_chunks(chunks, opened.shape, tol is not None)
-    source = make_source(opened, tiles, has_precision=precision is not None)
     return MixedArray(from_source(source, tiles, precision, tol, seed))

@@ -125,7 +125,7 @@ WRITERS = {
 )
 def test_integers_that_fit_load_as_int8(tmp_path, name, x):
     WRITERS[name](tmp_path / name, x)
-    A = mp.load(tmp_path / name, (3, 5), header=False, index=False)
+    A = mp.load(tmp_path / name, (3, 5), header=False, index=False).persist()
     assert A.nbytes == x.size
     assert_holds_integers(A, x)
 
@@ -145,17 +145,28 @@ def test_only_the_tiles_that_fit_are_narrowed(tmp_path, client, dtype, large, wi
     x[1, 599] = large
     np.save(tmp_path / "a", x)
     A = mp.load(tmp_path / "a.npy", (2, (300, 0, 300)))
-    assert A._matrix.table.is_settled
+    assert_holds_integers(A, x, [wide])
+    A = A.persist()
     assert A.precision.names.tolist() == [["int8", "int8", wide]]
     assert_holds_integers(A, x, [wide, "int8"])
 
 
-def test_a_file_whose_first_entries_do_not_fit_is_not_read_in_advance(tmp_path, monkeypatch):
-    np.save(tmp_path / "a", np.full((600, 600), 200, np.uint8))
-    read, sizes = MatrixFile._read, []
-    monkeypatch.setattr(MatrixFile, "_read", lambda *a: sizes.append(read(*a).size) or read(*a))
-    assert mp.load(tmp_path / "a.npy", 100).shape == (600, 600)
-    assert sizes == [256**2]
+@pytest.mark.parametrize("kind", ["u1", "i8", "masked", "PLINK"])
+def test_load_reads_no_tile(tmp_path, monkeypatch, kind):
+    path = tmp_path / "a.h5"
+    if kind == "PLINK":
+        path = write_plink(tmp_path, G)
+    elif kind == "masked":
+        write_hdf5(path, G, missing_value=-1)
+    else:
+        write_hdf5(path, G.astype(kind))
+    read, places = MatrixFile.__call__, []
+    monkeypatch.setattr(MatrixFile, "__call__", lambda *a: places.append(a[1:]) or read(*a))
+    A = mp.load(path, (3, 9))
+    repr(A), A.precision, A.nbytes
+    assert places == []
+    assert_array_equal(A.compute(), G)
+    assert len(places) == 2
 
 
 @pytest.mark.parametrize("name", ["a.h5", "a.nc", "a.zarr"])
@@ -163,11 +174,12 @@ def test_a_file_whose_first_entries_do_not_fit_is_not_read_in_advance(tmp_path, 
 def test_fill_values_are_never_numbers(tmp_path, name, column):
     x = np.ones((2, 300), np.int8)
     WRITERS[name](tmp_path / f"whole-{name}", x, missing_value=-1)
-    assert_holds_integers(mp.load(tmp_path / f"whole-{name}", 200), x)
+    whole = mp.load(tmp_path / f"whole-{name}", 200)
+    assert_array_equal(whole.compute(), x.astype(np.float32), strict=True)
     x[1, column] = -1
     WRITERS[name](tmp_path / name, x, missing_value=-1)
     A = mp.load(tmp_path / name, 200)
-    assert_array_equal(A.compute(), np.where(x < 0, np.nan, x))
+    assert_array_equal(A.compute(), np.where(x < 0, np.nan, x).astype(np.float32), strict=True)
     assert_array_equal((A @ A.T).compute(), [[300, np.nan], [np.nan, np.nan]])
 
 
@@ -191,9 +203,10 @@ def write_plink(folder, counts):
     return folder / "g.bed"
 
 
-def test_plink_is_int8_unless_a_call_is_missing(tmp_path):
+def test_plink_is_float64_whether_or_not_a_call_is_missing(tmp_path):
     counts = np.tile(G, 40)
-    assert_holds_integers(mp.load(write_plink(tmp_path, counts), (5, 200)), counts)
+    whole = mp.load(write_plink(tmp_path, counts), (5, 200))
+    assert_array_equal(whole.compute(), counts.astype(float), strict=True)
     counts[5, -1] = -1
     A = mp.load(write_plink(tmp_path, counts), (5, 200))
     expected = np.where(counts < 0, np.nan, counts)
@@ -201,14 +214,11 @@ def test_plink_is_int8_unless_a_call_is_missing(tmp_path):
     assert_array_equal((A @ A.T).compute(), expected @ expected.T)
 
 
-@pytest.mark.parametrize("kind", ["i1", "?", "u1", "PLINK"])
+@pytest.mark.parametrize("kind", ["i1", "?", "u1"])
 def test_no_float_copy_is_made(tmp_path, kind):
     x = np.ones((1024, 1024), np.int8)
     path = tmp_path / "a.npy"
-    if kind == "PLINK":
-        path = write_plink(tmp_path, x)
-    else:
-        np.save(path, x.astype(kind))
+    np.save(path, x.astype(kind))
     mp.load(path, 1024).persist()  # This imports and compiles what the next call needs.
     tracemalloc.start()
     try:

@@ -41,9 +41,6 @@ class TiledMatrix:
     others: Sequence[tuple[Location, Stamp]] = ()
     #: This changes with any data that lie outside the file that was named.
     version: str = ""
-    #: Whether the entries are integers, and `dtype` is a float only so that they can be missing.
-    #: `read` then gives integers for a tile that has no missing entry.
-    masks_integers: bool = False
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,6 @@ class MatrixFile:
         self._watched = watched
         self._contents: Any
         self.in_memory: Any
-        self.masks_integers = isinstance(contents, TiledMatrix) and contents.masks_integers
         version: object
         if isinstance(contents, WholeMatrix):
             self._contents = self.in_memory = contents.values
@@ -53,19 +52,12 @@ class MatrixFile:
 
     def __call__(self, rows: slice, cols: slice) -> NDArray[Any]:
         """Read ``matrix[rows, cols]`` into a new array. The slices have step 1."""
-        return np.asarray(self._read(rows, cols), self.dtype)
-
-    def read_integers(self, rows: slice, cols: slice) -> NDArray[Any]:
-        """Read a tile of a file of integers. It has floats only if one of its entries is NaN."""
-        return self._read(rows, cols) if self.masks_integers else self(rows, cols)
-
-    def _read(self, rows: slice, cols: slice) -> NDArray[Any]:
         down = range(self.shape[0])[rows]
         across = range(self.shape[1])[cols]
         if down.step != 1 or across.step != 1:
             raise ValueError(f"a tile is read with slices of step 1, not {rows} and {cols}")
         if not down or not across:
-            return np.empty((len(down), len(across)), np.int8)
+            return np.empty((len(down), len(across)), self.dtype)
         rows = slice(down.start, down.stop)
         cols = slice(across.start, across.stop)
         with blame_file(self.path):
@@ -75,7 +67,7 @@ class MatrixFile:
             finally:
                 # A writer may have started meanwhile, and is then the true cause of any error.
                 self._check_unchanged()
-        return np.asarray(tile)
+        return np.asarray(tile, self.dtype)
 
     def __dask_tokenize__(self) -> tuple[str, str]:
         return type(self).__name__, self.token

@@ -109,10 +109,6 @@ class _Packing(NamedTuple):
     scale: float
     offset: float
 
-    @property
-    def keeps_integers(self) -> bool:
-        return self.dtype.kind in "iu" and self.scale == 1 and self.offset == 0
-
 
 def apply_packing(matrix: TiledMatrix, attributes: Mapping[str, Any]) -> TiledMatrix:
     """Apply `scale_factor` and `add_offset`, and read missing and invalid entries as NaN."""
@@ -133,8 +129,7 @@ def apply_packing(matrix: TiledMatrix, attributes: Mapping[str, Any]) -> TiledMa
     given_dtypes = [numbers.dtype for numbers in (scales, offsets) if numbers.size]
     dtype = np.result_type(declared, np.float32, *given_dtypes)
     packing = _Packing(declared, markers, valid_range, scale, offset)
-    read = partial(_read_unpacked, matrix.read, packing, dtype)
-    return replace(matrix, dtype=dtype, read=read, masks_integers=packing.keeps_integers)
+    return replace(matrix, dtype=dtype, read=partial(_read_unpacked, matrix.read, packing, dtype))
 
 
 def _read_unpacked(
@@ -149,8 +144,6 @@ def _read_unpacked(
     packed[missing] = 0
     if packed.dtype.kind in "iu" and max(int(packed.max()), -int(packed.min())) > 2**53:
         raise Refusal("it holds integers past 2**53, which float64 would round; save floats")
-    if packing.keeps_integers and not missing.any():
-        return packed
     values = packed.astype(dtype, copy=False)
     if packing.scale != 1 or packing.offset != 0:
         values = (values * np.float64(packing.scale) + packing.offset).astype(dtype, copy=False)

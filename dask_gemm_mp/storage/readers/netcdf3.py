@@ -6,7 +6,6 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_gemm_mp.matrix.integer_formats import Range
 from dask_gemm_mp.storage.errors import Refusal
 from dask_gemm_mp.storage.fs import Location
 from dask_gemm_mp.storage.readers.contents import ArrayInfo, TiledMatrix, WholeMatrix, pick_matrix
@@ -31,8 +30,6 @@ def open_netcdf3(location: Location, name: str | None) -> WholeMatrix:
         attributes.setdefault("_FillValue", default)
     matrix = apply_packing(TiledMatrix(shape, stored.dtype, partial(_cut, stored)), attributes)
     values = matrix.read(slice(0, shape[0]), slice(0, shape[1]))
-    if matrix.masks_integers and values.dtype.kind != "f" and Range.of(values).fits_int8:
-        return WholeMatrix(values, name)
     return WholeMatrix(np.asarray(values, matrix.dtype), name)
 
 

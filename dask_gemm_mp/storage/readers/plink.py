@@ -18,9 +18,8 @@ from dask_gemm_mp.storage.readers.raw import RawMatrix
 
 _HEADER_BYTES = 3
 _SAMPLES_PER_BYTE = 4
-_MISSING = -1
 #: The allele count that each code of two bits stands for.
-_COUNTS = np.array([2, _MISSING, 1, 0], np.int8)
+_COUNTS = np.array([2, np.nan, 1, 0])
 #: The four counts in each byte, whose lowest two bits come first.
 _DECODED = _COUNTS[(np.arange(256)[:, None] >> np.array([0, 2, 4, 6])) & 3]
 
@@ -40,9 +39,7 @@ def open_plink(location: Location, name: str | None) -> TiledMatrix:
             f"{expected} bytes, but this PLINK file has {size}; copy all three again"
         )
     read = partial(_read_tile, layout.in_file(location).read)
-    version = f"{samples} samples"
-    dtype = np.dtype(np.float64)
-    return TiledMatrix((samples, variants), dtype, read, version=version, masks_integers=True)
+    return TiledMatrix((samples, variants), _DECODED.dtype, read, version=f"{samples} samples")
 
 
 def _count_bytes(samples: int) -> int:
@@ -63,8 +60,5 @@ def _count_lines(bed: Location, extension: str) -> int:
 def _read_tile(read_bytes: TileReader, samples: slice, variants: slice) -> NDArray[Any]:
     first, skipped = divmod(samples.start, _SAMPLES_PER_BYTE)
     packed = read_bytes(variants, slice(first, _count_bytes(samples.stop)))
-    # A byte's four counts are looked up as one word.
-    decoded = _DECODED.view(np.uint32).ravel()[packed].view(np.int8)
-    counts: NDArray[np.int8] = decoded[:, skipped : skipped + samples.stop - samples.start].T
-    missing = counts == _MISSING
-    return np.where(missing, np.nan, counts) if missing.any() else counts
+    counts = _DECODED[packed].reshape(len(packed), -1)
+    return np.asarray(counts[:, skipped : skipped + samples.stop - samples.start].T)
