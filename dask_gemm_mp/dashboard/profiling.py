@@ -81,8 +81,8 @@ class Profile:
 
     @property
     def waiting_time(self) -> float:
-        """The seconds that workers ran no task because a tile was still in transit."""
-        return self._totals["worker", "waiting"]
+        """The seconds that workers, or their running tasks, waited for a tile in transit."""
+        return legend.waiting(self._totals)
 
     @property
     def error(self) -> float | None:
@@ -101,8 +101,10 @@ class Profile:
             ("checks", f"{self.check_time:.3f} s"),
             ("waiting", f"{self.waiting_time:.3f} s"),
         ]
-        if seconds := legend.total(totals, "compile"):
-            rows.append(("compiling", f"{seconds:.3f} s"))
+        times = legend.activities(totals)
+        for activity in ("screening", "redoing", "compiling"):
+            if activity in times:
+                rows.append((activity, f"{times[activity]:.3f} s"))
         rows += text.profile_facts(totals, self.error)
         return text.pairs(rows)
 

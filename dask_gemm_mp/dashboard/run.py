@@ -16,7 +16,7 @@ SLOTS = 480
 MOST_TASKS = 1000
 
 #: Tasks that only make, convert or fetch tiles have none of these activities.
-_COMPUTING = {*legend.FORMAT_NAMES, "compression", "checks"}
+_COMPUTING = {*legend.FORMAT_NAMES, "screening", "redoing", "compression", "checks"}
 #: The operation that a task belongs to, by the first word of the task's name. A word that is not
 #: listed here names the operation itself.
 _OPERATIONS = {

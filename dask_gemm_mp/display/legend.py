@@ -22,6 +22,8 @@ ORDERED_FORMATS = [*(fmt for fmt in FORMATS[::-1] if fmt not in (INT8, ZERO)), I
 FORMAT_NAMES = [fmt.name for fmt in ORDERED_FORMATS]
 #: What a worker spends its time on, besides arithmetic in each format.
 ACTIVITIES = {
+    "screening": "#000075",
+    "redoing": "#F032E6",
     "conversion": "#444444",
     "compression": "#7C46B8",
     "checks": "#8C6D31",
@@ -46,16 +48,25 @@ def total(amounts: Amounts, quantity: str) -> float:
     return sum(amount for (kind, _), amount in amounts.items() if kind == quantity)
 
 
+def waiting(amounts: Amounts) -> float:
+    """The seconds spent waiting for tiles, both between tasks and inside them."""
+    return amounts.get(("worker", "waiting"), 0) + total(amounts, "wait")
+
+
 def activities(amounts: Amounts) -> dict[str, float]:
     """The seconds of each format's arithmetic and of each of `ACTIVITIES`, where there are any."""
     found = {name: amounts.get(("kernel", name), 0) for name in FORMAT_NAMES}
+    found["screening"] = total(amounts, "screen")
+    found["redoing"] = total(amounts, "redo")
     compression = amounts.get(("convert", "compression"), 0)
     found["conversion"] = total(amounts, "convert") - compression
     found["compression"] = compression
     found["checks"] = total(amounts, "check")
     found["compiling"] = total(amounts, "compile")
-    found["other work"] = amounts.get(("worker", "busy"), 0) - sum(found.values())
-    found["waiting for tiles"] = amounts.get(("worker", "waiting"), 0)
+    # Dask calls a worker busy even while its task waits.
+    working = amounts.get(("worker", "busy"), 0) - total(amounts, "wait")
+    found["other work"] = working - sum(found.values())
+    found["waiting for tiles"] = waiting(amounts)
     found["idle"] = amounts.get(("worker", "idle"), 0)
     return {label: seconds for label, seconds in found.items() if seconds > 0}
 

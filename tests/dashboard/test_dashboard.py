@@ -415,6 +415,42 @@ def test_a_long_task_shows_while_it_runs_and_then_has_its_own_split(page, monkey
         assert any(re.match(split, box["tip"]) for box in boxes(page, "tasks"))
 
 
+def test_a_task_that_waits_for_tiles_is_not_busy_even_before_it_ends(client, page):
+    def wait_for_panels(release):
+        with events.measure_task("gemm_fp64"), meter.timed("wait", "panels"):
+            release.wait(60)
+
+    def seconds(chart, activity):
+        found = (box for box in boxes(page, chart) if box["activity"] == activity)
+        return sum(box["right"] - box["left"] for box in found)
+
+    url, release = dashboard.install(client), distributed.Event()
+    with mp.profile():
+        pass
+    page.goto(url)
+    page.get_by_role("button", name="Reset", exact=True).click()
+    shows(page, "Flops", "0 flop")
+    with mp.profile() as profile:
+        running = client.submit(wait_for_panels, release)
+        try:
+            eventually(lambda: seconds("loads", "waiting for tiles") > 0.4, True)
+            assert seconds("loads", "other work") < seconds("loads", "waiting for tiles")
+            assert seconds("tasks", "waiting for tiles") > 0.4
+            assert profile.waiting_time > 0.4
+            assert not running.done()
+        finally:
+            release.set()
+        running.result()
+    assert f"waiting      {profile.waiting_time:.3f} s" in repr(profile)
+
+
+def test_time_inside_tasks_counts_once():
+    timed = {("screen", "pairs"): 1, ("redo", "pairs"): 2, ("wait", "panels"): 4}
+    amounts = {**timed, ("worker", "busy"): 15, ("worker", "waiting"): 16}
+    expected = {"screening": 1, "redoing": 2, "other work": 8, "waiting for tiles": 20}
+    assert legend.activities(amounts) == expected
+
+
 def test_one_run_can_be_seen_alone_in_a_small_window(client, page):
     page.set_viewport_size({"width": 640, "height": 600})
     A, flops = operand(8), 2 * 256**3
