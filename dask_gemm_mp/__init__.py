@@ -22,6 +22,7 @@ from dask_gemm_mp.launch import cluster
 from dask_gemm_mp.lowrank.kernels import KERNELS as _LOW_RANK_KERNELS
 from dask_gemm_mp.product.plan import Plan
 from dask_gemm_mp.runtime.events import AccuracyWarning
+from dask_gemm_mp.statistics.driver import corrcoef, cov
 from dask_gemm_mp.storage.load import load
 from dask_gemm_mp.storage.save import save
 from dask_gemm_mp.tile.maps import PrecisionMap
@@ -38,6 +39,8 @@ __all__ = [
     "Profile",
     "asarray",
     "cluster",
+    "corrcoef",
+    "cov",
     "einsum",
     "eye",
     "from_function",

@@ -1,0 +1,1 @@
+"""Covariances and correlations, with missing values. `driver` has the steps."""
