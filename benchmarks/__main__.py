@@ -12,6 +12,7 @@ from dask.array import PerformanceWarning
 
 from benchmarks import (
     cholesky,
+    correlations,
     covariance,
     factors,
     growth,
@@ -41,6 +42,7 @@ SUITES: dict[str, Callable[[int], Iterator[Figure]]] = {
     "mixes-small-tiles": partial(products.mixes, "mp.cluster", 4096, 256, 0.80),
     "int8": int8.square,
     "genotypes": int8.genotypes,
+    "correlations": correlations.pairwise,
     "float64": products.float64,
     "threads-or-workers": products.threads_or_workers,
     "threaded": products.threaded,

@@ -19,6 +19,7 @@ from dask_gemm_mp.array.mixed import MixedArray
 from dask_gemm_mp.array.numpy_dispatch import OURS, as_dask
 from dask_gemm_mp.cholesky.driver import cholesky
 from dask_gemm_mp.interop.einsum import einsum, tensordot
+from dask_gemm_mp.statistics.driver import corrcoef, cov
 
 
 def _cholesky(a: Any, *, upper: bool = False) -> Any:
@@ -81,26 +82,41 @@ def numpy_einsum(*operands: Any, optimize: Any = None, **options: Any) -> Any:
     return _multiply_in_result_dtype(partial(einsum, f"{inputs}->{output}"), arrays, stacked)
 
 
+def _join_variables(m: Any, y: Any, rowvar: bool) -> Any:
+    """Return the variables of `m` and `y` as the rows of one array, or None if Dask must."""
+    parts = [_as_plain_array(m)] if y is None else [_as_plain_array(m), _as_plain_array(y)]
+    for part in parts:
+        if part is None or part.ndim not in (1, 2) or not part.size:
+            return None
+        if len(part) == 1 and not rowvar:
+            return None  # NumPy's versions differ on whether a single row is transposed.
+    if y is None and isinstance(m, MixedArray):
+        return m if rowvar else m.T
+    rows = [da.atleast_2d(x if rowvar else x.T) for x in map(da.asarray, as_dask(parts))]
+    return da.concatenate([part.astype(np.result_type(part.dtype, np.float64)) for part in rows])
+
+
 def _cov(
     m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None, **others: Any
 ) -> Any:
-    if any(value is not None for value in others.values()):
+    x = _join_variables(m, y, rowvar)
+    if x is None or any(value is not None for value in others.values()):
         return NotImplemented
-    parts = [_as_plain_array(m)] if y is None else [_as_plain_array(m), _as_plain_array(y)]
-    for part in parts:
-        if part is None or part.ndim not in (1, 2):
-            return NotImplemented
-        if len(part) == 1 and not rowvar:
-            return NotImplemented  # NumPy's versions differ on whether a single row is transposed.
-    rows = [da.atleast_2d(x if rowvar else x.T) for x in map(da.asarray, as_dask(parts))]
-    x = da.concatenate([part.astype(np.result_type(part.dtype, np.float64)) for part in rows])
     if ddof is None:
         ddof = 0 if bias else 1
-    if ddof != int(ddof) or ddof >= x.shape[1] or not x.size:
+    if ddof != int(ddof) or ddof >= x.shape[1]:
         return NotImplemented
+    if x.dtype.kind != "c":
+        return as_dask(cov(x, ddof=int(ddof))).squeeze()
     x = x - x.mean(axis=1, keepdims=True)
-    adjoint = x.T.conj() if x.dtype.kind == "c" else x.T
-    return as_dask(gemm(x, adjoint, alpha=1 / (x.shape[1] - ddof))).squeeze()
+    return as_dask(gemm(x, x.T.conj(), alpha=1 / (x.shape[1] - ddof))).squeeze()
+
+
+def _corrcoef(x: Any, y: Any = None, rowvar: bool = True, **others: Any) -> Any:
+    rows = _join_variables(x, y, rowvar)
+    if rows is None or rows.dtype.kind == "c" or any(v is not None for v in others.values()):
+        return NotImplemented
+    return as_dask(corrcoef(rows)).squeeze()
 
 
 def _matmul(a: Any, b: Any) -> Any:
@@ -109,6 +125,7 @@ def _matmul(a: Any, b: Any) -> Any:
 
 OURS.update(
     {
+        np.corrcoef: _corrcoef,
         np.cov: _cov,
         np.einsum: numpy_einsum,
         np.inner: _inner,

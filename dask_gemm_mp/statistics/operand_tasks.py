@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.matrix.integer_formats import LARGEST_INT8
-from dask_gemm_mp.statistics.variables import Variables, read_tile
+from dask_gemm_mp.statistics.strips import cut_strips, read_tile
+from dask_gemm_mp.statistics.variables import Variables
 from dask_gemm_mp.tile import Block, Region, Tile, devices, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.formats import ZERO
 
-#: It makes a tile from the data's values, the variables, and the tile's rows among those.
+#: It makes part of a tile from the data's values, the variables, and its rows among those.
 MakeTile = Callable[[NDArray[Any], Variables, slice], NDArray[Any]]
 
 
@@ -28,7 +29,10 @@ def make_operand(
     block = Block.gather(region, data)
 
     def make_tile(at: Index) -> Tile:
-        values = make(read_tile(block, at), variables, region.rows.placed(at[0]))
+        x = read_tile(block, at)
+        strips = cut_strips(x.shape, region.rows.starts[at[0]])
+        # The tile is int8 if all of its strips are.
+        values = np.concatenate([make(x[strip], variables, rows) for strip, rows in strips])
         return Tile.of(values).on(devices.current.get())
 
     positions = [at for at, _ in region]
@@ -59,6 +63,10 @@ def centre(x: NDArray[Any], variables: Variables, rows: slice) -> NDArray[Any]:
 
 def centre_to_integers(x: NDArray[Any], variables: Variables, rows: slice) -> NDArray[Any]:
     """Give z as whole numbers."""
+    if x.dtype == np.int8 and variables.exact and not variables.is_nan[rows].any():
+        shift = variables.shift[rows, None]
+        if (abs(shift) <= LARGEST_INT8).all():
+            return _narrow(x - shift.astype(np.int16), variables)
     return _narrow(centre(x, variables, rows), variables)
 
 
@@ -72,4 +80,4 @@ def _narrow(z: NDArray[Any], variables: Variables) -> NDArray[Any]:
     if not variables.exact:
         return np.rint(z, out=z)
     fits = z.min(initial=0) >= -LARGEST_INT8 and z.max(initial=0) < LARGEST_INT8
-    return z.astype(np.int8) if fits else z
+    return z.astype(np.int8) if fits else z.astype(np.float64, copy=False)

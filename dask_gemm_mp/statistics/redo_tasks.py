@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.statistics.result_tasks import TO_REDO, Statistic
-from dask_gemm_mp.statistics.variables import FLOAT_BITS, Variables, read_tile
+from dask_gemm_mp.statistics.strips import read_tile
+from dask_gemm_mp.statistics.variables import FLOAT_BITS, Variables
 from dask_gemm_mp.tile import Block, Tile, devices, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats

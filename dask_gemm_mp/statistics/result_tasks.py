@@ -5,13 +5,13 @@ Every formula is symmetric in its two variables, in its roundings too, and so is
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_gemm_mp.backend.integers import LARGEST_EXACT
+from dask_gemm_mp.statistics.strips import cut_strips
 from dask_gemm_mp.statistics.variables import Variables
 from dask_gemm_mp.tile import Block, Region, Tile, devices
 from dask_gemm_mp.tile.block import Index
@@ -24,8 +24,6 @@ SHARE_OF_SUMS = 0.5
 TO_REDO = np.inf
 #: A pair is redone if a variance is below this share of the sum of squares that it came from.
 _LEAST_SHARE = 2.0**-10
-#: Entries are finished this many at a time, so that temporaries stay in the cache.
-_STRIP_ENTRIES = 2**14
 
 
 class Statistic(NamedTuple):
@@ -53,10 +51,7 @@ def finish_block(
         rows, cols = region.placed(at)
         tiles = [move(block.dense_tile(at).values(), "cpu") for block in blocks]
         out = np.empty(region.tile_shape(at))
-        step = max(_STRIP_ENTRIES // max(out.shape[1], 1), 8)
-        for start in range(0, len(out), step):
-            strip = slice(start, min(start + step, len(out)))
-            own = slice(rows.start + strip.start, rows.start + strip.stop)
+        for strip, own in cut_strips(out.shape, rows.start):
             parts = (np.multiply(tile[strip], 1 / SHARE_OF_SUMS, order="C") for tile in tiles)
             out[strip] = formula(statistic, variables, own, cols, *parts)
         out[variables.is_nan[rows]] = np.nan
@@ -156,7 +151,7 @@ def about_shared_means(
 
 def _correlate(centred: Floats, norms: Floats) -> Floats:
     out = centred / norms
-    out[norms == 0] = math.nan
+    out[norms == 0] = np.nan
     return out.clip(-1, 1, out=out)
 
 

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from dask_gemm_mp.backend.integers import LARGEST_EXACT
 from dask_gemm_mp.matrix.integer_formats import LARGEST_INT8
+from dask_gemm_mp.statistics.strips import cut_strips, read_tile
 from dask_gemm_mp.tile import Block, parallel
-from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.devices import Floats, Mask, move
-from dask_gemm_mp.tile.formats import FLOAT64
+from dask_gemm_mp.tile.devices import Floats, Mask
 
 Missing = Literal["propagate", "pairwise", "mean"]
 
@@ -51,33 +50,49 @@ class Variables:
     is_nan: Mask  #: The variables whose statistics are all NaN. Their z is 0.
 
 
-def read_tile(block: Block, at: Index) -> NDArray[Any]:
-    """Return the values of a tile on the host, in float32 if that holds them. They may be a view."""
-    tile = block.dense_tile(at)
-    is_narrow = tile.format is not FLOAT64 and not tile.exponent
-    values: NDArray[Any] = move(tile.values(np.float32 if is_narrow else np.float64), "cpu")
-    return values
-
-
 def summarize_block(block: Block) -> Summary:
     """Summarize the rows of a block."""
     height, width = block.region.numblocks
 
     def summarize_row(i: int) -> Summary:
-        return merge([_summarize(read_tile(block, (i, j))) for j in range(width)])
+        return merge([_summarize_tile(read_tile(block, (i, j))) for j in range(width)])
 
-    rows = parallel.each(summarize_row, range(height), block.nbytes)
-    return Summary(*map(np.concatenate, zip(*rows, strict=True)))
+    return _concatenate(parallel.each(summarize_row, range(height), block.nbytes))
+
+
+def _concatenate(parts: Sequence[Summary]) -> Summary:
+    return Summary(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _summarize_tile(x: NDArray[Any]) -> Summary:
+    summarize = _summarize_int8 if x.dtype == np.int8 and x.size else _summarize
+    return _concatenate([summarize(x[strip]) for strip, _ in cut_strips(x.shape)])
+
+
+def _summarize_int8(x: NDArray[np.int8]) -> Summary:
+    number = np.full(len(x), float(x.shape[1]))
+    low = x.min(1).astype(np.float64)
+    high = x.max(1).astype(np.float64)
+    wide = x.astype(np.float64)
+    total = wide.sum(1)
+    # The squares are moved to the whole number nearest to the mean, which rounds nothing.
+    whole = np.rint(total / number)
+    rest = total - whole * number
+    squares = np.einsum("ij,ij->i", wide, wide) - whole * (total + rest)
+    norm = np.sqrt(squares - rest * rest / number)
+    is_whole = np.ones(len(x), bool)
+    return Summary(number, low, high, total - number * low, norm, is_whole, ~is_whole)
 
 
 def _summarize(x: NDArray[Any]) -> Summary:
-    low = np.fmin.reduce(x, 1, initial=np.inf).astype(np.float64)
-    high = np.fmax.reduce(x, 1, initial=-np.inf).astype(np.float64)
+    x = np.ascontiguousarray(x, np.float64)
+    low = np.fmin.reduce(x, 1, initial=np.inf)
+    high = np.fmax.reduce(x, 1, initial=-np.inf)
     has_inf = (low == -np.inf) | (high == np.inf)
     if has_inf.any():
         return _summarize(np.where(np.isinf(x), np.nan, x))._replace(has_inf=has_inf)
     gaps = np.isnan(x)
-    number = x.shape[1] - gaps.sum(1, dtype=np.float64)
+    number = x.shape[1] - gaps.sum(1, dtype=np.int32).astype(np.float64)
     is_whole = ((np.rint(x) == x) | gaps).all(1)
     # Each entry is at least `low`, so this only turns NaN into 0.
     above = x - low[:, None]
@@ -108,7 +123,7 @@ def merge(parts: Sequence[Summary]) -> Summary:
 def join_rows(rows: Sequence[NDArray[np.intp]], parts: Sequence[Summary]) -> Summary:
     """Join summaries of different variables, whose numbers are `rows`."""
     order = np.argsort(np.concatenate(rows))
-    return Summary(*(np.concatenate(field)[order] for field in zip(*parts, strict=True)))
+    return Summary(*(field[order] for field in _concatenate(parts)))
 
 
 def choose_centres(summary: Summary, length: int, missing: Missing) -> Variables:
