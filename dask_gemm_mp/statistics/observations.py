@@ -86,8 +86,12 @@ def _with_nan(x: Any) -> Any:
 
 
 def _fill_with_nan(chunk: Any, dtype: np.dtype[Any]) -> Any:
-    present = np.ma.filled(chunk, 0)
-    check_integers(present)
-    values = present.astype(dtype)
-    np.putmask(values, np.ma.getmaskarray(chunk), np.nan)
+    if chunk.dtype.itemsize == 8:
+        check_integers(np.ma.filled(chunk, 0))
+    values = np.ma.getdata(chunk).astype(dtype)
+    is_present = ~np.ma.getmaskarray(chunk)
+    # A masked entry becomes 0/0, which is several times as fast as assigning by the mask.
+    with np.errstate(invalid="ignore"):
+        values *= is_present
+        values /= is_present
     return values
