@@ -100,6 +100,12 @@ def where(condition, x=None, y=None):
 
 
 @_public
+def flatnonzero(a):
+    Gpu.current.waited()  # The host must learn how many there are.
+    return ndarray(np.flatnonzero(flushed(unwrap(a))))
+
+
+@_public
 def clip(a, a_min, a_max):
     return ndarray(np.clip(flushed(unwrap(a)), unwrap(a_min), unwrap(a_max)))
 
