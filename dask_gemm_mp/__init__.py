@@ -20,6 +20,7 @@ from dask_gemm_mp.interop import xarray as _xarray  # noqa: F401
 from dask_gemm_mp.interop.einsum import einsum, tensordot
 from dask_gemm_mp.launch import cluster
 from dask_gemm_mp.lowrank.kernels import KERNELS as _LOW_RANK_KERNELS
+from dask_gemm_mp.pairs.driver import pairs
 from dask_gemm_mp.product.plan import Plan
 from dask_gemm_mp.runtime.events import AccuracyWarning
 from dask_gemm_mp.statistics.driver import corrcoef, cov
@@ -48,6 +49,7 @@ __all__ = [
     "gemm",
     "linalg",
     "load",
+    "pairs",
     "plan",
     "profile",
     "save",

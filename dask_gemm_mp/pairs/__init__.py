@@ -1,0 +1,1 @@
+"""`pairs`: the largest entries of a product that is too large to keep."""
