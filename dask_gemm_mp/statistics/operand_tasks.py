@@ -78,6 +78,7 @@ def square_to_integers(x: NDArray[Any], variables: Variables, rows: slice) -> ND
 
 def _narrow(z: NDArray[Any], variables: Variables) -> NDArray[Any]:
     if not variables.exact:
-        return np.rint(z, out=z)
+        np.rint(z, out=z)
+        return z
     fits = z.min(initial=0) >= -LARGEST_INT8 and z.max(initial=0) < LARGEST_INT8
     return z.astype(np.int8) if fits else z.astype(np.float64, copy=False)

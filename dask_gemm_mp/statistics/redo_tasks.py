@@ -88,7 +88,8 @@ def _find_exponents(variables: Variables) -> NDArray[np.int32]:
     """Return the powers of two that keep each variable's squares in range."""
     # The entries are not centred here, so a constant variable may be of any size.
     _, magnitude = np.frexp(variables.shift)
-    return np.minimum(variables.exponent, FLOAT_BITS + 64 - magnitude)
+    exponents: NDArray[np.int32] = np.minimum(variables.exponent, FLOAT_BITS + 64 - magnitude)
+    return exponents
 
 
 def _take_rows(block: Block, is_wanted: NDArray[np.bool_]) -> Floats:
@@ -101,7 +102,7 @@ def _take_rows(block: Block, is_wanted: NDArray[np.bool_]) -> Floats:
 
 def _measure(xy: Floats) -> Moments:
     """Take the moments of an array of shape (2, pairs, observations), which is overwritten."""
-    shared = np.isfinite(xy).all(0)
+    shared = np.isfinite(xy[0]) & np.isfinite(xy[1])
     number = shared.sum(1, dtype=np.float64)
     first = xy[:, np.arange(len(shared)), shared.argmax(1)]
     origins = np.where(number > 0, first, 0)

@@ -117,13 +117,15 @@ def merge(parts: Sequence[Summary]) -> Summary:
     between = np.sqrt(each.number) * (_divide(totals, each.number) - _divide(total, number))
     norm = np.hypot.reduce(np.hypot(each.norm, between), 0)
     high = each.high.max(0)
-    return Summary(number, low, high, total, norm, each.is_whole.all(0), each.has_inf.any(0))
+    is_whole = np.logical_and.reduce(each.is_whole, 0)
+    has_inf = np.logical_or.reduce(each.has_inf, 0)
+    return Summary(number, low, high, total, norm, is_whole, has_inf)
 
 
 def join_rows(rows: Sequence[NDArray[np.intp]], parts: Sequence[Summary]) -> Summary:
     """Join summaries of different variables, whose numbers are `rows`."""
     order = np.argsort(np.concatenate(rows))
-    return Summary(*(field[order] for field in _concatenate(parts)))
+    return Summary._make(field[order] for field in _concatenate(parts))
 
 
 def choose_centres(summary: Summary, length: int, missing: Missing) -> Variables:

@@ -7,6 +7,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 
 import dask_gemm_mp as mp
 
@@ -185,3 +186,21 @@ def test_numpys_functions_call_ours(call):
 def test_numpys_other_arguments_give_its_values(call):
     values = call(mp.asarray(CALLS, chunks=24)).compute()
     np.testing.assert_allclose(values, call(CALLS), rtol=0, atol=1e-6, strict=True)
+
+
+def test_sparse_input():
+    x = np.where(CALLS > 1, CALLS, 0)
+    x[:24, :48] = 0
+    result = mp.corrcoef(mp.asarray(scipy.sparse.csr_array(x), chunks=24)).compute()
+    np.testing.assert_allclose(result, np.corrcoef(x), rtol=0, atol=1e-14)
+
+
+def test_plinks_missing_calls_stay_on_the_integer_units(tmp_path):
+    codes = np.choose(CALLS.T + 1, [1, 3, 2, 0]).reshape(96, 12, 4)
+    packed = (codes << [0, 2, 4, 6]).sum(2).astype(np.uint8)
+    (tmp_path / "g.bed").write_bytes(b"\x6c\x1b\x01" + packed.tobytes())
+    (tmp_path / "g.fam").write_text("sample\n" * 48)
+    (tmp_path / "g.bim").write_text("variant\n" * 96)
+    values, flops = profiled(mp.cov(mp.load(tmp_path / "g.bed"), missing="pairwise"))
+    np.testing.assert_allclose(values, reference(WITH_NAN, "pairwise"), rtol=0, atol=1e-14)
+    assert set(flops) == set(profiled(mp.gemm(CALLS, CALLS.T))[1])

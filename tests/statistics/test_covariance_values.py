@@ -4,6 +4,7 @@ import math
 import warnings
 from fractions import Fraction
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -187,3 +188,40 @@ def test_a_tol_that_float64_may_miss_warns():
 def test_bad_arguments_are_refused(x, options, error, message):
     with pytest.raises(error, match=message):
         mp.cov(x, **options)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_tiles_give_the_same_values(seed):
+    """Tiles may be empty, or so large that they are read in strips, and in either order."""
+    rng = np.random.default_rng(seed)
+    shape = (70, 1100) if seed < 3 else tuple(rng.integers(2, 20, 2))
+    x = draw(("steps", "genotypes", "counts")[seed % 3], seed, shape=shape)
+    x[:, -1] = x[:, 0]
+    frame = pd.DataFrame(x.T)
+    cuts = [np.diff([0, *sorted(rng.integers(0, n + 1, seed // 3)), n]).tolist() for n in x.T.shape]
+    tiled = mp.from_function(lambda rows, cols: x.T[rows, cols], x.T.shape, tuple(map(tuple, cuts)))
+    for missing, table in [("pairwise", frame), ("mean", frame.fillna(frame.mean()))]:
+        result = mp.corrcoef(tiled, rowvar=False, missing=missing).compute()
+        # pandas keeps 7 digits beside the steps.
+        within = 1e-5 if seed % 3 == 0 else 1e-12
+        np.testing.assert_allclose(result, table.corr(), rtol=0, atol=within)
+
+
+@pytest.mark.parametrize("missing", MODES)
+def test_long_int8_series_lose_no_digits(missing):
+    """The mean is as far from the shift as int8 allows, and n·Σz² is past 2⁵³."""
+    n = 1_000_003
+    x = np.full((2, n), 127, np.int8)
+    x[0, 0] = x[1, 1] = -128
+    data = da.from_array(x if missing == "propagate" else np.ma.masked_array(x), (2, 2**18))
+    result = mp.cov(data, missing=missing).compute()
+    expected = 255**2 / n * np.array([[1, -1 / (n - 1)], [-1 / (n - 1), 1]])
+    np.testing.assert_allclose(result, expected, rtol=0, atol=1e-13 * expected.max())
+
+
+@pytest.mark.parametrize("shape", [(3, 0), (3, 1), (0, 3), (3, 4)])
+@pytest.mark.parametrize("value", [0.1, np.nan])
+def test_tol_takes_data_without_variance(shape, value):
+    x = np.full(shape, value)
+    np.testing.assert_array_equal(mp.cov(x, tol=1e-6).compute(), mp.cov(x).compute())
+    assert np.isnan(mp.corrcoef(x, tol=1e-6).compute()).all()
