@@ -40,8 +40,9 @@ def cut(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def cut_for_pass(count: int, depth: int, compiled: bool) -> list[slice]:
-    """Cut `count` rows for the task's threads, or for the cache if NumPy makes the pass."""
+def cut_for_pass(shape: tuple[int, ...], compiled: bool) -> list[slice]:
+    """Cut the rows of a matrix for the task's threads, or for the cache if NumPy makes the pass."""
+    count, depth = shape
     if compiled:
         return cut(count, -(-count // parallel.current.get().number))
     return cut(count, CACHED_ENTRIES // max(depth, 1))
@@ -54,7 +55,7 @@ def dot_pairs(x: Array, y: Array, rows: Array, cols: Array) -> Floats:
     loops = find_loops(entries)
     dot = loops.dot_pairs if loops else _dot_pairs
     with parallel.on_host_cores(entries):
-        parts = cut_for_pass(len(rows), x.shape[1], bool(loops))
+        parts = cut_for_pass((len(rows), x.shape[1]), compiled=bool(loops))
         parallel.each(lambda part: dot(x, y, rows[part], cols[part], out[part]), parts, entries)
     return out
 

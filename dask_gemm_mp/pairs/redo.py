@@ -19,7 +19,7 @@ def redo(x: Rows, y: Rows, rows: Array, cols: Array) -> Array:
     values = finish(x, y, rows, cols, sums)
     overflowed = ~np.isfinite(values)
     if overflowed.any():
-        n = overflowed.argmax()
+        n = int(overflowed.argmax())
         raise OverflowError(
             f"The product of rows {x.start + int(rows[n])} and {y.start + int(cols[n])} is too "
             f"large for {values.dtype}. Scale an operand down."

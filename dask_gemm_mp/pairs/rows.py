@@ -134,7 +134,7 @@ def _find_ranges(values: Array) -> tuple[Array, Array]:
         highs[part] = values[part].max(1)
 
     if values.size:
-        parallel.each(find, cut_for_pass(*values.shape, compiled=False), values.size)
+        parallel.each(find, cut_for_pass(values.shape, compiled=False), values.size)
     return lows, highs
 
 
@@ -174,7 +174,7 @@ def _store_floats(values: Array, lows: Array, highs: Array, metric: str) -> tupl
                 wide -= wide.mean(1, keepdims=True)  # This is what rounding took from the mean.
             stored[part] = wide
 
-    parallel.each(store, cut_for_pass(*values.shape, compiled=False), values.size)
+    parallel.each(store, cut_for_pass(values.shape, compiled=False), values.size)
     return stored, _find_peaks(*_find_ranges(stored))
 
 
@@ -206,7 +206,7 @@ def _centre_integers(values: Array, lows: Array, highs: Array) -> tuple[Array, F
     # uint64 may wrap around here, and its differences are right all the same.
     lows = lows.astype(np.int64)
     spans = highs.astype(np.int64) - lows
-    parts = cut_for_pass(*values.shape, compiled=False)
+    parts = cut_for_pass(values.shape, compiled=False)
     centres = np.empty(len(values), np.int64)  # These count from the lows.
 
     def find_centres(part: slice) -> None:
@@ -243,7 +243,7 @@ def round_to(values: Array, peaks: Floats, largest: int) -> Rounding:
     round_rows = loops.round_rows if loops else _round_rows
     parallel.each(
         lambda part: round_rows(values[part], scales[part], digits[part], squares[part]),
-        cut_for_pass(*values.shape, compiled=bool(loops)),
+        cut_for_pass(values.shape, compiled=bool(loops)),
         values.size,
     )
     return Rounding(digits, largest, scales, np.sqrt(squares))
