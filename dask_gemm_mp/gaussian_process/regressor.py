@@ -233,12 +233,14 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
 
     def _constrained_optimization(self, obj_func: Any, initial_theta: Any, bounds: Any) -> Any:
         """The theta within `bounds` at which `obj_func` is least, and its value there."""
-        # Scoring knows the curvature of the plain log-likelihood only.
-        is_plain = isinstance(obj_func, search.Objective) and not self._has_own_likelihood()
-        if not is_plain or self.optimizer != "fmin_l_bfgs_b":
+        if not isinstance(obj_func, search.Objective) or self.optimizer != "fmin_l_bfgs_b":
             return super()._constrained_optimization(obj_func, initial_theta, bounds)
-        is_length = _mark_lengths(self.kernel_)
-        point = search.maximize(obj_func, initial_theta, np.asarray(bounds, float), is_length)
+        bounds = np.asarray(bounds, float)
+        # Scoring knows the curvature of the plain log-likelihood only.
+        if self._has_own_likelihood():
+            point = search.maximize_without_scoring(obj_func, initial_theta, bounds)
+        else:
+            point = search.maximize(obj_func, initial_theta, bounds, _mark_lengths(self.kernel_))
         return point.theta, -point.value
 
     def _evaluate_own_likelihood(self, theta: Floats, colours: int) -> search.Point:

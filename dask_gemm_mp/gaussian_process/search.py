@@ -17,8 +17,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
+from sklearn.exceptions import ConvergenceWarning
 
 from dask_gemm_mp.gaussian_process.gradient import COLOURS
+from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.tile.devices import Floats, Mask
 
 #: A fit warns if its gap may be larger than this.
@@ -36,6 +38,8 @@ _MOST_COLOURS = 512
 _RADIUS = 1.0
 _MOST_RADIUS = 3.0
 _MOST_STEPS = 100
+#: Over a shorter step in theta than this, the error of a gradient may hide its change.
+_LEAST_SECANT = 1e-3
 #: Residuals with a larger `Slope.structure` than this still hold signal.
 _MOST_STRUCTURE = 4.0
 #: In that case the starting lengths are multiplied by each of these, and tried again.
@@ -134,6 +138,29 @@ def maximize(objective: Objective, start: Floats, bounds: Floats, is_length: Mas
         colours *= 4
         point = _climb(evaluate, evaluate(point.theta, colours), bounds, colours)
     return point
+
+
+def maximize_without_scoring(objective: Objective, start: Floats, bounds: Floats) -> Point:
+    """Run L-BFGS-B alone. If its line search fails, warn only where much is left to gain."""
+    found = scipy.optimize.minimize(objective, start, jac=True, bounds=bounds, method="L-BFGS-B")
+    point = _pick_best(objective.seen)
+    if not found.success:
+        is_at_bound = np.where(point.gradient > 0, bounds[:, 1], bounds[:, 0]) == point.theta
+        slope = np.where(is_at_bound, 0, point.gradient)
+        if not _estimate_gap(point, slope, objective.seen) <= _MOST_GAP:
+            warn(f"L-BFGS-B has not converged: {found.message}", ConvergenceWarning)
+    return point
+
+
+def _estimate_gap(point: Point, slope: Floats, seen: list[Point]) -> float:
+    """Give ‖slope‖²/2c, for the least curvature c between `point` and the others that were seen."""
+    curvatures = [
+        (point.gradient - other.gradient) @ step / (step @ step)
+        for other in seen
+        if np.linalg.norm(step := other.theta - point.theta) > _LEAST_SECANT
+    ]
+    least = min(curvatures, default=0.0)
+    return float(slope @ slope / (2 * least)) if least > 0 else math.inf
 
 
 def _clip(theta: Floats, bounds: Floats) -> Floats:

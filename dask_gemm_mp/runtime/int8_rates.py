@@ -61,5 +61,9 @@ async def _measure_aside(device: str) -> float:
 
 def _measure(device: str, ordinal: int | None = None) -> float:
     with devices.using_gpu(ordinal) if device == "gpu" else nullcontext():
-        kernel = (cuda if device == "gpu" else cpu).int8.kernel()
-    return round(kernel.rate, 1) if kernel is not None and kernel.format is INT8 else 0.0
+        units = (cuda if device == "gpu" else cpu).int8
+        full_range, small = units.kernel(), units.kernel(1)
+    # On AVX2 the full range is a near tie with float32, which must not decide whether int8 exists.
+    if full_range is None or small is None or small.format is not INT8:
+        return 0.0
+    return round(float(full_range.rate), 1)

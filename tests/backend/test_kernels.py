@@ -227,7 +227,7 @@ def test_every_kernel_takes_a_transposed_view(backend, formats):
         lambda x: dense(block_tasks.cut(Region(span(3), tiles), [x])),
         lambda x: dense(block_tasks.convert(region, half, [x])),
         lambda x: dense(arithmetic.elementwise(region, double, room, f64, "mul", [x], [x])),
-        lambda x: dense(retile_tasks.retile(region, double, room, f64, parts, parts, [x])),
+        lambda x: dense(retile_tasks.retile(region, double, room, f64, False, parts, parts, [x])),
         lambda x: block_tasks.assemble([x], (7, 7), f64),
         lambda x: block_tasks.diagonal(x, (0, 1), 1, 3, f64),
         lambda x: probes.probe(x, 1, None)[1],

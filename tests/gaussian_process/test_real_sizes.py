@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor as Original
 from sklearn.gaussian_process.kernels import RBF, Kernel, Matern, WhiteKernel
 from sklearn.gaussian_process.kernels import ConstantKernel as Constant
@@ -321,3 +322,11 @@ def test_scoring_starts_from_the_better_of_the_start_and_the_samples_optimum(of_
         )
     assert_allclose(point.theta, 5.0, atol=1e-6)
     assert sum(colours > 0 for _, colours in calls) == (2 if of_sample > 0 else 3)
+
+
+def test_a_search_that_a_wrong_gradient_stops_far_from_the_optimum_warns():
+    def evaluate(theta, colours):
+        return search.Point(theta, -float(theta @ theta), 40 - 2 * theta)
+
+    with pytest.warns(ConvergenceWarning, match="L-BFGS-B has not converged"):
+        search.maximize_without_scoring(search.Objective(evaluate), np.ones(1), np.array([[-9, 9]]))

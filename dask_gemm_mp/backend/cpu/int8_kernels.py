@@ -22,12 +22,14 @@ from dask_gemm_mp.backend.integer_units import FULL_RANGE, IntegerGemm, Kernel, 
 from dask_gemm_mp.backend.threads import blas_threads, cores, share_cores
 from dask_gemm_mp.tile.devices import Array
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, INT8, Format
-from dask_gemm_mp.tile.memory import blas_layout, temporary
+from dask_gemm_mp.tile.memory import blas_layout, scratch, temporary
 
 #: Without VNNI, oneDNN's sums of pairs stay within 16 bits if one operand is at most this large.
 _HALF_RANGE = 64
 #: Float32 holds a sum of this many products of int8 exactly: 2¹⁰·128² = 2²⁴.
 _FLOAT32_DEPTH = 1024
+#: NumKong does not block for the cache along k, and slows down beyond this depth.
+_NUMKONG_DEPTH = 2048
 #: Kernels are timed on matrices of this side. That is enough to reach their rates.
 _TIMED_SIDE = 512
 #: The names of the values of dnnl_cpu_isa_t that have int8 kernels of their own.
@@ -66,7 +68,8 @@ def load_onednn() -> _Library:
         raise ImportError("oneDNN's wheel lists no library")
     library = ctypes.CDLL(paths[0])
     size, pointer = ctypes.c_int64, ctypes.c_void_p
-    operand: list[Any] = [pointer, size, ctypes.c_int8]  # Its address, leading dimension and offset.
+    # An operand has an address, a leading dimension and an offset.
+    operand: list[Any] = [pointer, size, ctypes.c_int8]
     routine = library.dnnl_gemm_s8s8s32
     routine.argtypes = [
         *[ctypes.c_char] * 3,  # Whether to transpose A and B, and the kind of C's offset.
@@ -113,11 +116,15 @@ def load_numkong() -> _Library:
 
     def gemm(a: Array, b: Array, out: Array, add: bool) -> None:
         a, b = (x if x.strides[1] == 1 else np.ascontiguousarray(x) for x in (a, b))
-        product = np.asarray(numkong.dots_packed(a, numkong.dots_pack(b, dtype="int8")))
-        if add:
+        # A new array for each product would cost page faults, where malloc returns its memory.
+        product = scratch("NumKong's product", (1, out.size), np.int32).reshape(out.shape)
+        if not add:
+            out[...] = 0
+        for start in range(0, a.shape[1], _NUMKONG_DEPTH):
+            inner = slice(start, start + _NUMKONG_DEPTH)
+            packed = numkong.dots_pack(b[:, inner], dtype="int8")
+            numkong.dots_packed(a[:, inner], packed, out=numkong.from_dlpack(product))
             out += product
-        else:
-            out[...] = product
 
     has = numkong.get_capabilities()
     found = (name for key, name in _NUMKONG_INSTRUCTIONS.items() if has.get(key))
