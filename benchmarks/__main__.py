@@ -39,7 +39,7 @@ SUITES: dict[str, Callable[[int], Iterator[Figure]]] = {
     **{f"{name}-stock": partial(run, "stock") for name, run in _ON_BOTH_CLUSTERS.items()},
     **{f"{name}-tuned": partial(run, "mp.cluster") for name, run in _ON_BOTH_CLUSTERS.items()},
     "mixes-stock": partial(products.mixes, "stock", products.N, 1024, 0.93),
-    "mixes": partial(products.mixes, "mp.cluster", products.N, 1024, 0.95),
+    "mixes": int8.mixes,
     "mixes-small-tiles": partial(products.mixes, "mp.cluster", 4096, 256, 0.80),
     "int8": int8.square,
     "genotypes": int8.genotypes,

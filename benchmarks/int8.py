@@ -9,6 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import dask_gemm_mp as mp
+from benchmarks import products
 from benchmarks.harness import WORKERS, Figure, held, normal_pair, numpy_product, race, speed, venue
 from dask_gemm_mp.backend.cpu import int8
 
@@ -16,7 +17,7 @@ GROUP = "int8"
 N = 8192
 
 
-def target(with_vnni: float, with_avx2: float | None) -> float | None:
+def target(with_vnni: float, with_avx2: float) -> float:
     """Choose the target for this CPU."""
     return with_vnni if "VNNI" in int8.describe() or "AMX" in int8.describe() else with_avx2
 
@@ -24,6 +25,11 @@ def target(with_vnni: float, with_avx2: float | None) -> float | None:
 def described(figure: Figure) -> Figure:
     figure.detail["library"] = int8.describe()
     return figure
+
+
+def mixes(repeat: int) -> Iterator[Figure]:
+    """The paper's mixes. A slower BLAS hides more of their conversions."""
+    return products.mixes("mp.cluster", N, 1024, target(0.95, 0.97), repeat)
 
 
 def raw_gram(g: np.ndarray) -> Callable[[], np.ndarray]:
