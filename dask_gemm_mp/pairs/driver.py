@@ -15,10 +15,10 @@ import scipy.sparse
 from dask_gemm_mp.pairs import graph, tasks
 from dask_gemm_mp.pairs.compare import Criterion, TooManyPairs, multiply
 from dask_gemm_mp.pairs.limits import Limits, find_limits, spare_memory
-from dask_gemm_mp.pairs.operands import Operand, open_operands
+from dask_gemm_mp.pairs.operands import Operand, choose_dtype, open_operands
 from dask_gemm_mp.pairs.options import check_criterion, check_metric
 from dask_gemm_mp.pairs.panels import Panels, cut_into_panels
-from dask_gemm_mp.pairs.rows import common_dtype, prepare, value_dtype
+from dask_gemm_mp.pairs.rows import prepare, value_dtype
 from dask_gemm_mp.pairs.schedule import Plan, Size, make_chains, make_plan
 from dask_gemm_mp.pairs.session import Session
 from dask_gemm_mp.runtime import progress
@@ -31,7 +31,7 @@ _RESTARTS = 3
 #: Of an operand that is not held, at most this many panels are read for the sample.
 _SAMPLED_PANELS = 16
 #: The bytes of a prepared row, apart from its entries.
-_ROW_BYTES = 40
+_ROW_BYTES = 64
 
 
 def pairs(
@@ -127,14 +127,14 @@ def _find_pairs(
     shape = operands[0].shape[0], operands[-1].shape[0]
     width = operands[0].shape[1]
     symmetric = len(operands) == 1
-    dtype = common_dtype(*(operand.dtype for operand in operands))
+    dtype = choose_dtype(operands)
     if 0 in shape:
         return scipy.sparse.csr_array(shape, dtype=value_dtype(dtype))
     if criterion.top is not None:
         criterion = criterion._replace(top=min(criterion.top, shape[1]))
 
     machine = session.workers.machine
-    sizes = [_measure(operand, metric, dtype) for operand in operands]
+    sizes = [_measure(operand, dtype) for operand in operands]
     plan = make_plan(sizes, machine.workers, spare_memory(machine), grid)
     limits = find_limits(criterion, shape, symmetric, machine, plan.grid)
     if limits.may_overflow and criterion.above is None:
@@ -159,11 +159,12 @@ def _find_pairs(
     return _to_csr(findings, shape, value_dtype(dtype))
 
 
-def _measure(operand: Operand, metric: str, dtype: np.dtype[Any]) -> Size:
+def _measure(operand: Operand, dtype: np.dtype[Any]) -> Size:
     """Bound what the rows of `operand` take once they are prepared."""
     height, width = operand.shape
-    stays_int8 = metric == "dot" and dtype.kind == "i" and operand.dtype in (np.int8, np.bool_)
-    entry_bytes = 1 if stays_int8 else dtype.itemsize + 1
+    stays_int8 = dtype.kind == "i" and operand.dtype in (np.int8, np.bool_)
+    # Other rows are kept beside one or two roundings to int8.
+    entry_bytes = 1 if stays_int8 else dtype.itemsize + 2
     return Size(height, width * entry_bytes + _ROW_BYTES)
 
 

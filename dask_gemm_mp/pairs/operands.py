@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from dask_gemm_mp.array.labels import Axis, labels_of, match_labels
 from dask_gemm_mp.matrix.integer_formats import LARGEST_INT8
 from dask_gemm_mp.matrix.lazy import LazyMatrix
 from dask_gemm_mp.matrix.materialize import materialize
+from dask_gemm_mp.pairs.rows import common_dtype
 from dask_gemm_mp.runtime.collection import sample_of
 from dask_gemm_mp.storage.load import load
 from dask_gemm_mp.tile import devices
@@ -62,6 +64,12 @@ def open_operands(x: Any, y: Any) -> list[Operand]:
         )
     order = _match_columns(left_labels, right_labels)
     return [Operand("X", _hold(left)), Operand("Y", _hold(right), order)]
+
+
+def choose_dtype(operands: Sequence[Operand]) -> np.dtype[Any]:
+    """Return the dtype to compare in. Beside floats, a `MixedArray` of integers is float64."""
+    dtype = common_dtype(*(operand.dtype for operand in operands))
+    return dtype if dtype.kind == "i" else common_dtype(*(x.array.dtype for x in operands))
 
 
 def _open(name: str, given: Any) -> tuple[Any, Axis]:

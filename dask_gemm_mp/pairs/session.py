@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import uuid
 import weakref
+from collections.abc import Hashable
+from concurrent.futures import CancelledError
 from typing import Any
 
 from dask.typing import Key
@@ -25,16 +28,24 @@ class Session:
         self.has_sent = False
         self._futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
 
+    @functools.cached_property
+    def _addresses(self) -> dict[Hashable, str]:
+        assert self.client is not None
+        infos = self.client.scheduler_info(n_workers=-1)["workers"]
+        return {info["name"]: address for address, info in infos.items()}
+
     def new_layer(self) -> Layer:
         return Layer(uuid.uuid4().hex, self.workers)
 
     def send(self, value: Any, owner: int) -> Future[Any]:
-        """Put `value` on the cluster's worker at a position."""
+        """Put `value` on the cluster's worker at a position. It is lost if that worker dies."""
         assert self.client is not None
         self.has_sent = True
-        name = self.workers.name_of(owner)
-        workers = None if name is None else [name]
-        [future] = self.client.scatter([value], workers=workers, hash=False)
+        address = self._addresses.get(self.workers.name_of(owner))
+        try:
+            [future] = self.client.scatter([value], workers=address, hash=False)
+        except (KeyError, OSError) as error:
+            raise CancelledError(f"worker {address} left while it was being sent rows") from error
         self._futures.add(future)
         return future  # type: ignore[no-any-return]
 

@@ -12,7 +12,7 @@ import scipy.sparse
 
 from dask_gemm_mp.matrix.loading import check_integers
 from dask_gemm_mp.pairs.compare import Criterion, Entries, Found, Thresholds, TooManyPairs, merge
-from dask_gemm_mp.pairs.rows import Rows, prepare
+from dask_gemm_mp.pairs.rows import Rows, common_dtype, prepare, value_dtype
 from dask_gemm_mp.tile import Block, Region, Tile
 from dask_gemm_mp.tile.devices import Array
 from dask_gemm_mp.tile.formats import INT8
@@ -50,7 +50,7 @@ def join_tiles(region: Region, dtype: np.dtype[Any], blocks: Sequence[Block]) ->
             if index in block.tiles:
                 values[region.packed(at)] = block.tiles[index].data
         return values
-    values = np.zeros(region.shape, np.float32 if dtype == np.float32 else np.float64)
+    values = np.zeros(region.shape, value_dtype(common_dtype(dtype)))
     for at, index in region:
         if index in block.tiles:
             block.tiles[index].write(values[region.packed(at)])
