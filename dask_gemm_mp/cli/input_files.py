@@ -94,3 +94,23 @@ class InputFiles:
                 sizes_by_axis.update(zip(other.axes, other.opened.manifest.chunks, strict=True))
         wanted = tuple(sizes_by_axis.get(axis, "auto") for axis in file.axes)
         return resolve_chunks(wanted, file.opened.shape, for_tol)
+
+
+def open_for_pairs(
+    x: str, y: str | None, transpose_x: bool, transpose_y: bool, labels: Labels
+) -> list[InputFile]:
+    """Open X, and Y if there is one, for the product X·Yᵀ."""
+    left = InputFile(
+        x, open_any(x, labels=labels), transpose_x, (_K, _M) if transpose_x else (_M, _K)
+    )
+    if y is None:
+        return [left]
+    right = InputFile(
+        y, open_any(y, labels=labels), transpose_y, (_K, _N) if transpose_y else (_N, _K)
+    )
+    if left.shape[1] != right.shape[1]:
+        raise ValueError(
+            f"cannot compare the rows of {left} with those of {right}: "
+            f"their lengths {left.shape[1]} and {right.shape[1]} differ"
+        )
+    return [left, right]

@@ -21,6 +21,7 @@ from dask_gemm_mp.cli.bench import bench
 from dask_gemm_mp.cli.describe import info, plan
 from dask_gemm_mp.cli.masking import mask_credentials
 from dask_gemm_mp.cli.multiply import multiply
+from dask_gemm_mp.cli.pairs import pairs
 from dask_gemm_mp.cli.ranks import SeveralRanks, is_first_rank
 from dask_gemm_mp.runtime.events import AccuracyWarning
 
@@ -139,7 +140,7 @@ def _print_warnings_in_one_line() -> Iterator[None]:
 @click.group(
     "dask-gemm-mp",
     cls=OneLineGroup,
-    commands=[multiply, bench, plan, info],
+    commands=[multiply, pairs, bench, plan, info],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="dask-gemm-mp")

@@ -1,4 +1,4 @@
-"""The files that ``--json``, ``--plot`` and ``--report`` write."""
+"""The files that a command writes itself, as for ``--json``, ``--plot`` and ``--report``."""
 
 from __future__ import annotations
 

@@ -80,9 +80,9 @@ def _format_title(row: BenchRow) -> str:
     return title
 
 
-def save_json(rows: Sequence[BenchRow], file: ResultFile) -> None:
+def save_json(document: object, file: ResultFile) -> None:
     with file.write() as draft, open(draft, "w") as stream:
-        print(json.dumps(rows, indent=2), file=stream)
+        print(json.dumps(document, indent=2), file=stream)
 
 
 def save_plot(rows: Sequence[BenchRow], file: ResultFile) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import scipy.sparse
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.backend.threads import cores
@@ -156,6 +157,14 @@ def test_multiply_under_mpi():
     assert (job.returncode, job.stderr) == (0, "")
     assert error(np.load("C.npy"), A @ A) < 1e-15
     assert sorted(os.listdir()) == ["A.npy", "C.npy"]
+
+
+def test_pairs_under_mpi():
+    job = run_mpi([COMMAND, "pairs", "A.npy", "--above", "20", "-o", "P.npz", *MPI], ranks=3)
+    assert (job.returncode, job.stderr) == (0, "")
+    expected = np.where((A @ A.T >= 20) & ~np.eye(len(A), dtype=bool), A @ A.T, 0)
+    assert error(scipy.sparse.load_npz("P.npz").toarray(), expected) < 1e-15
+    assert sorted(os.listdir()) == ["A.npy", "P.npz"]
 
 
 @pytest.mark.parametrize(

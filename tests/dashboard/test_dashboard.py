@@ -28,7 +28,7 @@ from dask_gemm_mp.dashboard import colours
 from dask_gemm_mp.display import legend, text
 from dask_gemm_mp.runtime import events, reporter
 from dask_gemm_mp.tile import formats
-from support import stock_cluster
+from support import normal, stock_cluster
 
 QUIET_CHROMIUM = [
     "--disable-background-networking",
@@ -171,6 +171,19 @@ def test_a_factors_compression_ranks_error_and_traffic_are_shown(client, page):
     expect(fact(page, "From factors")).to_contain_text("tile products, at mean rank")
     wait_for_bars(page, "loads", ["float64", "compression", "checks", "waiting for tiles"])
     assert_times_add_up(page, 2)
+
+
+def test_screening_and_redoing_are_shown_apart(client, page):
+    x, url = normal(1024, 256), dashboard.install(client)
+    with mp.profile() as profile:
+        assert mp.pairs(x, metric="cosine", above=0.22).nnz > 0
+    assert re.search(r"screening +[\d.]+ s\nredoing +[\d.]+ s", repr(profile))
+    page.goto(url)
+    shows(page, "Flops", text.flops(sum(profile.flops.values())))
+    for chart in ("loads", "tasks"):
+        wait_for_bars(page, chart, ["screening", "redoing"])
+    assert_times_add_up(page, 2)
+    expect(page.get_by_role("combobox")).to_contain_text(": pairs")
 
 
 def test_the_compression_of_a_products_result_is_shown(client, page):
