@@ -23,7 +23,7 @@ def make_frame(observations: int = 2000, variables: int = 4000) -> pd.DataFrame:
 
 
 def pairwise(repeat: int) -> Iterator[Figure]:
-    """From a DataFrame in the client to a NumPy array there. pandas has one thread, and one run."""
+    """From a DataFrame in the client to a NumPy array there. pandas has one thread."""
     frame = make_frame()
     results = []
 
@@ -37,7 +37,7 @@ def pairwise(repeat: int) -> Iterator[Figure]:
     def error_of(result: np.ndarray) -> float:
         return float(np.linalg.norm(result - results[0]) / np.linalg.norm(results[0]))
 
-    peer = fastest(by_pandas, error_of, 1)
+    peer = fastest(by_pandas, error_of, repeat)
     with venue("mp.cluster"):
         timing = fastest(ours, error_of, repeat)
     yield speed(GROUP, "pairwise, 4000 variables, against DataFrame.corr", timing, peer, 20)

@@ -22,7 +22,7 @@ def line(figure: Figure) -> str:
     text = f"{figure.group:<11}{figure.name:<62}{figure.value:>9.3f}"
     if figure.met is not None:
         target = f">= {figure.at_least}" if figure.at_least else f"<= {figure.at_most}"
-        text += f"  {target:<10}{'met' if figure.met else 'MISSED':<7}"
+        text += f"  {target:<13}{'met' if figure.met else 'MISSED':<7}"
     for label, timing in (("ours", figure.ours), ("peer", figure.peer)):
         if timing is not None:
             text += f"  {label} {timing.seconds:.2f} s, error {timing.error:.1e}"

@@ -40,7 +40,8 @@ class Operand:
     def dtype(self) -> np.dtype[Any]:
         """The dtype of its values. A matrix of integers has one for integers here."""
         if not isinstance(self.array, LazyMatrix) or self.array.table.largest_integer is None:
-            return np.dtype(self.array.dtype)
+            own: np.dtype[Any] = np.dtype(self.array.dtype)
+            return own
         return np.dtype(np.int8 if self.array.table.largest_integer <= LARGEST_INT8 else np.int64)
 
     @property

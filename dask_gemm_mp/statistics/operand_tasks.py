@@ -45,9 +45,9 @@ def make_operand(
 
 
 def mark_present(x: NDArray[Any], variables: Variables, rows: slice) -> NDArray[Any]:
-    """Give 1 for each entry that counts, and 0 for the others."""
-    present: NDArray[Any] = np.isfinite(x).view(np.int8)
-    return present
+    """Give 1 for each entry that counts, and 0 for the others, less 1 in rows that mark gaps."""
+    mask: NDArray[Any] = np.isfinite(x).view(np.int8) - variables.marks_gaps[rows, None]
+    return mask
 
 
 def centre(x: NDArray[Any], variables: Variables, rows: slice) -> NDArray[Any]:

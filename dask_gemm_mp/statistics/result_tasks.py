@@ -130,6 +130,11 @@ def about_shared_means(
 
     `squares` has Σx² and Σy². A covariance of integers that cannot round needs neither.
     """
+    sources = squares
+    if not variables.exact:
+        number, squares, sources = _add_back_totals(
+            statistic, variables, rows, cols, number, *squares
+        )
     # Each of these is `number` times a centred sum.
     centred = number * products - sum_x * sum_y
     raw = [number * x for x in squares]
@@ -141,12 +146,36 @@ def about_shared_means(
         out = _unscale(centred / (number * (number - statistic.ddof)), variables, rows, cols)
         is_defined = number > max(statistic.ddof, 0)
     if squares:
-        cancels = (spreads[0] < _LEAST_SHARE * raw[0]) | (spreads[1] < _LEAST_SHARE * raw[1])
+        least = _LEAST_SHARE * number
+        cancels = (spreads[0] < least * sources[0]) | (spreads[1] < least * sources[1])
         if cancels.any():
             is_exact = variables.exact & (np.maximum(*raw) < LARGEST_EXACT)
             out[cancels & ~is_exact] = TO_REDO
     out[~is_defined] = np.nan
     return out
+
+
+def _add_back_totals(
+    statistic: Statistic,
+    variables: Variables,
+    rows: slice,
+    cols: slice,
+    number: Floats,
+    squares_x: Floats,
+    squares_y: Floats,
+) -> tuple[Floats, tuple[Floats, ...], tuple[Floats, ...]]:
+    """Correct the sums with masks that were less 1. Σz needs nothing, as its total is 0.
+
+    It gives the number, both sums of squares, and the sums whose rounding errors those carry.
+    """
+    less_x = variables.marks_gaps[rows, None]
+    less_y = variables.marks_gaps[cols]
+    number = number + less_y * (variables.number[rows, None] - less_x * statistic.length)
+    number += less_x * variables.number[cols]
+    total_x = less_y * variables.norm[rows, None] ** 2
+    total_y = less_x * variables.norm[cols] ** 2
+    squares = squares_x + total_x, squares_y + total_y
+    return number, squares, (np.maximum(squares_x, total_x), np.maximum(squares_y, total_y))
 
 
 def _correlate(centred: Floats, norms: Floats) -> Floats:

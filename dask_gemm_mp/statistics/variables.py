@@ -48,6 +48,8 @@ class Variables:
     total: Floats  #: The sum of z.
     norm: Floats  #: The norm of z less its mean.
     is_nan: Mask  #: The variables whose statistics are all NaN. Their z is 0.
+    #: The variables whose mask is less 1, so that it marks their few gaps and is mostly zero.
+    marks_gaps: Mask
 
 
 def summarize_block(block: Block) -> Summary:
@@ -145,7 +147,10 @@ def choose_centres(summary: Summary, length: int, missing: Missing) -> Variables
     total = summary.total - summary.number * (shift - summary.low)
     zeros = np.zeros(len(shift))
     exponent = zeros.astype(np.int32)
-    return Variables(True, summary.number, shift, zeros, exponent, total, summary.norm, is_nan)
+    none = zeros.astype(bool)
+    return Variables(
+        True, summary.number, shift, zeros, exponent, total, summary.norm, is_nan, none
+    )
 
 
 def centre_floats(summary: Summary, length: int, missing: Missing, bits: int | None) -> Variables:
@@ -158,7 +163,10 @@ def centre_floats(summary: Summary, length: int, missing: Missing, bits: int | N
     norm = np.ldexp(summary.norm, exponent)
     is_nan = _find_nan(summary, length, missing)
     total = np.zeros(len(shift))
-    return Variables(False, summary.number, shift, residual, exponent, total, norm, is_nan)
+    marks_gaps = 2 * summary.number > length
+    return Variables(
+        False, summary.number, shift, residual, exponent, total, norm, is_nan, marks_gaps
+    )
 
 
 def _find_nan(summary: Summary, length: int, missing: Missing) -> Mask:

@@ -7,7 +7,7 @@ import pytest
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.backend.cpu import int8_kernels
-from dask_gemm_mp.backend.methods import sliced
+from dask_gemm_mp.backend.methods import integers, sliced
 from support import error, normal
 
 
@@ -148,3 +148,15 @@ def test_a_bad_rate_is_named():
         pytest.raises(ValueError, match="int8-rate"),
     ):
         mp.gemm(np.ones((2, 2), bool), np.ones((2, 2), bool))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_wide_integers_skip_the_zeros_of_a_sparse_int8_operand(monkeypatch, transposed):
+    monkeypatch.setattr(integers, "_LEAST_SPARSE_PRODUCTS", 0)
+    a = whole_numbers(np.int64, 70, 150) >> 26
+    b = whole_numbers(np.int8, 150, 45) * (normal(150, 45) > 1.7)
+    right = mp.asarray(b.T.copy(), (20, 64)).T if transposed else mp.asarray(b, (64, 20))
+    with mp.profile() as profile:
+        values = mp.gemm(mp.asarray(a, (40, 64)), right).compute()
+    np.testing.assert_array_equal(values, a @ b)
+    assert 0 < profile.flops["float64"] < 0.4 * 2 * 70 * 150 * 45

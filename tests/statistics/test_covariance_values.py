@@ -87,6 +87,16 @@ def test_no_digits_are_lost(kind, missing):
         assert all(value == 1 or np.isnan(value) for value in correlations.diagonal())
 
 
+@pytest.mark.parametrize("size", [10, 1e3, 1e12])
+def test_outliers_in_the_gaps_of_another_variable_cost_no_digits(size, monkeypatch):
+    monkeypatch.setattr("dask_gemm_mp.backend.methods.integers._LEAST_SPARSE_PRODUCTS", 0)
+    x = draw("normal", 0, 0.03, shape=(7, 100))
+    x[0, :2] = size, -size
+    x[1, :2] = np.nan
+    assert_exact(mp.cov(x, missing="pairwise").compute(), exact(x, "pairwise", 1), 1e-12)
+    assert_exact(mp.corrcoef(x, missing="pairwise").compute(), exact(x, "pairwise"), 1e-12)
+
+
 @pytest.mark.parametrize("dtype", [bool, "i1", "u1", "i2", "i8", "f2", "f4", "f8"])
 def test_every_dtype_gives_numpys_values_in_float64(dtype):
     x = np.random.default_rng(0).integers(0, 2 if dtype is bool else 256, (5, 40)).astype(dtype)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.backend import interface, slices
+from dask_gemm_mp.backend import interface, meter, slices
 from dask_gemm_mp.backend.integer_units import FULL_RANGE
 from dask_gemm_mp.backend.method import Facts, Method, Rates, Step
 from dask_gemm_mp.backend.methods.dense import DENSE, round_tiles
 from dask_gemm_mp.backend.slices import Lines
 from dask_gemm_mp.backend.sums import Sums
-from dask_gemm_mp.tile import Tile
+from dask_gemm_mp.tile import Tile, devices, parallel
+from dask_gemm_mp.tile.dense import compiled_loops
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, INT8, Format
 
@@ -24,6 +26,10 @@ _LEAST_GAIN = 1.25
 _MOST_SLICES = 5
 #: Less half of its range, a uint8 is an int8.
 _LARGEST_UNSIGNED = 255
+#: Up to this share of entries that are not zero, a loop over them beats even a fast BLAS.
+_MOST_DENSITY = 0.1
+#: From this many products of entries on, that loop is worth the import of Numba.
+_LEAST_SPARSE_PRODUCTS = 2**28
 
 
 class Integers(Method):
@@ -54,7 +60,7 @@ class Integers(Method):
 
     def run(self, steps: Sequence[Step], sums: Sums, log_cutoff: float) -> None:
         for run in slices.join_steps(steps):
-            if not _multiply_exactly(run, sums):
+            if not (_multiply_exactly(run, sums) or _multiply_by_sparse(run, sums)):
                 DENSE[FLOAT64].run(run, sums, -math.inf)
 
 
@@ -153,6 +159,35 @@ def _multiply_exactly(steps: Sequence[Step], sums: Sums) -> bool:
     left = a.cut(of_a.slices, of_a.scales, of_a.offset)
     right = left if b is a else b.cut(of_b.slices, of_b.scales, of_b.offset)
     slices.multiply(steps, left, right, of_a.slices + of_b.slices - 1, kernel, sums, FLOAT64)
+    return True
+
+
+def _multiply_by_sparse(steps: Sequence[Step], sums: Sums) -> bool:
+    """Add the products of `steps` by a loop over B's entries, if those are int8 and mostly zero."""
+    a, b = slices.lines_of(steps, sums.symmetric)
+    entries = sum(tile.data.size for tile in b.tiles.values())
+    scales = b.int8_scales()
+    if devices.current.get() != "cpu" or scales is None or (scales != 1).any():
+        return False
+    if entries * a.span.length < _LEAST_SPARSE_PRODUCTS or compiled_loops() is None:
+        return False
+    if sum(np.count_nonzero(tile.data) for tile in b.tiles.values()) > _MOST_DENSITY * entries:
+        return False
+    loops = importlib.import_module("dask_gemm_mp.backend.cpu.sparse_loops")
+    reached = np.logical_or.reduce([mask.any(1) for *_, mask in steps])
+    places = sums.places(reached, FLOAT64, 0)
+
+    def add_column(j: int) -> None:
+        for step, (_, _, mask) in enumerate(steps):
+            for inner in np.flatnonzero(mask[:, :, j].any(0)).tolist():
+                lines = loops.compress(b.tiles[step, j, inner].data)
+                for i in np.flatnonzero(mask[:, inner, j]).tolist():
+                    values = a.tiles[step, i, inner].values(np.float64)
+                    with meter.timed("kernel", FLOAT64.name):
+                        loops.add_product(places[i, j], values, lines)
+                    meter.count("flops", FLOAT64.name, 2 * len(values) * len(lines.values))
+
+    parallel.each(add_column, range(reached.shape[1]), entries)
     return True
 
 
