@@ -23,7 +23,7 @@ from benchmarks.harness import WORKERS, Figure, Timing, forget, speed, venue
 from benchmarks.int8 import described
 
 GROUP = "genetics"
-SAMPLES, VARIANTS = 4096, 32_768
+SAMPLES, VARIANTS = 4096, 16_384
 CHUNKS = 1024, 4096
 POPULATIONS, DRIFT, MISSING = 3, 0.05, 0.02
 TOL = 1e-3
@@ -196,7 +196,10 @@ def _make_figure(name: str, timings: list[Timing], error: float) -> Figure:
 
 
 def against_plink2(repeat: int) -> Iterator[Figure]:
-    """Our cluster is running already. Our results end in memory, and plink2's in files."""
+    """Our cluster is running already. Our results end in memory, and plink2's in files.
+
+    Debian's plink2 needs the package libopenblas0 too. On the reference BLAS it is far slower.
+    """
     if shutil.which("plink2") is None:
         print("genetics: skipped, as plink2 is not on PATH")
         return

@@ -213,7 +213,7 @@ class Found:
         for given in self._given:
             np.maximum(scores, given.get(panel.start, -np.inf), out=scores)
         largest = _LARGEST_GROUPED if above is None else _LARGEST_GROUPED_WITH_ABOVE
-        groups = 3 * top + 1 if top and top <= largest else 0
+        groups = 3 * top + 2 if top and top <= largest else 0
         self._floors[panel.start] = Floors(scores, top or 0, groups)
 
     def _choose(self, estimators: list[Estimator], x: Rows, y: Rows) -> Estimator:

@@ -23,6 +23,8 @@ from dask_gemm_mp.tile.devices import Array, Floats
 #: The scales, shifts, errors and norms of some rows. See `estimates.Terms`.
 _Terms = tuple[Floats, Floats, Floats, Floats]
 
+_LARGEST_KEY = 2**63 - 1
+
 _exact_loop = functools.partial(compile_loop, fastmath=False)
 _fused_loop = functools.partial(compile_loop, fastmath={"contract"})
 _intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = intrinsic
@@ -208,24 +210,35 @@ def fold(sums: Array, left: _Terms, right: _Terms, *others: Any) -> None:
 
 
 @_exact_loop
+def _flip_negative(bits: int) -> int:
+    """Map the bits of floats to integers of the same order, or those back to the bits."""
+    return bits ^ ((bits >> 63) & _LARGEST_KEY)
+
+
+@_exact_loop
 def offer(
     floors: Floats, best: Floats, top: int, rows: Array, cols: Array, first: int, scores: Floats
 ) -> None:
     """See `floors.Floors.offer`."""
     groups = best.shape[1]
+    bits, floor_bits = best.view(np.int64), floors.view(np.int64)
     for n in range(len(rows)):
         floor = floors[rows[n]]
         if not scores[n] > floor:
             continue
-        own = best[rows[n]]
+        row = rows[n]
         group = (first + cols[n]) % groups
-        own[group] = max(own[group], scores[n])
-        # Fewer than `top` groups were above the floor, so at most `top` are now.
+        before = best[row, group]
+        best[row, group] = max(before, scores[n])
+        if before > floor:
+            continue
+        # Fewer than `top` groups were above the floor, so at most `top` are now. A minimum is
+        # vectorised only for integers, so the scores are turned into integers of the same order.
         count = 0
-        least = np.inf
+        least = _LARGEST_KEY
         for g in range(groups):
-            score = own[g]
-            count += score > floor
-            least = min(least, score if score > floor else np.inf)
+            is_above = best[row, g] > floor
+            count += is_above
+            least = min(least, _flip_negative(bits[row, g]) if is_above else _LARGEST_KEY)
         if count >= top:
-            floors[rows[n]] = least
+            floor_bits[row] = _flip_negative(least)

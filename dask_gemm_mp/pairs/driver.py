@@ -152,7 +152,7 @@ def _find_pairs(
     search = tasks.Search(criterion, symmetric, limits.most, limit)
     try:
         with progress.stage("comparing"):
-            chains = make_chains(plan, sizes, width, machine)
+            chains = make_chains(plan, sizes, width, machine, criterion.top is not None)
             findings = graph.run_chains(chains, panels, search, limits.in_all, session)
     except TooManyPairs:
         raise limits.refusal() from None

@@ -104,7 +104,7 @@ def _position(grid: Grid, i: int, j: int) -> int:
 
 
 def make_chains(
-    plan: Plan, sizes: Sequence[Size], width: int, machine: Machine
+    plan: Plan, sizes: Sequence[Size], width: int, machine: Machine, has_top: bool
 ) -> dict[int, list[Step]]:
     """List the steps of each position that has work. `width` is the length of a row."""
     heights = [[b - a for a, b in itertools.pairwise(edges)] for edges in plan.edges]
@@ -122,8 +122,13 @@ def make_chains(
     for position, meetings in shares.items():
         wanted = max(per_step, math.ceil(len(meetings) / _MOST_STEPS))
         steps = _group(meetings, wanted, most_panels)
-        # Like rows are often near each other, so the diagonal gives `top` its best thresholds.
-        chains[position] = sorted(steps, key=lambda step: _distance(step[0]))
+        if has_top:
+            # Like rows are often near each other, so the diagonal gives the best thresholds.
+            steps.sort(key=lambda step: _distance(step[0]))
+        else:
+            # From the last column back, a worker is soon done with its copy of another's panel.
+            steps.sort(key=lambda step: -max(j for _, j in step))
+        chains[position] = steps
     return chains
 
 

@@ -337,7 +337,7 @@ def test_workers_get_equal_shares_of_all_pairs_and_only_their_panels(grid, heigh
     sizes = [schedule.Size(height, 1500) for height in heights]
     machine = limits.Machine(workers=grid[0] * grid[1])
     plan = schedule.make_plan(sizes, machine.workers, 10**9, grid)
-    chains = schedule.make_chains(plan, sizes, 256, machine)
+    chains = schedule.make_chains(plan, sizes, 256, machine, has_top=False)
     rows, cols = np.diff(plan.edges[0]), np.diff(plan.edges[-1])
     met = np.zeros((len(rows), len(cols)), int)
     loads = np.zeros(machine.workers)
