@@ -255,9 +255,9 @@ def little_memory(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"absolute": True}, {"top": 500}])
 def test_too_low_a_threshold_is_refused_early_with_one_that_fits(little_memory, options, held):
     x = normal(1000, 8)
-    with small_panels(50, held=held), mp.profile() as profile:
-        with pytest.raises(MemoryError, match=r"above=0\.1.* keeps about .* room for 10,000") as no:
-            mp.pairs(x, metric="cosine", above=0.1, **options)
+    refusal = pytest.raises(MemoryError, match=r"above=0\.1.* keeps about .* room for 10,000")
+    with small_panels(50, held=held), mp.profile() as profile, refusal as no:
+        mp.pairs(x, metric="cosine", above=0.1, **options)
     assert not profile.flops
     above, top = re.search(r"give above=(.*), or top=(\d+)", str(no.value)).groups()
     assert 2000 < mp.pairs(x, metric="cosine", above=float(above), **options).nnz <= 10_000
