@@ -7,7 +7,7 @@ from typing import Any
 import dask.config
 
 DEFAULTS = {
-    # The number of rounds of panels that a worker may hold.
+    # The number of rounds of panels that an update may hold.
     "look-ahead": 2,
     # The side, in entries, that a block of tiles aims for on a CPU.
     "block-side": 2048,

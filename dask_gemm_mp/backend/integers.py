@@ -6,7 +6,7 @@ it, if the magnitudes of its terms add up to less than that.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -50,14 +50,35 @@ def check_magnitudes(magnitudes: Any) -> None:
         )
 
 
-def check_sum(summands: Callable[[], Iterable[Summand]]) -> None:
-    """Refuse a sum that may not be exact. The largest entries settle that for most sums."""
-    if sum(map(_bound, summands())) >= LARGEST_EXACT:
-        check_magnitudes(sum(map(_magnitudes, summands())))
+class OverflowCheck:
+    """The check of a sum whose terms come one by one. Their largest entries settle most sums.
+
+    If they do not, the terms must come again, and their magnitudes are added up entry by entry.
+    """
+
+    def __init__(self) -> None:
+        self._bound = 0.0
+        self._magnitudes: Floats | float = 0.0
+
+    def add_bound(self, summand: Summand) -> None:
+        self._bound += _bound(summand)
+
+    def is_settled_with(self, last: Sequence[Summand]) -> bool:
+        """Add the `last` terms, which do not come again. Say whether the sum must be exact."""
+        if self._bound + sum(map(_bound, last)) < LARGEST_EXACT:
+            return True
+        for summand in last:
+            self.add_magnitudes(summand)
+        return False
+
+    def add_magnitudes(self, summand: Summand) -> None:
+        """Refuse the sum as soon as it may not be exact."""
+        self._magnitudes = self._magnitudes + _magnitudes(summand)
+        check_magnitudes(self._magnitudes)
 
 
 def check_stack(alpha: float, a: Floats, b: Floats, beta: float, c: Floats) -> None:
-    """Do as `check_sum` does, for αAB + βC on stacks of matrices."""
+    """Refuse αAB + βC on stacks of matrices, if it may not be exact."""
     if not keeps_integers(alpha, beta):
         return
     left = abs(alpha) * np.abs(a)

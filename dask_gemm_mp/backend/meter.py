@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections import defaultdict
@@ -79,11 +80,14 @@ def timed(quantity: str, label: str) -> Iterator[None]:
         after.record()
         task.events.append((quantity, label, before, after))
     else:
-        yield from _time_on_host(task, quantity, label)
+        with timed_on_host(quantity, label):
+            yield
 
 
-def _time_on_host(task: Reading, quantity: str, label: str) -> Iterator[None]:
-    """Pause the enclosing timer meanwhile, so that each moment counts once."""
+@contextmanager
+def timed_on_host(quantity: str, label: str) -> Iterator[None]:
+    """Count this thread's time. The enclosing timer pauses, so that each moment counts once."""
+    task = reading()
     outer = task.switch((quantity, label))
     try:
         yield
@@ -91,16 +95,13 @@ def _time_on_host(task: Reading, quantity: str, label: str) -> Iterator[None]:
         task.switch(outer)
 
 
-@contextmanager
-def _timed_compiling() -> Iterator[None]:
-    yield from _time_on_host(reading(), "compile", "loops")
-
-
-compiling.timers.append(_timed_compiling)
+compiling.timers.append(functools.partial(timed_on_host, "compile", "loops"))
 
 
 def count_gpu_times() -> None:
     """Turn the task's events into seconds, once the GPU has finished its work."""
-    for quantity, label, before, after in reading().events:
+    events = reading().events
+    while events:
+        quantity, label, before, after = events.pop()
         milliseconds = devices.library().cuda.get_elapsed_time(before, after)
         count(quantity, label, milliseconds / 1000)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from dask_gemm_mp.cholesky.accuracy import Accuracy
 from dask_gemm_mp.lowrank.recompress import ThinSum
 from dask_gemm_mp.lowrank.thin_terms import Side, thin_terms
 from dask_gemm_mp.lowrank.tile import LowRankTile
-from dask_gemm_mp.product.update import Work, update
+from dask_gemm_mp.product.update import BlockSum, StepTiles, Work, resources
 from dask_gemm_mp.tile import AnyTile, Block, Region, Span, parallel
 from dask_gemm_mp.tile.devices import Array
 from dask_gemm_mp.tile.formats import Codes
@@ -119,7 +119,7 @@ class Products:
         return Facts(sizes, codes, ranks, bounds, typical=bounds), present
 
     def _sum_dense_products(self, row: Block) -> Block:
-        """Sum the products that are not of low rank, by the `update` that `gemm` uses."""
+        """Sum the products that are not of low rank, as `gemm` does."""
         region = self._region
         methods = np.where(self._methods == FACTORS.code, np.uint8(SKIP.code), self._methods)
         used = np.flatnonzero(methods.any((0, 2))).tolist()
@@ -127,19 +127,14 @@ class Products:
             return Block(region, {})
         k = region.cols.tiles[0]
         steps = [row.region.cols.only(j) for j in used]
-        left = []
-        right = []
-        for j, step in zip(used, steps, strict=True):
-            left.append(partial(Block.gather, Region(region.rows, step), [self._columns[j]]))
-            right.append(partial(Block, Region(step, region.cols), {(j, k): self._right[j].T}))
-        work = Work(
-            region,
-            steps,
-            methods[:, used],
-            symmetric=region.rows == region.cols,
-            threaded=len(region.rows.tiles) > 1 and parallel.current.get().number > 1,
-        )
-        return update(work, left, right, None)
+        work = Work(region, steps, methods[:, used], symmetric=region.rows == region.cols)
+        with resources(threaded=len(region.rows.tiles) > 1 and parallel.current.get().number > 1):
+            total = BlockSum(work)
+            for number, (j, step) in enumerate(zip(used, steps, strict=True)):
+                left = Block.gather(Region(region.rows, step), [self._columns[j]])
+                right = Block(Region(step, region.cols), {(j, k): self._right[j].T})
+                total.add([StepTiles(number, left, right)])
+            return total.result()
 
 
 def _get_rank(tile: AnyTile) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.tile import Block, Region, Tile
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.devices import Floats, Mask, is_column_major, move
+from dask_gemm_mp.tile.devices import Floats, Mask, move
 from dask_gemm_mp.tile.formats import ZERO, Codes
 from dask_gemm_mp.tile.placement import Ints
 
@@ -23,53 +23,11 @@ def cut(region: Region, blocks: Sequence[Block]) -> Block:
     return found if found in blocks else Block.collect(region, found.tiles)
 
 
-def panel(
-    region: Region, blocks: Sequence[Block], keep: Mask, narrow: Codes, copies: int, gate: object
-) -> Block:
-    """Make the block to send to `copies` workers: the tiles in `keep`, rounded as `narrow` says.
-
-    `gate` is not read. As an argument, it makes Dask wait for that task.
-    """
-    block = Block.gather(region, blocks)
-    if block not in blocks or narrow.any() or not keep.all():
-        block = _copy_panel(block, keep, narrow)
-    return count_transfers(block, copies)
-
-
-def _copy_panel(block: Block, keep: Mask, narrow: Codes) -> Block:
-    """Copy the dense tiles in `keep`, in the format `narrow` unless that is ZERO. Share factors."""
-    codes = np.where(keep, block.dense_codes, np.uint8(ZERO.code))
-    codes = np.where((codes != ZERO.code) & (narrow != ZERO.code), narrow, codes)
-    # Copies are fastest in the tiles' own memory order.
-    by_columns = any(
-        isinstance(tile, Tile) and min(tile.shape) > 1 and is_column_major(tile.data)
-        for tile in block.tiles.values()
-    )
-    if by_columns:
-        copy = _copy_dense(block.T, codes.T, "panels").T
-    else:
-        copy = _copy_dense(block, codes, "panels")
-    factored = block.factored
-    kept = [index for at, index in block.region if keep[at] and index in factored]
-    return copy.including({index: factored[index] for index in kept})
-
-
-def _copy_dense(block: Block, codes: Codes, label: str) -> Block:
-    """Copy `block` into dense tiles in the formats `codes`. The meter times it under `label`."""
-    timed = functools.partial(meter.timed, "convert", label)
-    return Block.build(block.region, codes, lambda at, _: block.dense_tile(at), timed)
-
-
-def count_transfers(block: Block, copies: int, *gates: object) -> Block:
-    """Put `copies` transfers of `block` on the meter, and pass the block on."""
-    for tile in block.tiles.values():
-        meter.count("bytes", tile.format.name, copies * tile.nbytes)
-    return block
-
-
 def convert(region: Region, codes: Codes, blocks: Sequence[Block]) -> Block:
     """Convert the tiles of `region` among `blocks` to the formats `codes`."""
-    return _copy_dense(Block.gather(region, blocks), codes, "result").with_extents()
+    found = Block.gather(region, blocks)
+    timed = functools.partial(meter.timed, "convert", "result")
+    return Block.build(region, codes, lambda at, _: found.dense_tile(at), timed).with_extents()
 
 
 def scale_sides(codes: Codes, room: Ints, rows: Floats, cols: Floats, source: Block) -> Block:

@@ -32,6 +32,11 @@ class Matrix:
         """Whether it has a recipe that needs no other task, and so can run at any time."""
         return False
 
+    @property
+    def has_scales(self) -> bool:
+        """Whether its rows or columns are scaled by the tasks that read its blocks."""
+        return False
+
     def remake_in(self, layout: Layout) -> Self:
         """Return this matrix in other blocks, which its recipe makes as cheaply as its own."""
         return replace(self, layout=layout)

@@ -30,7 +30,7 @@ from dask_gemm_mp.tile import Block, Region, Span
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.formats import FLOAT64, ZERO, Codes, exact_format
 from dask_gemm_mp.tile.maps import Chunks
-from dask_gemm_mp.tile.placement import BlockId, Grid, Layout
+from dask_gemm_mp.tile.placement import BlockId, Grid, Ints, Layout
 from dask_gemm_mp.tile.table import TileTable
 
 #: The most recipes that may be nested in one. One that reads a matrix twice doubles in size, so a
@@ -99,6 +99,17 @@ class LazyMatrix(Matrix):
     @property
     def made_alone(self) -> bool:
         return self.recipe is not None and not self.recipe.graphs
+
+    @property
+    def has_scales(self) -> bool:
+        return self.scales is not None
+
+    @cached_property
+    def room_for_factors(self) -> Ints:
+        """The bytes within which each scaled tile stays factored. Only float64 keeps factors."""
+        if self.table.may_have_factors and self.dtype == np.float64:
+            return self.table.bytes
+        return np.zeros_like(self.table.bytes)
 
     @property
     def is_held(self) -> bool:
@@ -224,10 +235,7 @@ class LazyMatrix(Matrix):
         row_scales = self.scales[0][region.rows.entries()]
         col_scales = self.scales[1][region.cols.entries()]
         codes = region.select(self.table.codes)
-        # A tile stays factored if it fits in its room, and only float64 keeps any factors.
-        room = region.select(self.table.bytes)
-        if not self.table.may_have_factors or self.dtype != np.float64:
-            room = np.zeros_like(room)
+        room = region.select(self.room_for_factors)
         return Task(None, block_tasks.scale_sides, codes, room, row_scales, col_scales, block)
 
     # The same values in other blocks, or on other workers

@@ -45,7 +45,7 @@ def finish(
     c = Block.gather(region, c_blocks)
     if spec.may_overflow and not sums:  # An update that has `sums` has checked all of the terms.
         summands = [(spec.alpha, [partial]) for partial in partials]
-        integers.check_sum(lambda: [*summands, (spec.beta, [c])])
+        integers.OverflowCheck().is_settled_with([*summands, (spec.beta, [c])])
 
     wide = spec.codes == FLOAT64.code
     if not wide.all():

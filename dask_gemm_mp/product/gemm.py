@@ -4,7 +4,7 @@
 2. *Probe*, only under ``tol``, measures the operands on the workers: `Probed` (`probe`). Dense
    operands are then compressed, if that pays.
 3. *Choose* gives each tile product a method and each result tile a format: a `Choice` (`choice`).
-4. *Schedule* decides who runs what in which round, and what travels: a `Schedule` (`schedule`).
+4. *Schedule* decides which task runs what, and what it reads: a `Schedule` (`schedule`).
 5. *Build* turns that into Dask tasks: a `LazyMatrix` (`graph`). A `Plan` summarizes it instead.
 
 No step changes its input. Steps 2 and 4 return a refined `Problem`, and step 4 a refined `Choice`.
@@ -29,7 +29,7 @@ from dask_gemm_mp.product.probe import probe, probe_scrambled
 from dask_gemm_mp.product.problem import Choice, Problem
 from dask_gemm_mp.product.schedule.budgets import assign_budgets
 from dask_gemm_mp.product.schedule.records import Schedule
-from dask_gemm_mp.product.schedule.rounds import make_schedule
+from dask_gemm_mp.product.schedule.updates import make_schedule
 from dask_gemm_mp.runtime.callers import warn
 from dask_gemm_mp.runtime.events import AccuracyWarning
 from dask_gemm_mp.runtime.workers import Workers

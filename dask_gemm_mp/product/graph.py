@@ -1,42 +1,32 @@
 """Step 5 of a product: a Dask task for each entry of its schedule.
 
-`schedule.records` explains the updates, panels, gates and fetches that become tasks here.
+`schedule.records` explains the updates that become tasks here.
 """
 
 from __future__ import annotations
 
 import functools
-from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
-from dask.task_spec import TaskRef
+from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
-from dask_gemm_mp.backend import cubes
 from dask_gemm_mp.backend.integers import LARGEST_EXACT
 from dask_gemm_mp.backend.methods import NAN_CHECK, methods_in
 from dask_gemm_mp.backend.sums import Finish
-from dask_gemm_mp.matrix import block_tasks
 from dask_gemm_mp.matrix.lazy import Blueprint, LazyMatrix, hand_on, spans_of, transposed_view
 from dask_gemm_mp.matrix.tokens import token_of
 from dask_gemm_mp.product.audit import add_audit
 from dask_gemm_mp.product.check import Budget
 from dask_gemm_mp.product.choice.rules import has_named_map, is_exact
-from dask_gemm_mp.product.finish import finish
 from dask_gemm_mp.product.operands import operands_of
 from dask_gemm_mp.product.problem import A, B, C
-from dask_gemm_mp.product.schedule.records import (
-    OPENING,
-    Chain,
-    Output,
-    Panel,
-    Reads,
-    Round,
-    Schedule,
-    Tiles,
-)
-from dask_gemm_mp.product.update import Work, update, update_and_finish
+from dask_gemm_mp.product.reader import Reader
+from dask_gemm_mp.product.rounds import Rounds, Target, pick, run_sum, run_update
+from dask_gemm_mp.product.schedule.needs import need_of_addend
+from dask_gemm_mp.product.schedule.records import Output, Part, Schedule, Update
+from dask_gemm_mp.product.update import Work
 from dask_gemm_mp.runtime.task import URGENT, Layer, make_task_list
 from dask_gemm_mp.runtime.workers import Workers
 from dask_gemm_mp.tile import Region, Span
@@ -57,7 +47,7 @@ def count_input_tasks(schedule: Schedule) -> int:
     for side, matrix in enumerate(operands_of(schedule.problem)):
         if matrix is None or (side != C and not schedule.problem.alpha):
             continue
-        recipe = matrix.recipe if schedule.remade[side] else None
+        recipe = matrix.recipe if schedule.strategy.remade[side] else None
         for graph in recipe.graphs if recipe else [matrix.graph]:
             layers.update(graph.layers)
     return sum(map(len, layers.values()))
@@ -91,13 +81,14 @@ def _result_table(schedule: Schedule, exact: bool) -> TileTable:
 def _count_concurrent_tasks(schedule: Schedule, workers: Workers) -> int:
     """Count the threads that the product can keep busy, among which BLAS shares the cores."""
     threads = workers.machine.threads
-    wanted = sum(threads if chain.threaded else 1 for chain in schedule.chains)
+    wanted = sum(threads if update.threaded else 1 for update in schedule.updates)
     return max(1, min(workers.concurrent, wanted))
 
 
-def _task_prefix(chain: Chain) -> str:
-    """Name a chain's tasks after their kind of method, so that the dashboard tells them apart."""
-    prefixes = {m.task_prefix for m in methods_in(chain.methods) if m is not NAN_CHECK}
+def _task_prefix(update: Update) -> str:
+    """Name an update after its kind of method, so that the dashboard tells them apart."""
+    methods = {method for part in update.parts for method in methods_in(part.chain.methods)}
+    prefixes = {method.task_prefix for method in methods if method is not NAN_CHECK}
     if len(prefixes) > 1:
         return "gemm_mixed"
     return next(iter(prefixes), NAN_CHECK.task_prefix)
@@ -115,19 +106,6 @@ def _formats_to_beat(spec: Finish) -> Codes | None:
     return codes
 
 
-def _wait(*_: object) -> None:
-    """Do nothing. Gates and fetches run this, so their results cost nothing to send or keep."""
-
-
-def _join_refs(*refs: TaskRef | None) -> Any:
-    """Make one argument that waits for all `refs`.
-
-    A single one goes without a list, because a list costs as much to build and send as a task.
-    """
-    found = [ref for ref in refs if ref is not None]
-    return found[0] if len(found) == 1 else make_task_list(found)
-
-
 class _Builder:
     """The Dask layer of one product, while its tasks are being added."""
 
@@ -140,47 +118,41 @@ class _Builder:
         concurrent = _count_concurrent_tasks(schedule, workers)
         self.layer = Layer(token_of(schedule), workers, product=True, concurrent=concurrent)
         self.rows, self.cols = spans_of(schedule.layout)
-
-        #: The task that holds each panel, by the panel's number.
-        self.panels: list[TaskRef] = []
-        #: The tasks that the gate of each round waits for.
-        self._gate_inputs: dict[Round, list[TaskRef]] = defaultdict(list)
-        #: In rings, the panels that a worker cuts from its own blocks before it starts a round.
-        self._cuts: dict[Round, list[TaskRef]] = defaultdict(list)
-
-        # Many tasks take the same arguments: the blocks of one row read the same A, for example.
-        # These caches make each argument once, which also keeps the pickled graph small.
-        self._span = functools.cache(lambda chunks, tiles: Span.of(chunks, [tiles])[0])
-        self._steps = functools.cache(self._split_into_steps)
+        self.steps = Span.of(schedule.inner.chunks, schedule.inner.groups)
+        self.readers = {
+            side: Reader(matrix.T if side == B else matrix, self.layer, schedule.strategy, side)
+            for side, matrix in enumerate(self.operands)
+            if matrix is not None
+        }
+        #: The latest task of each chain, by its block and number.
+        self.sums: dict[tuple[BlockId, int], TaskRef] = {}
+        # Many tasks take the same arguments. Making each once also keeps the pickled graph small.
         self._weights = functools.cache(self._make_weights)
-        self._refs = functools.cache(self._make_refs)
-        self._recipe_tasks = functools.cache(self._make_recipe_tasks)
+        self._spans = functools.cache(lambda steps: tuple(self.steps[step] for step in steps))
+        self._spec = functools.cache(self._make_spec)
 
     def build(self) -> LazyMatrix:
         schedule = self.schedule
-        add_panel = self._add_ring_panel if schedule.strategy.rings else self._add_panel
-        self.panels = [add_panel(number, panel) for number, panel in enumerate(schedule.panels)]
-        keys = {output.block: self._add_output(output) for output in schedule.outputs}
+        for number, update in enumerate(schedule.updates):
+            self._add_update(number, update)
+        keys = {output.block: self._add_sum(output) for output in schedule.outputs}
         for block in schedule.mirrors:
             keys[block] = self._add_mirror(block, keys[block[::-1]])
-        self._add_fetches()
-        self._add_gates()
+
         verdicts = add_audit(self.layer, schedule, keys)
         for block in schedule.relayed:
             keys[block] = self._add_relay(block, keys[block], verdicts.get(block))
+
         table = _result_table(schedule, self.exact)
         blueprint = Blueprint(table, self.dtype, schedule.layout, self.layer.workers)
         return blueprint.holding(f"gemm-{self.layer.token}", self.layer, keys)
 
-    # The blocks of the result
-
-    def _add_output(self, output: Output) -> Key:
-        """Add the tasks that compute one block, and return the key of the finished block."""
+    def _make_spec(self, block: BlockId) -> Finish:
         problem = self.schedule.problem
         choice = self.schedule.choice
-        i, j = output.block
+        i, j = block
         region = Region(self.rows[i], self.cols[j])
-        spec = Finish(
+        return Finish(
             region=region,
             codes=region.select(choice.result),
             dtype=self.dtype,
@@ -191,51 +163,71 @@ class _Builder:
             per_entry=choice.tolerance.per_entry if choice.tolerance else 0.0,
             may_overflow=self.may_overflow,
         )
-        addend = self._operand(C, output.c, region.rows, (region.cols,))
-        if not output.needs_sum:
-            return self._add_chain(output, 0, spec, addend).key
-        sums = make_task_list(
-            self._add_chain(output, n, spec, addend) for n in range(len(output.chains))
+
+    def _add_update(self, number: int, update: Update) -> None:
+        """Add an update, and if it has several parts, a task that hands each on."""
+        worker = update.worker
+        first = update.parts[0]
+        key = self.layer.key(
+            _task_prefix(update), *first.output.block, first.chain_number, first.link
         )
-        key = self.layer.key("gemm_sum", i, j)
-        self.layer.add(key, output.worker, finish, spec, sums, addend, round=URGENT)
+        steps = [self._spans(own) for own in update.rounds]
+        rounds = Rounds(str(key), steps, self.schedule.problem.look_ahead, update.threaded)
+        pulled: set[Key] = set()
+        targets = make_task_list(self._make_target(part, pulled) for part in update.parts)
+        region = self._spec(first.output.block).region
+        all_steps = [step for own in steps for step in own]
+        a = self.readers[A].source(update.needs[A], worker, pulled, region.rows, all_steps)
+        b = self.readers[B].source(update.needs[B], worker, pulled, region.cols, all_steps)
+        result = self.layer.add(
+            key, worker, run_update, rounds, targets, a, b, round=number, pulled=pulled
+        )
+        for position, part in enumerate(update.parts):
+            chain = part.output.block, part.chain_number
+            self.sums[chain] = result
+            if len(update.parts) > 1:
+                own = self.layer.key("gemm_block", *part.output.block, part.chain_number)
+                self.sums[chain] = self.layer.add(own, worker, pick, result, position, round=URGENT)
+
+    def _make_target(self, part: Part, pulled: set[Key]) -> Task:
+        block = part.output.block
+        spec = self._spec(block)
+        methods = part.chain.methods
+        if methods.shape[1] > 1:
+            methods = methods.take(self.schedule.tiles_in(part.steps), 1)
+        work = Work(
+            region=spec.region,
+            steps=self._spans(part.steps),
+            methods=methods,
+            symmetric=spec.symmetric and self.schedule.problem.b_is_a_transposed,
+            budget=self._make_budget(block, part.chain_number, part.link, spec.region),
+            dense_formats=_formats_to_beat(spec),
+            narrow=self.dtype == np.float32,
+            may_overflow=self.may_overflow,
+        )
+        earlier = self.sums.get((block, part.chain_number))
+        if not part.finishes:
+            return Task(None, Target, work, None, None, earlier)
+        return Task(None, Target, work, spec, self._read_addend(part.output, pulled), earlier)
+
+    def _read_addend(self, output: Output, pulled: set[Key]) -> Task | None:
+        if C not in self.readers:
+            return None
+        need = need_of_addend(self.schedule.layout, output.block)
+        region = self._spec(output.block).region
+        return self.readers[C].source(need, output.worker, pulled, region.rows, [region.cols])
+
+    def _add_sum(self, output: Output) -> Key:
+        """Return the key of a finished block. If no update finishes it, add a task that does."""
+        block = output.block
+        if not output.needs_sum:
+            return self.sums[block, 0].key
+        key = self.layer.key("gemm_sum", *block)
+        partials = make_task_list(self.sums[block, n] for n in range(len(output.chains)))
+        pulled: set[Key] = set()
+        call = run_sum, str(key), self._spec(block), partials, self._read_addend(output, pulled)
+        self.layer.add(key, output.worker, *call, round=URGENT, pulled=pulled)
         return key
-
-    def _add_chain(self, output: Output, index: int, spec: Finish, addend: Any) -> TaskRef:
-        """Add the updates of one chain, and return the last.
-
-        If no sum task follows, the last update also finishes the block and adds C's `addend`.
-        """
-        chain = output.chains[index]
-        region = spec.region
-        prefix = _task_prefix(chain)
-        dense_formats = _formats_to_beat(spec)
-        partial_sum: TaskRef | None = None
-        for number, entry in enumerate(chain.updates):
-            steps = self._steps(entry.inner)
-            inner_tiles = [tile for step in steps for tile in step.tiles]
-            work = Work(
-                region=region,
-                steps=steps,
-                methods=cubes.part(chain.methods, None, inner_tiles, None),
-                symmetric=spec.symmetric and self.schedule.problem.b_is_a_transposed,
-                budget=self._make_budget(output.block, index, number, region),
-                threaded=chain.threaded,
-                dense_formats=dense_formats,
-                narrow=self.dtype == np.float32,
-                may_overflow=self.may_overflow,
-            )
-            a = self._operand(A, entry.a, region.rows, steps)
-            b = self._operand(B, entry.b, region.cols, steps)
-            when = (chain.worker, entry.round)
-            inputs = (work, a, b, partial_sum, self._waits_for(when))
-            finishes = number == len(chain.updates) - 1 and not output.needs_sum
-            call: tuple[Any, ...] = (update_and_finish, spec, addend) if finishes else (update,)
-            key = self.layer.key(prefix, *output.block, index, number)
-            partial_sum = self.layer.add(key, chain.worker, *call, *inputs, round=entry.round)
-            self._gate_inputs[when].append(partial_sum)
-        assert partial_sum is not None
-        return partial_sum
 
     def _make_budget(
         self, block: BlockId, chain: int, number: int, region: Region
@@ -256,28 +248,6 @@ class _Builder:
         weights: Floats = np.exp2(tolerance.log_weights[span.entries()])
         return weights[:, None]
 
-    def _split_into_steps(self, inner: Tiles) -> tuple[Span, ...]:
-        """Split `inner` into runs within one block of A and one of B, which BLAS reads in place.
-
-        A GPU takes long steps whatever the blocks, as it pays more for a call than for a copy.
-        """
-        problem = self.schedule.problem
-        in_a = problem.a.layout.cols.places
-        in_b = problem.b.layout.rows.places
-        sizes = problem.a.table.chunks[1]
-        on_gpu = self.layer.workers.device == "gpu"
-        longest = problem.block_size.limit if on_gpu else problem.block_size.side
-        runs: dict[object, list[list[int]]] = defaultdict(lambda: [[]])
-        lengths = Counter[object]()
-        for tile in sorted(inner, key=in_a.__getitem__):
-            blocks = None if on_gpu else (in_a[tile][0], in_b[tile][0])
-            if lengths[blocks] >= longest:
-                lengths[blocks] = 0
-                runs[blocks].append([])
-            runs[blocks][-1].append(tile)
-            lengths[blocks] += sizes[tile]
-        return tuple(self._span(sizes, tuple(run)) for own in runs.values() for run in own)
-
     def _add_mirror(self, block: BlockId, source: Key) -> Key:
         """Add a block of a symmetric result as the transpose of the computed block `source`."""
         key = self.layer.key("gemm_mirror", *block)
@@ -291,156 +261,3 @@ class _Builder:
         owner = self.schedule.owners[block]
         self.layer.add(key, owner, hand_on, TaskRef(source), verdict, round=URGENT)
         return key
-
-    # How tasks get their operands
-
-    def _matrix(self, side: int) -> LazyMatrix:
-        matrix = self.operands[side]
-        assert matrix is not None
-        return matrix
-
-    def _operand(self, side: int, reads: Reads, outer: Span, steps: tuple[Span, ...]) -> Any:
-        """Return the argument that gives a task an operand's tiles where `outer` meets `steps`."""
-        if self.schedule.remade[side]:
-            return self._recipe_tasks(side, outer, steps)
-        return self._refs(side, reads)
-
-    def _make_refs(self, side: int, reads: Reads) -> Any:
-        """List the panels and the local blocks that `reads` names."""
-        return make_task_list(
-            self.panels[read] if isinstance(read, int) else self._matrix(side).ref(read, self.layer)
-            for read in reads
-        )
-
-    def _make_recipe_tasks(self, side: int, outer: Span, steps: tuple[Span, ...]) -> Any:
-        """List, for each step, a nested task that makes the operand's tiles from its recipe."""
-        matrix = self._matrix(side)
-        regions = [Region(span, outer) if side == B else Region(outer, span) for span in steps]
-        tasks = [matrix.remake(region, self.layer, standalone=True) for region in regions]
-        if matrix.made_alone and side != C:
-            # Dask does not run these, so the update can call each just when it needs those tiles.
-            return [functools.partial(task) for task in tasks]
-        return make_task_list(tasks)
-
-    def _add_panel(self, number: int, panel: Panel) -> TaskRef:
-        """Add the task that cuts a panel from its owner's blocks."""
-        row_sizes, col_sizes = self._matrix(panel.side).chunks
-        return self.layer.add(
-            self.layer.key("gemm_panel", number),
-            panel.owner,
-            block_tasks.panel,
-            Region(self._span(row_sizes, panel.rows), self._span(col_sizes, panel.cols)),
-            self._refs(panel.side, panel.blocks),
-            panel.keep,
-            panel.narrow,
-            len(panel.consumers),
-            make_task_list(map(self._gate, self.schedule.panel_gates(panel))),
-            round=URGENT,
-        )
-
-    def _add_ring_panel(self, number: int, panel: Panel) -> TaskRef:
-        """Add the task that brings a panel to the next worker of its ring.
-
-        That worker holds the panel under a key of its own, so Dask frees the sender's copy.
-        """
-        (worker,) = panel.consumers
-        if panel.follows is None:
-            source = self._add_panel(number, panel)
-            self._cuts[panel.owner, max(panel.round - 1, 0)].append(source)
-            transfers = 0  # The task that cuts the panel has counted this one.
-        else:
-            source = TaskRef(self.layer.key("gemm_fetch", panel.follows))
-            transfers = 1
-        gates = map(self._gate, self.schedule.ring_gates.get((worker, panel.round), ()))
-        key = self.layer.key("gemm_fetch", number)
-        return self.layer.add(
-            key, worker, block_tasks.count_transfers, source, transfers, *gates, round=URGENT
-        )
-
-    # The tasks that pace the rounds
-
-    def _gate_key(self, when: Round) -> Key:
-        return self.layer.key("gemm_gate", *when)
-
-    def _gate(self, when: Round) -> TaskRef:
-        return TaskRef(self._gate_key(when))
-
-    def _add_fetches(self) -> None:
-        """Add the tasks that bring a round's panels to a worker that is busy with an earlier one.
-
-        Dask moves data only for a task that is ready to run, and an update is not ready before the
-        one that it follows has ended. A fetch waits for the panels alone, so it is ready sooner.
-        """
-        schedule = self.schedule
-        for (worker, number), panel_numbers in schedule.fetches.items():
-            refs = [self.panels[n] for n in panel_numbers]
-            key = self.layer.key("gemm_fetch", worker, number)
-            self.layer.add(key, worker, _wait, *refs, round=URGENT)
-            # Dask drops a fetched copy that only one task waits for, so the gate waits for it too.
-            gate = schedule.update_gate(worker, number)
-            if gate and gate[1] > max(number - schedule.problem.look_ahead, OPENING):
-                self._gate_inputs[gate] += refs
-
-    def _add_gates(self) -> None:
-        """Add the tasks that mark the end of each round. The updates must have been added."""
-        schedule = self.schedule
-        for worker, panel_numbers in schedule.opening_panels.items():
-            self._gate_inputs[worker, OPENING] = [self.panels[n] for n in panel_numbers]
-        if schedule.self_paced:
-            self._make_gates_fetch()
-        if schedule.strategy.rings:
-            self._link_ring_gates()
-        for when in schedule.gates:
-            worker, _ = when
-            inputs = self._gate_inputs[when]
-            self.layer.add(self._gate_key(when), worker, _wait, *inputs, round=URGENT)
-
-    def _make_gates_fetch(self) -> None:
-        """On a self-paced grid, make each worker's gates wait for its later panels.
-
-        The gate `look_ahead` rounds before a panel's round fetches it. The gate just before that
-        round waits for it too, or Dask would drop the copy before its update is ready.
-        """
-        lags = {self.schedule.problem.look_ahead, 1}
-        for panel, ref in zip(self.schedule.panels, self.panels, strict=True):
-            for worker in panel.consumers:
-                for lag in lags:
-                    self._gate_inputs[worker, panel.round - lag].append(ref)
-
-    def _link_ring_gates(self) -> None:
-        """Make each gate of a ring wait for the next round's panels.
-
-        The gate then also tells the workers before it that their panels have been taken over.
-        """
-        fetching = set()
-        for panel, ref in zip(self.schedule.panels, self.panels, strict=True):
-            (worker,) = panel.consumers
-            self._gate_inputs[worker, panel.round - 1].append(ref)
-            fetching.add((worker, panel.round))
-        # Where a worker fetches nothing for a round, its gate waits in place of the fetch.
-        for (worker, number), gates in self.schedule.ring_gates.items():
-            if (worker, number) not in fetching:
-                self._gate_inputs[worker, number - 1] += map(self._gate, gates)
-
-    def _waits_for(self, when: Round) -> Any:
-        """Return the argument by which an update of this round waits for its turn.
-
-        The first update of a round also names the tasks that nothing else keeps in the graph.
-        """
-        schedule = self.schedule
-        worker, number = when
-        last_gate = schedule.update_gate(worker, number)
-        gate = None if last_gate is None else self._gate(last_gate)
-        # With one thread, a panel that is not cut before an update would wait until its end.
-        cuts = self._cuts.get(when, []) if schedule.problem.machine.threads == 1 else []
-        is_first_of_round = not self._gate_inputs[when]
-        if not is_first_of_round:
-            return _join_refs(gate, *cuts)
-        fetch = TaskRef(self.layer.key("gemm_fetch", *when)) if when in schedule.fetches else None
-        if number < schedule.rounds[worker][-1] or last_gate is None:
-            return _join_refs(gate, fetch, *cuts)
-        # One late task keeps all of a worker's gates. If another worker dies, the panels that the
-        # two shared can then be made again without redoing this one's rounds.
-        earlier = [(worker, n) for n in schedule.rounds[worker] if n <= last_gate[1]]
-        kept = [self._gate(own) for own in earlier if own in schedule.gates]
-        return _join_refs(gate, fetch, *cuts, *kept)

@@ -194,7 +194,7 @@ def _factor_rows(schedule: Schedule) -> tuple[tuple[str, str], ...]:
         i, j = schedule.layout.tiles_of(output.block)
         for chain in output.chains:
             shape = (i.size, schedule.problem.shape[1], j.size)
-            cube = np.broadcast_to(chain.methods, shape)[:, chain.inner_tiles]
+            cube = np.broadcast_to(chain.methods, shape)[:, schedule.tiles_in(*chain.links)]
             factored += int(np.count_nonzero(cube == FACTORS.code))
             running += int(np.count_nonzero(cube > NAN_CHECK.code))
     share = text.percent(factored / max(running, 1))

@@ -45,7 +45,7 @@ class Problem:
     grid: Grid | None = None  #: The process grid, if the caller chose it.
     machine: Machine = Machine()  # noqa: RUF009  It is frozen.
     block_size: BlockSize = BlockSize()  # noqa: RUF009
-    look_ahead: int = 2  #: The rounds of panels that a worker may hold.
+    look_ahead: int = 2  #: The rounds of panels that an update may hold.
     find_symmetry: bool = True
 
     @cached_property

@@ -1,13 +1,13 @@
-"""One SUMMA update: a block's products over some inner tiles, on all threads of a worker."""
+"""The sum of one block's products, which an update adds to in place, round by round."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,17 +22,15 @@ from dask_gemm_mp.backend.methods import (
     SUM_FORMAT_OF,
     methods_in,
 )
-from dask_gemm_mp.backend.sums import Finish, Sums
+from dask_gemm_mp.backend.sums import Finish
 from dask_gemm_mp.product.check import Budget, Check
 from dask_gemm_mp.product.finish import finish, partial_sum
 from dask_gemm_mp.tile import Block, FactoredTile, Region, Span, parallel
 from dask_gemm_mp.tile.block import Index, OutputBuffers
-from dask_gemm_mp.tile.devices import Floats, Mask
+from dask_gemm_mp.tile.devices import Mask
 from dask_gemm_mp.tile.formats import ZERO, Codes
 from dask_gemm_mp.tile.memory import keep_buffers
 
-#: Blocks that hold an operand's tiles, or for each step a function that makes the block it needs.
-Tiles = Sequence[Block] | Sequence[Callable[[], Block]]
 #: Some tiles of A, some of B, and the code of the method for each of their products (i, l, j).
 _PlannedStep = tuple[Block, Block, Codes]
 
@@ -51,8 +49,6 @@ class Work:
     symmetric: bool = False
     #: Under ``tol``, the error past which products are redone in float64.
     budget: Budget | None = None
-    #: Whether it uses all threads of its worker, or one.
-    threaded: bool = False
     #: If sums may be compressed, the format whose bytes each must beat, or ZERO if it stays dense.
     dense_formats: Codes | None = None
     #: Whether the result is float32, so that no direction of a compressed sum may be wider.
@@ -61,62 +57,127 @@ class Work:
     may_overflow: bool = False
 
 
-def update(work: Work, a: Tiles, b: Tiles, earlier: Block | None, gate: object = None) -> Block:
-    """Add the products of `work` to the partial sum `earlier`. No argument is changed.
+class StepTiles(NamedTuple):
+    """The operands' tiles for one of `Work.steps`."""
 
-    `gate` is not read. As an argument, it makes Dask wait for that task.
+    number: int
+    a: Block
+    b: Block
+
+
+class BlockSum:
+    """Call `add` with all steps, then `add_again` if it `needs_second_pass`, and then `result`.
+
+    The result is the partial sum `earlier` plus the products. With a `spec`, it is the finished
+    block, with the tiles `c`. Sums that are alive together have different names.
     """
-    with _resources(work):
-        if work.may_overflow:
-            integers.check_sum(lambda: _summands(work, a, b, earlier, 1.0))
-        is_dense = _expect_dense(work, earlier)
-        codes = np.where(is_dense, _expect_formats(work, earlier), np.uint8(ZERO.code))
-        sums, earlier, residual = _run_products(work, a, b, earlier, codes)
-        return replace(partial_sum(sums, earlier), residual=residual)
 
+    def __init__(
+        self,
+        work: Work,
+        earlier: Block | None = None,
+        spec: Finish | None = None,
+        c: Sequence[Block] = (),
+        name: str = "sums",
+    ) -> None:
+        self._work = work
+        self._spec = spec
+        self._c = Block.gather(work.region, c)
+        self._starts = [0, *itertools.accumulate(len(step.tiles) for step in work.steps)]
+        self._residual = earlier.residual if earlier else None
+        self._failed_rows = np.zeros(len(work.region.rows.tiles), bool)
+        self._alpha = spec.alpha if spec else 1.0
+        self._overflow = integers.OverflowCheck() if work.may_overflow else None
 
-def update_and_finish(
-    spec: Finish,
-    c: Sequence[Block],
-    work: Work,
-    a: Tiles,
-    b: Tiles,
-    earlier: Block | None,
-    gate: object = None,
-) -> Block:
-    """Run the last `update` of a block that has only one chain, and `finish` the block."""
-    with _resources(work):
-        if work.may_overflow:
-            addend = spec.beta, [Block.gather(work.region, c)]
-            integers.check_sum(
-                lambda: itertools.chain(_summands(work, a, b, earlier, spec.alpha), [addend])
-            )
+        # Products that ``tol`` checks have sums of their own, so that they can be redone.
+        backend = interface.current()
+        codes = self._expect_codes(earlier)
+        output_buffers = OutputBuffers(work.region, codes)
+        self._exact = backend.new_sums(output_buffers, name, work.symmetric)
+        self._checked = backend.new_sums(output_buffers, f"checked {name}", work.symmetric)
+        self._check = None
+        self._log_cutoff = -math.inf
+        if work.budget is not None and IS_CHECKED[work.methods].any():
+            self._check = Check(work.budget, work.region)
+            self._log_cutoff = work.budget.log_cutoff
+            if work.dense_formats is not None:
+                # A tile that has an output buffer stays dense.
+                formats = np.where(codes == ZERO.code, work.dense_formats, np.uint8(ZERO.code))
+                earlier, carried = _take_factored(earlier)
+                self._checked.allow_compression(formats, work.narrow, carried)
+        self._earlier = earlier
+
+    def _expect_codes(self, earlier: Block | None) -> Codes:
+        """Give the format of each tile's output buffer, and ZERO for a tile that needs none."""
+        work, spec = self._work, self._spec
+        if spec is None:
+            is_dense = _expect_dense(work, earlier)
+            return np.where(is_dense, _expect_formats(work, earlier), np.uint8(ZERO.code))
         codes = spec.codes.copy()
         if not spec.exact:
-            is_dense = _expect_dense(work, earlier, Block.gather(work.region, c))
-            codes[~is_dense] = ZERO.code
-        if spec.symmetric:
-            codes = np.maximum(codes, codes.T)
-        sums, earlier, _ = _run_products(work, a, b, earlier, codes)
-        return finish(spec, [earlier] if earlier else [], c, sums)
+            codes[~_expect_dense(work, earlier, self._c)] = ZERO.code
+        return np.maximum(codes, codes.T) if spec.symmetric else codes
 
+    def add(self, tiles: Sequence[StepTiles]) -> None:
+        """Add the products of some steps."""
+        steps = self._plan(tiles)
+        for method in _list_methods(steps):
+            sums = self._checked if self._check and method.checked else self._exact
+            method.run(_select_products(steps, method), sums, self._log_cutoff)
+        for left, right, methods in steps:
+            if self._check:
+                self._check.subtract_exact((left, right, IS_CHECKED[methods]))
+            if self._overflow:
+                self._overflow.add_bound((self._alpha, [left, right]))
 
-def _summands(
-    work: Work, a: Tiles, b: Tiles, earlier: Block | None, weight: float
-) -> Iterator[integers.Summand]:
-    """Yield all that the update adds up, to check that a sum of integers stays exact."""
-    for steps in _group_steps(work, a, b):
-        for left, right, _ in steps:
-            yield weight, [left, right]
-    if earlier:
-        yield weight, [earlier]
+    def needs_second_pass(self) -> bool:
+        """Say whether some rows have failed their check, or integers may have passed 2⁵³."""
+        if self._check:
+            self._residual, self._failed_rows = self._check.verdict(self._checked, self._residual)
+            self._checked.forget(self._failed_rows)
+        if self._overflow:
+            summands = [(self._alpha, [self._earlier])] if self._earlier else []
+            if self._spec:
+                summands.append((self._spec.beta, [self._c]))
+            if self._overflow.is_settled_with(summands):
+                self._overflow = None
+        return bool(self._overflow or self._failed_rows.any())
+
+    def add_again(self, tiles: Sequence[StepTiles]) -> None:
+        """Redo the failed rows of some steps as accurately as float64, or add their magnitudes."""
+        failed = self._failed_rows[:, None, None]
+        steps = [
+            (left, right, np.where(failed, methods, np.uint8(SKIP.code)))
+            for left, right, methods in self._plan(tiles)
+        ]
+        for method in _list_methods(steps):
+            if method.checked:
+                method.run_exactly(_select_products(steps, method), self._exact)
+        if self._overflow:
+            for left, right, _ in steps:
+                self._overflow.add_magnitudes((self._alpha, [left, right]))
+
+    def result(self) -> Block:
+        sums = [self._exact, self._checked]
+        if self._spec is None:
+            return replace(partial_sum(sums, self._earlier), residual=self._residual)
+        return finish(self._spec, [self._earlier] if self._earlier else [], [self._c], sums)
+
+    def _plan(self, tiles: Sequence[StepTiles]) -> list[_PlannedStep]:
+        """Give each step the methods of its products."""
+        rows, cols = self._work.region.numblocks
+        methods = np.broadcast_to(self._work.methods, (rows, self._starts[-1], cols))
+        return [
+            (a, b, _adapt_methods(a, b, methods[:, self._starts[n] : self._starts[n + 1]]))
+            for n, a, b in tiles
+        ]
 
 
 @contextmanager
-def _resources(work: Work) -> Iterator[None]:
+def resources(threaded: bool) -> Iterator[None]:
     """Give the update all threads of its worker or one, and let it reuse temporary arrays."""
     with ExitStack() as stack:
-        if work.threaded:
+        if threaded:
             stack.enter_context(parallel.turn())
         else:
             token = parallel.current.set(parallel.Threads())
@@ -148,46 +209,6 @@ def _expect_dense(work: Work, *addends: Block | None) -> Mask:
     return dense
 
 
-def _run_products(
-    work: Work, a: Tiles, b: Tiles, earlier: Block | None, codes: Codes
-) -> tuple[list[Sums], Block | None, Floats | None]:
-    """Sum the products of `work`, for a block in the formats `codes`.
-
-    It gives the sums, the tiles of `earlier` that they have not taken over, and the chain's
-    residual. Products that ``tol`` checks have sums of their own, so that they can be redone.
-    """
-    backend = interface.current()
-    output_buffers = OutputBuffers(work.region, codes)
-    exact = backend.new_sums(output_buffers, "sums", work.symmetric)
-    checked = backend.new_sums(output_buffers, "checked sums", work.symmetric)
-    residual = earlier.residual if earlier else None
-
-    check = None
-    log_cutoff = -math.inf
-    if work.budget is not None and IS_CHECKED[work.methods].any():
-        check = Check(work.budget, work.region)
-        log_cutoff = work.budget.log_cutoff
-        if work.dense_formats is not None:
-            # A tile that has an output buffer stays dense.
-            formats = np.where(codes == ZERO.code, work.dense_formats, np.uint8(ZERO.code))
-            earlier, carried = _take_factored(earlier)
-            checked.allow_compression(formats, work.narrow, carried)
-
-    for steps in _group_steps(work, a, b):
-        for method in _list_methods(steps):
-            sums = checked if check and method.checked else exact
-            method.run(_select_products(steps, method), sums, log_cutoff)
-        if check:
-            for left, right, methods in steps:
-                check.subtract_exact((left, right, IS_CHECKED[methods]))
-    if check:
-        residual, failed_rows = check.verdict(checked, residual)
-        checked.forget(failed_rows)
-        if failed_rows.any():
-            _redo_exactly(work, a, b, failed_rows, exact)
-    return [exact, checked], earlier, residual
-
-
 def _take_factored(block: Block | None) -> tuple[Block | None, dict[Index, FactoredTile]]:
     """Part a partial sum into a block of its dense tiles, and its factored tiles."""
     if block is None:
@@ -197,51 +218,6 @@ def _take_factored(block: Block | None) -> tuple[Block | None, dict[Index, Facto
         return block, {}
     dense = {index: tile for index, tile in block.tiles.items() if index not in factored}
     return Block(block.region, dense), factored
-
-
-def _redo_exactly(work: Work, a: Tiles, b: Tiles, rows: Mask, sums: Sums) -> None:
-    """Add the checked products of some tile `rows` to `sums`, as accurately as float64."""
-    for group in _group_steps(work, a, b):
-        steps = [
-            (left, right, np.where(rows[:, None, None], methods, np.uint8(SKIP.code)))
-            for left, right, methods in group
-        ]
-        for method in _list_methods(steps):
-            if method.checked:
-                method.run_exactly(_select_products(steps, method), sums)
-
-
-def _group_steps(work: Work, a: Tiles, b: Tiles) -> Iterator[list[_PlannedStep]]:
-    """Yield all steps as one group, or one at a time if each makes its own tiles and drops them."""
-    rows, cols = work.region.rows, work.region.cols
-    starts = [0, *itertools.accumulate(len(inner.tiles) for inner in work.steps)]
-    methods = np.broadcast_to(work.methods, (len(rows.tiles), starts[-1], len(cols.tiles)))
-
-    def prepare(number: int) -> _PlannedStep:
-        inner = work.steps[number]
-        left = _fetch_tiles(a, number, Region(rows, inner))
-        right = _fetch_tiles(b, number, Region(inner, cols))
-        planned = methods[:, starts[number] : starts[number + 1]]
-        return left, right, _adapt_methods(left, right, planned)
-
-    numbers = range(len(work.steps))
-    if _is_made_on_demand(a) or _is_made_on_demand(b):
-        for number in numbers:
-            yield [prepare(number)]
-    else:
-        yield [prepare(number) for number in numbers]
-
-
-def _is_made_on_demand(operand: Tiles) -> bool:
-    return bool(operand) and callable(operand[0])
-
-
-def _fetch_tiles(operand: Any, step_number: int, region: Region) -> Block:
-    """Make or gather the tiles of an operand, given as `Tiles`, that a step needs."""
-    if _is_made_on_demand(operand):
-        block: Block = operand[step_number]()
-        return block
-    return Block.gather(region, operand)
 
 
 def _adapt_methods(a: Block, b: Block, methods: Codes) -> Codes:

@@ -2,7 +2,8 @@
 
 Each of our tasks carries a `Pin`. This plugin restricts the task to the pin's worker, orders a
 product's tasks by round, keeps idle workers from stealing them, and gives each product a span on
-the dashboard. It also holds tasks back while workers are dying.
+the dashboard. It leaves the blocks that a task pulls from with their holders, and holds tasks back
+while workers are dying.
 
 All of it rests on the scheduler's internals. If those change, tasks run wherever Dask puts them and
 give the same answer, and each client that uses our graphs is warned once.
@@ -35,7 +36,7 @@ logger = logging.getLogger(__name__)
 #: The topic of the event by which the scheduler tells clients that placement failed.
 FAILURES = "dask-gemm-mp-placement-failed"
 #: Tasks with these names were made with a pin, so they show whether pins reach the scheduler.
-_PINNED = ("gemm_panel-", "gemm_gate-", "gemm_fetch-", "gemm_sum-")
+_PINNED = ("gemm_fp64-", "gemm_fp32-", "gemm_mixed-", "gemm_block-", "gemm_sum-", "gemm_result-")
 #: The tasks of a dead worker run again once no other worker has died for this long.
 CALM_SECONDS = 2.0
 #: No worker has this address, so a task that is restricted to it waits.
@@ -63,6 +64,7 @@ class Placement(SchedulerPlugin):
         self._saw_a_graph = False
         #: Whether a failure has been reported since the latest graph came.
         self._failure_reported = False
+        self._attempt(_leave_pulled_blocks_in_place, scheduler)
 
     def _attempt(self, action: Callable[..., None], *args: Any) -> None:
         """Call `action`, and tell the clients if it raises. The scheduler would only log that."""
@@ -245,6 +247,24 @@ class Placement(SchedulerPlugin):
 def _pin_of(task: TaskState) -> Pin | None:
     pin = getattr(task.run_spec, "pin", None)
     return pin if isinstance(pin, Pin) else None
+
+
+def _leave_pulled_blocks_in_place(scheduler: Scheduler) -> None:
+    """Hide from workers the dependencies that a task pulls, so that they do not fetch them whole.
+
+    The scheduler itself still knows them, and so waits for them and keeps them.
+    """
+    describe = scheduler._task_to_msg
+
+    def describe_without_pulled(task: TaskState) -> dict[str, Any]:
+        message = describe(task)
+        if pin := _pin_of(task):
+            for key in pin.pulled:
+                message["who_has"].pop(key, None)
+                message["nbytes"].pop(key, None)
+        return message
+
+    scheduler._task_to_msg = describe_without_pulled  # type: ignore[method-assign, assignment]
 
 
 def _placed_by_user(task: TaskState) -> bool:

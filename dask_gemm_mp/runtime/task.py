@@ -14,10 +14,13 @@ from dask.graph_manipulation import chunks
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
+from distributed import get_worker
 
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.threads import share_cores
 from dask_gemm_mp.runtime import events, gpu_turns
+from dask_gemm_mp.runtime.panel_server import PanelServer
+from dask_gemm_mp.runtime.pulling import Puller, RemoteBlock
 from dask_gemm_mp.runtime.workers import Workers, claim_gpu
 from dask_gemm_mp.tile import Block, devices, parallel
 
@@ -36,7 +39,7 @@ class Pin(NamedTuple):
     device: str
     #: The number of tasks that may run at once on the worker's cores.
     concurrent: int
-    #: The round of SUMMA that an update belongs to, or URGENT. None leaves the order to Dask.
+    #: The task's place in the order of its product, or URGENT. None leaves the order to Dask.
     round: int | None = None
     #: The number of threads that the task may use on the host.
     threads: int = 1
@@ -44,6 +47,8 @@ class Pin(NamedTuple):
     product: str | None = None
     #: The GPU that the task uses, if it runs without a cluster.
     ordinal: int | None = None
+    #: The dependencies that stay with their holders, as the task pulls panels from them.
+    pulled: frozenset[Key] = frozenset()
 
 
 class PinnedTask(Task):
@@ -77,11 +82,25 @@ class PinnedTask(Task):
             np.errstate(all="ignore"),
         ):
             moved = {key: _move_to_task_device(value) for key, value in inputs.items()}
+            moved |= _stand_in_for(pin.pulled.difference(inputs))
             result = super().__call__(moved)  # type: ignore[no-untyped-call]
             if on_gpu:
                 devices.synchronize()
                 meter.count_gpu_times()
             return result
+
+
+def _stand_in_for(keys: frozenset[Key]) -> dict[Key, RemoteBlock]:
+    """Give a `RemoteBlock` for each of `keys`. On a worker, also have it serve its own blocks."""
+    try:
+        worker = get_worker()
+    except ValueError:  # This task is not on a worker.
+        return {}
+    PanelServer.of(worker)
+    if not keys:
+        return {}
+    puller = Puller(worker, keys)
+    return {key: RemoteBlock(key, puller) for key in keys}
 
 
 @contextmanager
@@ -149,7 +168,9 @@ class _Tasks(MaterializedLayer):
                 call = Task(None, chunks.bind, call, TaskRef(bind_to))
                 is_bound = True
             new_key = clone_key(key, seed)
-            tasks[new_key] = PinnedTask(new_key, call.func, *call.args, pin=task.pin)
+            pulled = frozenset(renamed.get(old, old) for old in task.pin.pulled)
+            pin = task.pin._replace(pulled=pulled)
+            tasks[new_key] = PinnedTask(new_key, call.func, *call.args, pin=pin)
         return _Tasks(tasks), is_bound
 
 
@@ -178,6 +199,7 @@ class Layer:
         *args: Any,
         round: int | None = None,
         workers: Workers | None = None,
+        pulled: Iterable[Key] = (),
     ) -> TaskRef:
         """Add the task ``func(*args)``, and return a reference to its result.
 
@@ -195,6 +217,7 @@ class Layer:
             threads=threads,
             product=self._product,
             ordinal=workers.ordinal,
+            pulled=frozenset(pulled),
         )
         self.tasks[key] = PinnedTask(key, func, *args, pin=pin)
         return TaskRef(key)

@@ -66,6 +66,11 @@ def keep_buffers() -> Iterator[None]:
             _pool.release.start()
 
 
+def give_up_buffers() -> None:
+    """Leave this thread's buffers to the arrays that view them, which then stay as they are."""
+    _pool.buffers.clear()
+
+
 def pitch(width: int, itemsize: int) -> int:
     """Return the number of entries from the start of one row to the start of the next.
 

@@ -15,11 +15,11 @@ from dask_gemm_mp.backend.cpu import int8, int8_kernels
 from dask_gemm_mp.backend.integer_units import Kernel
 from dask_gemm_mp.backend.methods import in_format, integers, sliced
 from dask_gemm_mp.backend.sums import Finish
-from dask_gemm_mp.product.update import Work, update_and_finish
+from dask_gemm_mp.product.update import Work
 from dask_gemm_mp.tile import Region, Span
 from dask_gemm_mp.tile.formats import FLOAT16, FLOAT32, FLOAT64, INT8
 from support import error, normal
-from support.blocks import block_of, dense, span
+from support.blocks import block_of, dense, span, update
 
 ON_X86 = sys.platform == "linux" and platform.machine() == "x86_64"
 LIBRARIES = {
@@ -62,7 +62,7 @@ def multiply(method, a, b, *, formats=(FLOAT64,), tiles=None, mask=True, symmetr
     token = meter.current.set(reading := meter.Reading())
     try:
         work = Work(region, steps, methods, symmetric)
-        result = update_and_finish(spec, [], work, [left], [right], None)
+        result = update(work, [left], [right], None, spec)
     finally:
         meter.current.reset(token)
     return dense(result), {label for kind, label in reading.totals if kind == "flops"}
@@ -226,6 +226,6 @@ def test_an_int8_operand_is_one_slice(monkeypatch, library):
     left, right = block_of(a * 1.0, rows, inner, [INT8]), block_of(b, inner, rows, [FLOAT64])
     work = Work(Region(rows, rows), [inner], np.full((1, 1, 1), sliced.METHODS[2].code, np.uint8))
     spec = Finish(work.region, np.array([[FLOAT64.code]], np.uint8), FLOAT64.dtype, 1.0, 0.0)
-    result = update_and_finish(spec, [], work, [left], [right], None)
+    result = update(work, [left], [right], None, spec)
     assert len(calls) == 3
     assert error(dense(result), a @ b) < 2e-7

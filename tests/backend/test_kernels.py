@@ -16,13 +16,13 @@ from dask_gemm_mp.elementwise import tasks as arithmetic
 from dask_gemm_mp.matrix import block_tasks, reductions, retile_tasks
 from dask_gemm_mp.product.check import Budget
 from dask_gemm_mp.product.finish import finish
-from dask_gemm_mp.product.update import Work, update, update_and_finish
+from dask_gemm_mp.product.update import Work
 from dask_gemm_mp.tile import Block, Region
 from dask_gemm_mp.tile.devices import move
 from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, TF32, ZERO
 from support import error, normal
 from support import reference_kernel as reference
-from support.blocks import block_of, dense, host, span
+from support.blocks import block_of, dense, host, span, update
 
 COMPUTE = (*FLOATS, TF32)
 
@@ -54,7 +54,7 @@ def test_every_triple_of_formats_against_the_reference(backend, compute):
         work = work_for(a, b, compute)
         for fmt in FLOATS:
             spec = Finish(work.region, np.full((1, 1), fmt.code, np.uint8), FLOAT64.dtype, 1, 0)
-            result = update_and_finish(spec, [], work, [a], [b], None)
+            result = update(work, [a], [b], None, spec)
             assert result.tiles[0, 0].format is fmt
             # Rounding is monotonic, so the result lies between the roundings of these two.
             low, high = (
@@ -122,7 +122,7 @@ def test_products_are_summed_in_the_results_own_memory(monkeypatch, sizes, share
     codes = np.where(wide, FLOAT64.code, FLOAT32.code).astype(np.uint8)
     work = Work(a.region, [tiles], IN_FORMAT[codes][:, None, :])
     spec = Finish(a.region, codes, FLOAT64.dtype, 2.0, 3.0)
-    result = update_and_finish(spec, [c], work, [a], [a], None)
+    result = update(work, [a], [a], None, spec, [c])
     assert error(dense(result), 2 * dense(a) @ dense(a) + 3 * dense(c)) < 1e-6
     assert sum(out.size for out in written) == n * n
     for out in written:

@@ -1,1 +1,1 @@
-"""Step 4 of a product: who runs what in which round, and what travels. Start at `rounds`."""
+"""Step 4 of a product: which task runs what, and what it reads. Start at `records`."""

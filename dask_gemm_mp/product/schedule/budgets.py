@@ -78,5 +78,5 @@ def _expected_errors(
             # A product whose expected error underflows must still get a budget, and be checked.
             sizes = np.where(mask.any((0, 2)), sizes + 1e-200, sizes)
             by_inner[0] += by_method[method.code] * sizes
-    by_update = [by_inner[:, list(update.inner)].sum(1) for update in chain.updates]
+    by_update = [by_inner[:, schedule.tiles_in(link)].sum(1) for link in chain.links]
     return np.cumsum(by_update, axis=0).T

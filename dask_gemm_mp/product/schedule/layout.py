@@ -13,7 +13,7 @@ from dask_gemm_mp.product.schedule.balance import balance
 from dask_gemm_mp.tile.placement import Axis, Grid, Layout, fit_grid
 
 #: Below this many flops for each worker, evening out their work is not worth moving tiles for.
-_WORTH_BALANCING = 1e11
+WORTH_BALANCING = 1e11
 
 
 def lay_out(problem: Problem, choice: Choice) -> tuple[Problem, Layout]:
@@ -35,7 +35,7 @@ def lay_out(problem: Problem, choice: Choice) -> tuple[Problem, Layout]:
     lazy = all(x is None or x.has_recipe for x in problem.operands)
     # On a large grid, each row that is moved from where it is held needs panels of its own.
     cheap = lazy or (problem.grid is None and max(grid) <= 2)
-    worth_it = cheap and work.sum() > _WORTH_BALANCING * cyclic.size
+    worth_it = cheap and work.sum() > WORTH_BALANCING * cyclic.size
     if choice.tolerance is None and not worth_it:
         return problem, cyclic
 

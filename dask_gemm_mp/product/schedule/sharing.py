@@ -7,6 +7,7 @@ import numpy as np
 from dask_gemm_mp.backend import cubes
 from dask_gemm_mp.backend.methods import SKIP
 from dask_gemm_mp.product.problem import Choice, Problem
+from dask_gemm_mp.product.schedule.remainders import find_runners
 from dask_gemm_mp.product.schedule.strategy import Strategy
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.formats import Codes
@@ -31,26 +32,28 @@ def methods_of(block: BlockId, choice: Choice, strategy: Strategy) -> Codes:
 def share_out(
     problem: Problem, choice: Choice, strategy: Strategy
 ) -> tuple[list[BlockId], dict[BlockId, Ints]]:
-    """List the blocks to compute and, where an owner gets help, the worker of each inner group."""
+    """List the blocks to compute and, where an owner gets help, the worker of each step."""
     machine = problem.machine
     layout = strategy.layout
     blocks = list(layout.blocks())
+    if any(strategy.remainders):
+        return blocks, find_runners(layout, strategy.remainders, strategy.inner)
     may_help = choice.tolerance is not None and strategy.stationary is None and machine.workers > 1
     if not (choice.symmetric or may_help):
         return blocks, {}
     owners = layout.owners % machine.workers
 
-    def work_by_inner_group(block: BlockId) -> Floats:
+    def work_by_step(block: BlockId) -> Floats:
         i, j = (index.ravel() for index in layout.tiles_of(block))
         methods = methods_of(block, choice, strategy)
         by_method = cubes.volumes(methods, problem.facts.part(i, j), "l")
         return strategy.inner.total(machine.device.costs @ by_method)
 
     if choice.symmetric:
-        upper = {(i, j): work_by_inner_group((i, j)) for i, j in blocks if i <= j}
+        upper = {(i, j): work_by_step((i, j)) for i, j in blocks if i <= j}
         work = _pick_one_of_each_pair(upper, owners, machine.workers)
     else:
-        work = {block: work_by_inner_group(block) for block in blocks}
+        work = {block: work_by_step(block) for block in blocks}
     helpers = _relieve(work, owners, machine.workers) if may_help else {}
     return sorted(work), helpers
 
@@ -74,9 +77,9 @@ def _pick_one_of_each_pair(
 
 
 def _relieve(work: dict[BlockId, Floats], owners: Ints, workers: int) -> dict[BlockId, Ints]:
-    """Move inner groups of blocks from the busiest worker to the idlest, while that helps."""
+    """Move steps of blocks from the busiest worker to the idlest, while that helps."""
     blocks = list(work)
-    # These have a row for each block, and a column for each inner group.
+    # These have a row for each block, and a column for each step.
     amounts = np.array(list(work.values()))
     runners = np.array([np.full(amounts.shape[1], owners[block]) for block in blocks])
     loads = np.bincount(runners.ravel(), amounts.ravel(), workers)

@@ -14,35 +14,33 @@ import numpy as np
 from dask_gemm_mp.backend.cubes import without_repeats
 from dask_gemm_mp.backend.machine import Machine
 from dask_gemm_mp.backend.method import Method
-from dask_gemm_mp.backend.methods import SKIP, methods_in
+from dask_gemm_mp.backend.methods import FACTORS, SKIP, SUM_FORMAT_OF, methods_in
+from dask_gemm_mp.backend.panels import MOST_SERVED
 from dask_gemm_mp.product.problem import A, B, Choice, Problem
-from dask_gemm_mp.product.schedule.layout import join_blocks
+from dask_gemm_mp.product.schedule.layout import WORTH_BALANCING, join_blocks
+from dask_gemm_mp.product.schedule.remainders import Remainders, split_off
 from dask_gemm_mp.product.schedule.stationary import choose_stationary, travels
 from dask_gemm_mp.tile.devices import Floats
-from dask_gemm_mp.tile.formats import FLOAT64, ZERO
+from dask_gemm_mp.tile.formats import FLOAT64, ITEMSIZES, ZERO, Codes
 from dask_gemm_mp.tile.maps import tile_bytes
-from dask_gemm_mp.tile.placement import Axis, Grid, Ints, Layout
+from dask_gemm_mp.tile.placement import Axis, Layout
 from dask_gemm_mp.tile.table import TileTable
 
-#: Panels may take this fraction of what A, B and the sums take.
+#: Where a round would best take all steps, panels may take this fraction of what A, B and the
+#: result take.
 _PANEL_SHARE = 0.3
 #: They may always take this many bytes.
 _PANEL_FLOOR = 32 * 2**20
-#: Panels grow past that share to keep to this many rounds, as far as memory allows. Every round
-#: costs each worker five tasks, and the scheduler a few milliseconds for each of them.
-_MOST_ROUNDS = 16
-#: While one thread adds an entry to a new partial sum, about this many bytes of panels arrive.
-_PANEL_BYTES_A_PASS = 16
-#: If a worker's memory is unknown, up to 3·_MOST_ROUNDS rounds are used to stay within these bytes.
-_MODEST_MEMORY = 8 * 10**9
-#: Above this fraction of its memory, Dask's default for spilling, a worker is out of core.
+#: A round on the integer units takes this many times a block's side, as each passes over the sums.
+_INT8_ROUND = 2
+#: Above this fraction of its memory, the default for spilling, a worker is out of core.
 _IN_CORE = 0.6
-#: This is dask-cuda's default for spilling. Only rings plan up to it, as they count conversions.
-_IN_GPU = 0.8
 #: Operands that take more of a worker's memory than this are made again for each probe.
 _HELD_WHILE_PROBING = 0.5
-#: An update is pure, so its block exists twice for a moment. It may take this much of the memory.
+#: The sums of a block may take this much of the memory.
 _BLOCK_SHARE = 0.08
+#: A block whose sums all lie in its own tiles may take this much, if the product is in core.
+_IN_PLACE_BLOCK_SHARE = 0.2
 #: Out of core, the operand tiles of the rounds in flight may take this much of the memory.
 _OUT_OF_CORE_SHARE = 0.25
 #: A product that converts nothing keeps its operands' blocks if each worker has this few.
@@ -54,80 +52,168 @@ class Strategy:
     """How a product is laid out and ordered. docs/architecture.md says when each variant pays."""
 
     layout: Layout  #: The blocks of the result.
-    inner: Axis  #: The groups of inner tiles.
+    #: The inner tiles, with a group for each step. Steps with the same owners have the same line.
+    inner: Axis
     #: The operand (A or B) whose owners run the products. None means that the result's owners do.
     stationary: int | None
+    steps_per_round: int
+    steps_per_update: int
+    #: The entries that the blocks of one update may have together. With 0, each has its own update.
+    shared_entries: float = 0
+    #: The bytes for each entry that an update's sums take beside its blocks.
+    scratch_size: int = 0
     #: Whether blocks are finished one at a time, from operands made or fetched for each.
-    out_of_core: bool
-    #: The axis along which a worker finishes one line of its blocks before the next, if any.
-    by_lines: int | None
-    step: int  #: The inner groups that one update covers.
-    #: Whether each worker starts at another inner group, and passes its panels on round a ring.
-    rings: bool = False
+    out_of_core: bool = False
+    #: For A, B and C, whether updates make the tiles themselves, by the operand's recipe.
+    remade: tuple[bool, ...] = (False, False, False)
+    remainders: Remainders = ((), ())
 
 
 def choose_strategy(problem: Problem, choice: Choice, layout: Layout) -> Strategy:
     """Join the blocks of `layout`, and pick the order of work that moves least and fits."""
     machine = problem.machine
-    methods = methods_in(without_repeats(choice.methods))
-    sums_in_float64 = choice.tolerance is not None or any(m.sum_format is FLOAT64 for m in methods)
-    itemsize = 8 if sums_in_float64 else 4
+    memory = machine.memory or math.inf
+    cube = without_repeats(choice.methods)
+    methods = methods_in(cube)
 
-    # 1. What stays put, and what travels. If only one operand does, work goes line by line.
+    # 1. What stays put, and what travels.
     stationary = choose_stationary(problem, layout)
     travelling = [side for side in (A, B) if travels(problem, side, layout, stationary)]
-    by_lines = travelling[0] if len(travelling) == 1 and stationary is None else None
 
-    # 2. The blocks. A few small ones are kept where they let BLAS read the operands in place.
+    # 2. The room that is left for panels and scratch. It must take rounds of one inner tile.
     result_bytes = tile_bytes(choice.result, layout.chunks)
     operands = resident_bytes(problem, machine, out_of_core=False)
     held = (operands + by_worker(layout, result_bytes, machine)).max()
-    room = _IN_CORE * (machine.memory or math.inf) - held
-    converts = _converts(problem, methods)
-    few = layout.owners.size <= _FEW_BLOCKS * layout.size and room > 0
-    if converts or choice.tolerance is not None or by_lines is None or not few:
-        # Each format of a task has an array for its sums, so a mix takes 8 + 4 bytes an entry.
-        sum_size = 12 if len(methods) > 1 else itemsize
-        most_entries = _most_block_entries(problem, choice, layout, sum_size)
-        layout = join_blocks(problem, layout, choice.symmetric, most_entries)
-    largest_block = layout.per_block(result_bytes).max()
-    room -= largest_block
+    room = _IN_CORE * memory - held
+    in_float64 = choice.tolerance is not None or any(m.sum_format is FLOAT64 for m in methods)
+    # Each format has an array for its sums, so a mix takes 8 + 4 bytes an entry.
+    sum_size = 12 if len(methods) > 1 else (8 if in_float64 else 4)
+    in_place = stationary is None and _sums_in_place(choice, cube)
+    joined = join_blocks(
+        problem, layout, choice.symmetric, _most_block_entries(problem, choice, layout, sum_size)
+    )
+    if not in_place:
+        room -= joined.per_block(result_bytes).max()
+    in_flight = _bytes_in_flight(problem, layout, travelling)
+    if in_flight * max(problem.sizes[1]) > room:
+        return _out_of_core(problem, joined, stationary, sum_size)
 
-    # 3. The product is out of core if panels do not fit even with the most rounds there can be.
-    inner = problem.b.layout.rows if stationary == B else problem.a.layout.cols
-    finest = Axis.singles(inner.chunks) if stationary is None else inner
-    panels = _panel_bytes(problem, layout, travelling, by_lines)
-    if problem.look_ahead * panels / len(finest.groups) > room:
-        step = _out_of_core_step(problem, layout, finest)
-        return Strategy(layout, finest, stationary, out_of_core=True, by_lines=None, step=step)
+    # 3. The blocks. A few small ones are kept where they let BLAS read the operands in place.
+    few = layout.owners.size <= _FEW_BLOCKS * layout.size
+    as_stored = not _converts(problem, methods) and choice.tolerance is None
+    if not (few and as_stored and len(travelling) == 1 and stationary is None):
+        most_entries = _IN_PLACE_BLOCK_SHARE * memory / ITEMSIZES[choice.result].mean().clip(1)
+        layout = (
+            join_blocks(problem, layout, choice.symmetric, most_entries) if in_place else joined
+        )
+    split: Remainders = (), ()
+    if in_place and travelling and _may_share_remainders(problem, choice, layout, cube):
+        layout, split = split_off(layout)
 
-    # 4. The number of rounds. With R of them, a worker holds `ahead` / R bytes of panels.
-    ahead = problem.look_ahead * panels
-    needed = ahead / room if room else 0
-    modest_room = _MODEST_MEMORY - held - largest_block
-    guesses_memory = machine.memory is None and modest_room > 0
-    if guesses_memory and ahead / modest_room <= 3 * _MOST_ROUNDS:
-        needed = ahead / modest_room
-    wanted = math.ceil(ahead / _panel_budget(problem, layout, itemsize, by_lines))
-    rounds = max(min(wanted, _MOST_ROUNDS), math.ceil(needed), 1)
-    if rounds <= problem.look_ahead and needed <= 1 and _is_worth_waiting(problem, layout, panels):
-        rounds = 1  # All panels would be held at once anyway.
+    # 4. The steps and rounds. Scratch gets half of the room, or remainders' partial sums a tenth.
+    if not in_place:
+        room *= 0.5
+    elif any(split):
+        room *= 0.9
+    most_depth = room / in_flight if in_flight else math.inf
+    inner = _make_steps(problem, bool(travelling), most_depth)
+    steps = len(inner.groups)
+    per_round = steps
+    if travelling:
+        depth = min(_wanted_depth(problem, methods, held, in_flight), most_depth)
+        per_round = int(np.clip(depth // max(*inner.lengths, 1), 1, steps))
+    if not travelling:
+        shared = 0.0
+    else:
+        shared = math.inf if in_place or per_round == steps else max(room / sum_size, 1)
+    scratch_size = 0 if in_place else sum_size
+    return Strategy(
+        layout, inner, stationary, per_round, steps, shared, scratch_size, remainders=split
+    )
 
-    # 5. Rings, if they suit the product and fit.
-    both_travel = stationary is None and len(travelling) == 2
-    if both_travel and _suits_rings(problem, choice, layout, rounds):
-        free = (_MODEST_MEMORY if guesses_memory else _ring_memory(machine)) - held
-        rings = _plan_rings(problem, layout, result_bytes, panels, free, rounds, converts)
-        if rings is not None:
-            return rings
 
-    # 6. Otherwise a round takes a run of inner groups. Neighbouring tiles have different owners,
-    # so on a large grid a run of single tiles loads all owners' links alike.
-    if rounds > len(inner.groups) or max(layout.grid) > 2:
-        inner = finest
-    groups = len(inner.groups)
-    step = max(1, min(math.ceil(groups / rounds), int(groups / max(needed, 1))))
-    return Strategy(layout, inner, stationary, out_of_core=False, by_lines=by_lines, step=step)
+def _sums_in_place(choice: Choice, cube: Codes) -> bool:
+    """Whether each product is summed in the tile of the result that it belongs to."""
+    if choice.tolerance is not None:
+        return False
+    for code in np.unique(cube):
+        wanted = SUM_FORMAT_OF[code]
+        if wanted != ZERO.code and ((cube == code).any(1) & (choice.result != wanted)).any():
+            return False
+    return True
+
+
+def _may_share_remainders(problem: Problem, choice: Choice, layout: Layout, cube: Codes) -> bool:
+    """Whether all tiles of a large result are alike in cost, and each position has its worker."""
+    flops = 2.0 * math.prod(int(sizes.sum()) for sizes in problem.sizes)
+    is_large = flops > WORTH_BALANCING * layout.size
+    is_even = not choice.symmetric and not np.isin(cube, (SKIP.code, FACTORS.code)).any()
+    return is_large and is_even and layout.size == problem.machine.workers
+
+
+def _wanted_depth(
+    problem: Problem, methods: Sequence[Method], held: float, per_index: float
+) -> float:
+    """Give the inner size of a round at which the methods run at their rates."""
+    side = problem.block_size.side
+    if problem.a.table.may_have_factors or problem.b.table.may_have_factors:
+        # Thin terms are compressed once a round, so the fewer rounds the better.
+        return max(side, max(_PANEL_SHARE * held, _PANEL_FLOOR) / max(per_index / 2, 1))
+    return side * (_INT8_ROUND if any(method.all_or_nothing for method in methods) else 1)
+
+
+def _make_steps(problem: Problem, travelling: bool, most_depth: float) -> Axis:
+    """Cut the inner tiles into runs within one block of A and one of B, which BLAS reads in place.
+
+    A GPU that fetches nothing takes long steps whatever the blocks, as a call costs it more than a
+    copy does.
+    """
+    in_a, in_b = problem.a.layout.cols, problem.b.layout.rows
+    size = problem.block_size
+    across_blocks = problem.machine.device.kind == "gpu" and problem.machine.workers == 1
+    depth = size.limit if across_blocks else size.side
+    steps: list[list[int]] = []
+    owners: dict[tuple[int, int], int] = {}
+    classes = []
+    open_steps: dict[object, tuple[list[int], int]] = {}
+    # On a large grid nothing hides the transfer of a worker's first step, so that is short.
+    starts_short = travelling and problem.machine.workers > 2 and sum(in_a.chunks) > 8 * depth
+    for tile in sorted(range(len(in_a.chunks)), key=in_a.places.__getitem__):
+        a, b = int(in_a.group_of[tile]), int(in_b.group_of[tile])
+        blocks = None if across_blocks else (a, b)
+        step, length = open_steps.get(blocks, ([], 0))
+        if not step or length >= depth or length + in_a.chunks[tile] > most_depth:
+            step, length = [], 0
+            lines = in_a.lines[a], in_b.lines[b]
+            if starts_short and lines not in owners:
+                length = depth
+            classes.append(owners.setdefault(lines, len(owners)))
+            steps.append(step)
+        step.append(tile)
+        open_steps[blocks] = step, length + in_a.chunks[tile]
+    return Axis(in_a.chunks, tuple(map(tuple, steps)), tuple(classes))
+
+
+def _out_of_core(
+    problem: Problem, layout: Layout, stationary: int | None, sum_size: int
+) -> Strategy:
+    """Give each block updates of its own, whose rounds are single steps."""
+    lengths = max(layout.rows.lengths), max(layout.cols.lengths)
+    per_index = sum(
+        length * x.table.bytes.sum() / max(math.prod(x.table.shape), 1)
+        for x, length in zip((problem.a, problem.b), lengths, strict=True)
+    )
+    room = _OUT_OF_CORE_SHARE * (problem.machine.memory or math.inf)
+    most_depth = room / max(problem.look_ahead * per_index, 1)
+    inner = _make_steps(problem, False, most_depth)
+    remade = tuple(x is not None and x.has_recipe for x in problem.operands)
+    per_update = len(inner.groups)
+    if any(x.has_recipe and not x.made_alone for x in (problem.a, problem.b)):
+        # Dask has all inputs of a task at hand as it starts, so each may read only a few chunks.
+        per_update = int(np.clip(most_depth // max(*inner.lengths, 1), 1, per_update))
+    return Strategy(
+        layout, inner, stationary, 1, per_update, 0, sum_size, out_of_core=True, remade=remade
+    )
 
 
 def _converts(problem: Problem, methods: Sequence[Method]) -> bool:
@@ -154,128 +240,19 @@ def _is_thin(table: TileTable) -> bool:
     return table.factors is not None and bool(table.bytes.sum() < math.prod(table.shape))
 
 
-def _suits_rings(problem: Problem, choice: Choice, layout: Layout, rounds: int) -> bool:
-    """Whether the grid is large, and all workers of one of its lines need the same panels.
+def _bytes_in_flight(problem: Problem, layout: Layout, travelling: list[int]) -> float:
+    """Estimate the bytes of panels on the fullest worker, for each inner index of a round.
 
-    In rings a worker has two transfers in a round, where shared panels give it P + Q − 2. A lap
-    takes lcm(P, Q) rounds, which may be at most twice the `rounds` that are wanted anyway.
+    It holds its own for `look_ahead` rounds, those that it serves, and on a GPU converted copies.
     """
-    large = min(layout.grid) > 2 and layout.size == problem.machine.workers
-    same_panels = choice.tolerance is None and not (choice.symmetric or problem.sender)
-    skips_nothing = bool((without_repeats(choice.methods) != SKIP.code).all())
-    enough_rounds = problem.look_ahead > 1 and 2 * rounds >= math.lcm(*layout.grid)
-    return large and same_panels and skips_nothing and enough_rounds
-
-
-def _ring_memory(machine: Machine) -> float:
-    """Return the bytes that a worker of a ring may fill."""
-    share = _IN_CORE if machine.device.kind == "cpu" else _IN_GPU
-    return share * (machine.memory or math.inf)
-
-
-def _plan_rings(
-    problem: Problem,
-    layout: Layout,
-    result_bytes: Ints,
-    panels: float,
-    free: float,
-    rounds: int,
-    converts: bool,
-) -> Strategy | None:
-    """Find the rings with the fewest rounds that fit in `free` bytes, if any do.
-
-    It tries the blocks of `layout` and, if nothing is converted, one block for each worker.
-    """
-    machine = problem.machine
-    # A worker holds the panels of two rounds, those that it cuts, and a GPU's converted copies.
-    copies = 4 if converts and machine.device.kind == "gpu" else 3
-    per_inner_tile = copies * panels / problem.shape[1]
-    layouts = [layout]
-    if not converts:
-        layouts.append(join_blocks(problem, layout, symmetric=False, most_entries=math.inf))
-    options = []
-    for blocks in layouts:
-        most_tiles = (free - blocks.per_block(result_bytes).max()) / per_inner_tile
-        inner = _ring_groups(problem, layout.grid, most_tiles, rounds)
-        # A mere guess at the memory is not worth further rounds.
-        if inner is not None and (machine.memory or len(inner.groups) <= rounds):
-            options.append(
-                Strategy(blocks, inner, None, out_of_core=False, by_lines=None, step=1, rings=True)
-            )
-    return min(options, key=lambda x: (len(x.inner.groups), x.layout.owners.size), default=None)
-
-
-def _ring_groups(problem: Problem, grid: Grid, most_tiles: float, rounds: int) -> Axis | None:
-    """Group the inner tiles for rings, with up to `most_tiles` in a group, or return None.
-
-    Tile l is of class l mod lcm(P, Q), so the tiles of a class have the same owners in both A and
-    B. A group has tiles of one class, and a lap has one group of each class.
-    """
-    if most_tiles < 1:
-        return None
-    chunks = problem.a.layout.cols.chunks
-    tiles = np.arange(len(chunks))
-    classes = math.lcm(*grid)
-    largest_class = math.ceil(len(tiles) / classes)
-    laps_needed = math.ceil(largest_class / int(min(most_tiles, largest_class)))
-    laps_wanted = min(rounds, _MOST_ROUNDS, len(tiles)) // classes
-    laps = max(laps_needed, laps_wanted)
-    if laps * classes > len(tiles):
-        return None
-    # Nothing hides the first round's transfer, so the shortest lap goes first.
-    by_class = [np.array_split(tiles[c::classes], laps)[::-1] for c in range(classes)]
-    groups = tuple(tuple(own[lap].tolist()) for lap in range(laps) for own in by_class)
-    return Axis(chunks, groups, (0,) * len(groups))
-
-
-def _is_worth_waiting(problem: Problem, layout: Layout, panels: float) -> bool:
-    """Whether waiting for all panels costs less than the pass over the sums that a round adds."""
-    machine = problem.machine
-    entries = math.prod(map(sum, layout.chunks)) / machine.workers
-    return (
-        machine.device.kind == "cpu" and panels * machine.threads <= _PANEL_BYTES_A_PASS * entries
-    )
-
-
-def _out_of_core_step(problem: Problem, layout: Layout, inner: Axis) -> int:
-    """Count the inner groups that fit in a round. Tiles made step by step take no room."""
-    lengths = max(layout.rows.lengths), max(layout.cols.lengths)
-    per_inner_index = sum(
-        length * x.table.bytes.sum() / max(math.prod(x.table.shape), 1)
-        for x, length in zip((problem.a, problem.b), lengths, strict=True)
-        if not x.made_alone
-    )
-    per_group = problem.look_ahead * per_inner_index * max(inner.lengths)
-    room = _OUT_OF_CORE_SHARE * (problem.machine.memory or 0)
-    return max(1, int(room / per_group)) if per_group else len(inner.groups)
-
-
-def _panel_budget(problem: Problem, layout: Layout, sum_size: int, by_lines: int | None) -> float:
-    """Return the most bytes of panels that a worker should hold, even with memory to spare."""
-    workers = problem.machine.workers
-    m, n = map(sum, layout.chunks)
-    sums = m * n * sum_size / workers
-    operands = int(problem.a.table.bytes.sum() + problem.b.table.bytes.sum()) / workers
-    budget = _PANEL_SHARE * (operands + sums)
-    if by_lines is not None:
-        # The last line of sums is not made before the last rounds, so panels may take its place.
-        lines = int(layout.owners.shape[by_lines])
-        budget = min(budget + sums / lines, problem.look_ahead * budget)
-    return max(budget, _PANEL_FLOOR)
-
-
-def _panel_bytes(
-    problem: Problem, layout: Layout, travelling: list[int], by_lines: int | None
-) -> float:
-    """Estimate the panels that a worker would hold if one round covered all inner tiles."""
-    total = 0.0
+    sides = [0.0]
     for side in travelling:
         matrix = problem.a if side == A else problem.b
         axis = layout.rows if side == A else layout.cols
-        # A worker needs them for all of its blocks at once, or for one line of them.
-        length = max(axis.line_lengths if by_lines is None else axis.lengths)
-        total += float(matrix.table.bytes.sum()) * length / max(sum(axis.chunks), 1)
-    return total
+        per_entry = matrix.table.bytes.sum() / max(math.prod(matrix.table.shape), 1)
+        sides.append(float(per_entry) * max(axis.line_lengths))
+    rounds = problem.look_ahead + (problem.machine.device.kind == "gpu")
+    return rounds * sum(sides) + MOST_SERVED * max(sides)
 
 
 def by_worker(layout: Layout, per_tile: np.ndarray, machine: Machine) -> Floats:
