@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from dask_gemm_mp.backend import cpu, meter, probes
+from dask_gemm_mp.backend import cpu, meter, panels, probes
 from dask_gemm_mp.backend.boxes import cover
 from dask_gemm_mp.backend.methods import IN_FORMAT, in_format
 from dask_gemm_mp.backend.sums import Finish
@@ -223,7 +223,7 @@ def test_every_kernel_takes_a_transposed_view(backend, formats):
     kernels = [
         lambda x: dense(update(checked, [x], [x], x)),
         lambda x: dense(finish(Finish(region, half, f64, 2.0, 3.0), [x], [x])),
-        lambda x: dense(block_tasks.panel(x.region, [x], np.tri(2, dtype=bool), half, 1, None)),
+        lambda x: dense(panels.cut(panels.Panel(x.region, np.tril(half)), [x])),
         lambda x: dense(block_tasks.cut(Region(span(3), tiles), [x])),
         lambda x: dense(block_tasks.convert(region, half, [x])),
         lambda x: dense(arithmetic.elementwise(region, double, room, f64, "mul", [x], [x])),

@@ -8,10 +8,9 @@ import dask.array as da
 import numpy as np
 import pytest
 from dask.utils import key_split
-from distributed import Client, LocalCluster, futures_of, get_task_stream, wait
+from distributed import futures_of, get_task_stream, wait
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.product.schedule import strategy
 from support import ALL_SIX, FORMATS, bytes_sent, error, normal, stock_cluster, watch_memory
 
 
@@ -246,31 +245,3 @@ def test_cancelling_a_product_leaves_the_clients_other_data(client, product):
     }
     client.cancel(lazy.persist())
     assert keep.sum().compute() == 4
-
-
-@pytest.mark.slow
-def test_a_ring_gives_the_same_bits_when_it_loses_a_worker(monkeypatch):
-    monkeypatch.setattr(strategy, "_PANEL_FLOOR", 1)
-    options = {"threads_per_worker": 1, "memory_limit": "64GiB", "dashboard_address": "127.0.0.1:0"}
-    with (
-        LocalCluster(
-            n_workers=9, processes=False, host="127.0.0.1", protocol="tcp", **options
-        ) as local,
-        Client(local),
-    ):
-        a, b = (mp.standard_normal((192, 192), 16, "50D:50S", seed=s) for s in (0, 1))
-        product, tasks = a @ b, local.scheduler.tasks
-        expected = product.compute()
-        assert error(expected, a.compute() @ b.compute()) < 1e-6
-        eventually(lambda: not tasks)
-        again = product.persist()
-        halfway = next(k for k in product.expr.hlg if key_split(k) == "gemm_gate" and k[2] == 2)
-        deadline = time.monotonic() + 20
-        while getattr(tasks.get(halfway), "state", None) != "memory":
-            assert time.monotonic() < deadline
-            time.sleep(0.002)
-        assert not all(future.done() for future in futures_of(again))
-        local.sync(local.workers[4].close)
-        np.testing.assert_array_equal(again.compute(), expected)
-    fetches = [key for key in product.expr.hlg if key_split(key) == "gemm_fetch"]
-    assert {len(key) for key in fetches} == {2}  # Only rings number their fetches by panel.

@@ -163,23 +163,10 @@ def test_the_large_operand_of_a_thin_product_stays_put(no_compute):
     assert mp.plan(square, np.ones(8192), grid=(2, 2)).bytes_moved < square.nbytes / 1000
 
 
-@pytest.mark.parametrize("look_ahead", [1, 2, 3])
-def test_panels_wait_for_their_round_and_are_fetched_ahead_of_it(look_ahead, no_compute):
-    with dask.config.set({"gemm-mp.look-ahead": look_ahead}):
-        a = mp.standard_normal((65536, 65536), 1024)
-        graph = dict(mp.gemm(a, a, grid=(4, 4), conversion="sender").expr.hlg)  # No rings.
-
-    def needs(key, prefix):
-        return [k for k in graph[key].dependencies if key_split(k) == prefix]
-
-    fetches = [key for key in graph if key_split(key) == "gemm_fetch"]
-    assert len(fetches) > 16 * 5
-    for fetch in fetches:
-        assert not needs(fetch, "gemm_gate")
-        for panel in needs(fetch, "gemm_panel"):
-            expected = {fetch[2] - look_ahead} if fetch[2] >= look_ahead else set()
-            assert {gate[2] for gate in needs(panel, "gemm_gate")} == expected
-    assert len(dask.order.order(graph)) == len(graph)  # It raises on a cycle.
+@pytest.mark.parametrize("options", [{}, {"precision": "50D:50S", "conversion": "sender"}])
+def test_a_worker_has_few_tasks_however_large_the_grid(options, no_compute):
+    a, b, c = (mp.standard_normal((262_144,) * 2, 2048, "S", seed=s) for s in range(3))
+    assert mp.plan(a, b, c, grid=(16, 16), **options).n_tasks <= 24 * 256
 
 
 def test_many_threads_are_kept_full(no_compute):
@@ -187,7 +174,7 @@ def test_many_threads_are_kept_full(no_compute):
         a = mp.standard_normal((8192, 8192), 1024)
         [task] = [t for key, t in (a @ a).expr.hlg.items() if key_split(key) == "gemm_fp64"]
         assert task.pin.threads == 48
-        assert task.args[2].threaded
+        assert task.args[0].threaded
         tall = mp.standard_normal((400_000, 512), (4000, 512))
         assert prefixes(tall.T @ tall)["gemm_fp64"] >= 48
 

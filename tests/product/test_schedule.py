@@ -1,6 +1,9 @@
 """The planner on its own: it needs no Dask, no workers and no values."""
 
 import dataclasses
+from collections import Counter
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,11 +16,11 @@ from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.matrix.tokens import token_of
 from dask_gemm_mp.product.choice.rules import choose_by_rules
 from dask_gemm_mp.product.problem import A, B, Problem
-from dask_gemm_mp.product.schedule import cost
+from dask_gemm_mp.product.schedule import cost, strategy
 from dask_gemm_mp.product.schedule.balance import balance
-from dask_gemm_mp.product.schedule.rounds import make_schedule
+from dask_gemm_mp.product.schedule.updates import make_schedule
 from dask_gemm_mp.tile import maps
-from dask_gemm_mp.tile.formats import FORMATS, ZERO
+from dask_gemm_mp.tile.formats import FLOAT64, FORMATS, ZERO
 from dask_gemm_mp.tile.placement import BlockSize, Layout, fit_grid
 from dask_gemm_mp.tile.table import TileTable
 
@@ -51,49 +54,49 @@ problems = st.builds(
 )
 
 
-def updates_of(schedule):
-    """Each update, with its worker and the tile rows, inner tiles and tile columns it covers."""
-    for output in schedule.outputs:
-        rows, cols = (index.ravel() for index in schedule.layout.tiles_of(output.block))
-        for chain in output.chains:
-            for update in chain.updates:
-                yield update, chain, (rows, update.inner, cols)
-
-
-@settings(max_examples=40)
-@given(problems)
-def test_every_product_runs_once_on_tiles_that_its_worker_has(problem):
-    schedule, counts = schedule_of(problem), np.zeros(problem.shape, int)
-    for update, chain, tiles in updates_of(schedule):
-        shape = len(tiles[0]), problem.shape[1], len(tiles[2])
-        mask = np.broadcast_to(chain.methods != SKIP.code, shape)[:, tiles[1]]
-        counts[np.ix_(*tiles)] += mask
-        for side, reads, needed in ((A, update.a, mask.any(2)), (B, update.b, mask.any(0))):
-            layout = problem.operands[side].layout
-            have = np.zeros(problem.operands[side].table.codes.shape, bool)
-            for read in reads:
-                if isinstance(read, int):
-                    panel = schedule.panels[read]
-                    assert chain.worker in panel.consumers
-                    assert panel.round == update.round
-                    have[np.ix_(panel.rows, panel.cols)] |= panel.keep
-                else:
-                    assert layout.owners[read] == chain.worker
-                    have[layout.tiles_of(read)] = True
-            assert have[np.ix_(*tiles[side : side + 2])][needed].all()
+@settings(max_examples=60)
+@given(problems, st.booleans())
+def test_every_product_runs_once_on_tiles_that_its_update_asks_for(problem, share_remainders):
+    with mock.patch.object(strategy, "WORTH_BALANCING", 0 if share_remainders else np.inf):
+        schedule = schedule_of(replace(problem, compute=FLOAT64) if share_remainders else problem)
+    counts = np.zeros(problem.shape, int)
+    for update in schedule.updates:
+        steps = [step for steps in update.rounds for step in steps]
+        assert sorted(steps) == sorted({step for part in update.parts for step in part.steps})
+        for part in update.parts:
+            assert part.chain.worker == update.worker
+            rows, cols = (index.ravel() for index in schedule.layout.tiles_of(part.output.block))
+            inner = schedule.tiles_in(part.steps)
+            shape = len(rows), problem.shape[1], len(cols)
+            mask = np.broadcast_to(part.chain.methods != SKIP.code, shape)[:, inner]
+            counts[np.ix_(rows, inner, cols)] += mask
+            for side, lines, needed in (A, rows, mask.any(2)), (B, cols, mask.any(0).T):
+                need = update.needs[side]
+                asked = need.formats[np.ix_([need.rows.index(x) for x in lines], inner)]
+                assert asked[needed].all()
     assert (counts == 1).all()
     assert cost.flops(schedule).sum() == 2 * 512**3 * counts.size
 
 
-@settings(max_examples=40)
-@given(problems)
-def test_tasks_wait_only_for_earlier_rounds(problem):
-    schedule = schedule_of(problem)
-    for panel in schedule.panels:
-        assert all(n <= panel.round - problem.look_ahead for _, n in schedule.panel_gates(panel))
-    for update, chain, _ in updates_of(schedule):
-        gate = schedule.update_gate(chain.worker, update.round)
-        assert gate is None or (gate in schedule.gates and gate[1] < update.round)
+@pytest.mark.parametrize("side", [3, 4, 8])
+def test_an_owner_serves_one_worker_of_its_row_and_one_of_its_column_at_a_time(side):
+    schedule = schedule_of(problem_of((4 * side,) * 3, 1024, (side, side), mix="D"))
+    assert len(schedule.updates) == side**2
+    served = Counter()
+    for update in schedule.updates:
+        p, q = divmod(update.worker, side)
+        for number, [step] in enumerate(update.rounds):
+            [line] = {tile % side for tile in schedule.inner.groups[step]}
+            served.update([(number, A, p, line), (number, B, line, q)])
+    assert set(served.values()) == {1}
+
+
+@pytest.mark.parametrize(("side", "tiles"), [(4, 93), (8, 186), (4, 95), (3, 31)])
+def test_tiles_that_do_not_divide_evenly_cost_little(side, tiles):
+    schedule = schedule_of(problem_of((tiles,) * 3, 2048, (side, side), mix="S", side=8192))
+    loads = cost.flops(schedule).sum(1)
+    assert loads.max() / loads.mean() < 1.025
+    assert len(schedule.updates) == side**2
 
 
 def test_each_strategy_is_chosen_where_it_pays():
@@ -120,7 +123,7 @@ def test_the_token_follows_every_field_of_the_problem():
 
 def test_a_schedule_is_frozen():
     with pytest.raises(dataclasses.FrozenInstanceError):
-        schedule_of(problem_of((2, 2, 2), 512, (1, 1))).panels = ()
+        schedule_of(problem_of((2, 2, 2), 512, (1, 1))).updates = ()
 
 
 def test_methods_and_formats_translate_both_ways():
