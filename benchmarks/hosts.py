@@ -24,7 +24,7 @@ import psutil
 import dask_gemm_mp as mp
 from benchmarks.harness import normal_pair
 from benchmarks.rehearsal import exchange_rate, rehearse, timed_product
-from benchmarks.stage import Rates
+from benchmarks.stand_ins import Rates
 
 #: The head has the scheduler and the client. Each other host has a worker.
 HEAD, *HOSTS = (f"10.77.0.{number}" for number in range(1, 6))

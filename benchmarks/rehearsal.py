@@ -17,7 +17,8 @@ from distributed import Client, wait
 
 import dask_gemm_mp as mp
 from benchmarks.harness import Figure, held, normal_pair
-from benchmarks.stage import Rates, readings, staged_cluster
+from benchmarks.stage import readings, staged_cluster
+from benchmarks.stand_ins import Rates
 
 SINGLE = "0D:100S"
 HALF_AND_HALF = "50D:50S"
@@ -53,8 +54,16 @@ NODES = {
     "fugaku": Node(1, 1024, Rates(48, 32 * 2**30, 4.0e12, 200e9, 5e9)),
     "frontier": Node(4, 2048, Rates(1, 64 * 2**30, 181.3e12 / 4, 1000e9, 10e9, "MI250X", 1)),
 }
-PAPER_SIDE = 102_400
-_TARGETS = {("fugaku", 64): 0.946, **{("frontier", nodes): 0.90 for nodes in (1, 4, 16)}}
+#: The least efficiency for each machine, number of nodes and mix that is rehearsed.
+_CASES = {
+    ("fugaku", 1, SINGLE): None,
+    ("fugaku", 4, SINGLE): None,
+    ("fugaku", 16, SINGLE): None,
+    ("fugaku", 64, SINGLE): 0.96,
+    ("frontier", 1, SINGLE): None,
+    **{("frontier", nodes, SINGLE): 0.95 for nodes in (4, 16, 64)},
+    **{("frontier", nodes, HALF_AND_HALF): 0.92 for nodes in (4, 16, 64)},
+}
 
 
 def exchange_rate(client: Client, side: int, repeat: int) -> float:
@@ -107,21 +116,21 @@ def rehearse(workers: int, rates: Rates, n: int, tile: int, mix: str = SINGLE) -
         seconds, after = client.run_on_scheduler(readings)
         held(result)  # It raises a task's error.
         scheduler, *crew = np.subtract(after, before)
-        found = client.run(lambda dask_worker: (dask_worker.peak_bytes, dask_worker.kernel_seconds))
-        peak, kernels = np.max(list(found.values()), axis=0)
+        found = list(client.run(lambda dask_worker: dask_worker.figures()).values())
+        most = {f"most {name}": max(own[name] for own in found) for name in found[0]}
         plan = mp.plan(a, b, **options)
         return {
             "n": n,
             "seconds": building + seconds,
             "seconds to build": building,
-            "seconds in the busiest worker's updates": kernels,
+            **most,
             "CPU seconds of the scheduler": scheduler,
             "CPU seconds of the busiest worker": max(crew),
             "Tflop/s": 2 * n**3 / (building + seconds) / 1e12,
             "tasks": len(product.expr.hlg) - len(a.expr.hlg) - len(b.expr.hlg),
+            "tasks for each worker, inputs included": len(product.expr.hlg) / workers,
             "bytes": bytes_sent(client),
             "planned bytes": plan.bytes_moved,
-            "fullest share of memory": peak / rates.memory,
             "planned share of memory": plan.peak_memory / rates.memory,
         }
 
@@ -133,15 +142,17 @@ def on_nodes(node: Node, nodes: int, n: int | None = None, mix: str = SINGLE) ->
 
 
 def efficiency(repeat: int) -> Iterator[Figure]:
-    """Rehearse each case once, on up to 64 workers."""
-    for name, node in NODES.items():
-        most = 64 // node.workers
-        cases = [(k, None, SINGLE) for k in (1, 4, 16, 64) if k <= most]
-        for nodes, n, mix in [*cases, (4, None, HALF_AND_HALF), (most, PAPER_SIDE, SINGLE)]:
-            run = on_nodes(node, nodes, n, mix)
-            target = _TARGETS.get((name, nodes)) if (n, mix) == (None, SINGLE) else None
-            label = f"{name}, {nodes} nodes, {mix}, n={run['n']:,}"
-            yield Figure("rehearsal", label, run["efficiency"], target, detail=run)
+    """Rehearse each case once."""
+    for (name, nodes, mix), target in _CASES.items():
+        run = on_nodes(NODES[name], nodes, mix=mix)
+        label = f"{name}, {nodes} nodes, {mix}, n={run['n']:,}"
+        yield Figure("rehearsal", label, run["efficiency"], target, detail=run)
+        yield Figure("rehearsal", f"{label}, memory", run["most share of memory"], at_most=0.6)
+        if (name, nodes) == ("frontier", 64):
+            busy = run["CPU seconds of the scheduler"] / run["seconds"]
+            yield Figure("rehearsal", f"{label}, the scheduler's time", busy, at_most=0.15)
+            tasks = run["tasks for each worker, inputs included"]
+            yield Figure("rehearsal", f"{label}, tasks for each worker", tasks, at_most=24)
 
 
 @click.command(help=__doc__)

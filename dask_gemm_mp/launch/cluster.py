@@ -211,11 +211,8 @@ def _dask_settings(profile: bool) -> dict[str, Any]:
     from dask_gemm_mp.launch.access import make_scratch_folder
 
     routes = "distributed.scheduler.http.routes"
-    incoming = "distributed.worker.connections.incoming"
     return {
         "distributed.worker.profile.enabled": bool(profile),
-        # A whole row and column of the grid ask a worker for its panels at once.
-        incoming: max(dask.config.get(incoming), 64),
         # A client that is shut down leaves its own value here. Setting it has it put back.
         "scheduler": dask.config.get("scheduler", None),
         # This is a copy, because a scheduler that finds no Bokeh appends to this list.

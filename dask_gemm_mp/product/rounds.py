@@ -49,8 +49,7 @@ class Blocks:
 def run_update(rounds: Rounds, targets: Sequence[Target], a: Source, b: Source) -> Block | Blocks:
     """Add the products of all rounds to `targets`. No argument is changed."""
     with resources(rounds.threaded):
-        blocks = run_to_end(rounds.name, _update(rounds, targets, a, b))
-    return blocks[0] if len(blocks) == 1 else Blocks(blocks)
+        return run_to_end(rounds.name, update_steps(rounds, targets, a, b))
 
 
 def pick(result: Blocks, number: int) -> Block:
@@ -73,7 +72,10 @@ def _fetch_addend(region: Region, c: Source | None) -> Steps[list[Block]]:
     return [c.tiles(region, c.receive(region.cols, requested))]
 
 
-def _update(rounds: Rounds, targets: Sequence[Target], a: Source, b: Source) -> Steps[list[Block]]:
+def update_steps(
+    rounds: Rounds, targets: Sequence[Target], a: Source, b: Source
+) -> Steps[Block | Blocks]:
+    """The work of `run_update`, which can be set aside between its rounds."""
     addends = []
     for target in targets:
         addends.append((yield from _fetch_addend(target.work.region, target.c)))
@@ -105,7 +107,7 @@ def _update(rounds: Rounds, targets: Sequence[Target], a: Source, b: Source) -> 
     yield from _pass_over(rounds, works, a, b, multiply)
     if sums:
         yield from _pass_over(rounds, {n: works[n] for n in sums}, a, b, multiply_again)
-    return [results[number] for number in works]
+    return results[0] if len(works) == 1 else Blocks([results[number] for number in works])
 
 
 #: For each step of a round, what was requested of A and of B.

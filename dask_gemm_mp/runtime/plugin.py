@@ -29,7 +29,7 @@ from dask_gemm_mp.runtime.task import URGENT, Pin
 from dask_gemm_mp.runtime.workers import live_client
 
 if TYPE_CHECKING:
-    from distributed.scheduler import TaskState
+    from distributed.scheduler import TaskState, WorkerState
 
 logger = logging.getLogger(__name__)
 
@@ -255,6 +255,7 @@ def _leave_pulled_blocks_in_place(scheduler: Scheduler) -> None:
     The scheduler itself still knows them, and so waits for them and keeps them.
     """
     describe = scheduler._task_to_msg
+    assign = scheduler._add_to_processing
 
     def describe_without_pulled(task: TaskState) -> dict[str, Any]:
         message = describe(task)
@@ -264,6 +265,17 @@ def _leave_pulled_blocks_in_place(scheduler: Scheduler) -> None:
                 message["nbytes"].pop(key, None)
         return message
 
+    def assign_without_pulled(task: TaskState, worker: WorkerState, stimulus_id: str) -> Any:
+        # Dask fails a task whose dependencies take more than its worker's memory.
+        limit = worker.memory_limit
+        if limit and (pin := _pin_of(task)) and pin.pulled:
+            worker.memory_limit += sum(x.nbytes for x in task.dependencies if x.key in pin.pulled)
+        try:
+            return assign(task, worker, stimulus_id=stimulus_id)
+        finally:
+            worker.memory_limit = limit
+
+    scheduler._add_to_processing = assign_without_pulled  # type: ignore[method-assign, assignment]
     scheduler._task_to_msg = describe_without_pulled  # type: ignore[method-assign, assignment]
 
 
