@@ -142,11 +142,17 @@ def _pass_over(
             use(target, tiles, is_last)
 
     ahead: deque[_Requests] = deque()
+
+    def request_rounds(first: int, count: int) -> None:
+        for later in rounds.steps[first + len(ahead) : first + count]:
+            ahead.append([(a.request(step), b.request(step)) for step in later])
+
     try:
         for number, steps in enumerate(rounds.steps):
-            for later in rounds.steps[number + len(ahead) : number + rounds.look_ahead]:
-                ahead.append([(a.request(step), b.request(step)) for step in later])
+            # Later rounds are asked for once this one has come, so that they cannot slow it down.
+            request_rounds(number, 1)
             yield from _unfinished(_flatten(ahead[0]))
+            request_rounds(number, rounds.look_ahead)
             run_round(steps, ahead[0], is_last=number == len(rounds.steps) - 1)
             if len(rounds.steps) > 1 or not all(isinstance(x, Block) for x in _flatten(ahead[0])):
                 yield None

@@ -156,7 +156,9 @@ def _extra_bytes_of_sums(schedule: Schedule, block_bytes: Ints) -> Floats:
         for chain, own in zip(output.chains, sizes, strict=True):
             if chain.worker != output.worker:
                 lasting[chain.worker] += own
-        size = max(sum(sizes), block_bytes[output.block])
+        size = block_bytes[output.block]
+        if any(len(chain.links) > 1 for chain in output.chains):
+            size = max(size, sum(sizes))
         for worker in {output.worker, *(chain.worker for chain in output.chains)}:
             replaced[worker] += size
             largest[worker] = max(largest[worker], size)

@@ -5,7 +5,9 @@ Sizes here are estimates for the fullest worker. `cost` counts exactly, once the
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -43,6 +45,8 @@ _BLOCK_SHARE = 0.08
 _IN_PLACE_BLOCK_SHARE = 0.2
 #: Out of core, the operand tiles of the rounds in flight may take this much of the memory.
 _OUT_OF_CORE_SHARE = 0.25
+#: Rounds start short only if the inner dimension has this many times a block's side.
+_LONG = 8
 #: A product that converts nothing keeps its operands' blocks if each worker has this few.
 _FEW_BLOCKS = 16
 
@@ -56,7 +60,7 @@ class Strategy:
     inner: Axis
     #: The operand (A or B) whose owners run the products. None means that the result's owners do.
     stationary: int | None
-    steps_per_round: int
+    round_depth: float  #: The inner size up to which steps share a round.
     steps_per_update: int
     #: The entries that the blocks of one update may have together. With 0, each has its own update.
     shared_entries: float = 0
@@ -67,6 +71,8 @@ class Strategy:
     #: For A, B and C, whether updates make the tiles themselves, by the operand's recipe.
     remade: tuple[bool, ...] = (False, False, False)
     remainders: Remainders = ((), ())
+    #: Whether an update's rounds grow from a single tile, as nothing hides the first transfer.
+    starts_short: bool = False
 
 
 def choose_strategy(problem: Problem, choice: Choice, layout: Layout) -> Strategy:
@@ -110,25 +116,32 @@ def choose_strategy(problem: Problem, choice: Choice, layout: Layout) -> Strateg
     if in_place and travelling and _may_share_remainders(problem, choice, layout, cube):
         layout, split = split_off(layout)
 
-    # 4. The steps and rounds. Scratch gets half of the room, or remainders' partial sums a tenth.
+    # 4. The steps and rounds. Scratch gets half of the room, or remainders' partial sums a fifth.
     if not in_place:
         room *= 0.5
     elif any(split):
-        room *= 0.9
+        room *= 0.8
     most_depth = room / in_flight if in_flight else math.inf
-    inner = _make_steps(problem, bool(travelling), most_depth)
-    steps = len(inner.groups)
-    per_round = steps
+    inner_size = int(problem.sizes[1].sum())
+    is_long = inner_size > _LONG * problem.block_size.side
+    starts_short = bool(travelling) and machine.workers > 2 and is_long
+    inner = _make_steps(problem, starts_short, most_depth)
+    depth = math.inf
+    shared = 0.0
     if travelling:
         depth = min(_wanted_depth(problem, methods, held, in_flight), most_depth)
-        per_round = int(np.clip(depth // max(*inner.lengths, 1), 1, steps))
-    if not travelling:
-        shared = 0.0
-    else:
-        shared = math.inf if in_place or per_round == steps else max(room / sum_size, 1)
-    scratch_size = 0 if in_place else sum_size
+        is_one_round = depth >= inner_size and not starts_short
+        shared = math.inf if in_place or is_one_round else max(room / sum_size, 1)
     return Strategy(
-        layout, inner, stationary, per_round, steps, shared, scratch_size, remainders=split
+        layout,
+        inner,
+        stationary,
+        round_depth=depth,
+        steps_per_update=len(inner.groups),
+        shared_entries=shared,
+        scratch_size=0 if in_place else sum_size,
+        remainders=split,
+        starts_short=starts_short,
     )
 
 
@@ -162,36 +175,45 @@ def _wanted_depth(
     return side * (_INT8_ROUND if any(method.all_or_nothing for method in methods) else 1)
 
 
-def _make_steps(problem: Problem, travelling: bool, most_depth: float) -> Axis:
+def _make_steps(problem: Problem, starts_short: bool, most_depth: float) -> Axis:
     """Cut the inner tiles into runs within one block of A and one of B, which BLAS reads in place.
 
     A GPU that fetches nothing takes long steps whatever the blocks, as a call costs it more than a
-    copy does.
+    copy does. Any class of steps may be a worker's first, so with `starts_short` each does so.
     """
     in_a, in_b = problem.a.layout.cols, problem.b.layout.rows
     size = problem.block_size
     across_blocks = problem.machine.device.kind == "gpu" and problem.machine.workers == 1
-    depth = size.limit if across_blocks else size.side
+    depth = min(size.limit if across_blocks else size.side, most_depth)
+    runs: dict[object, list[int]] = defaultdict(list)
+    for tile in sorted(range(len(in_a.chunks)), key=in_a.places.__getitem__):
+        runs[None if across_blocks else (in_a.group_of[tile], in_b.group_of[tile])].append(tile)
+
     steps: list[list[int]] = []
     owners: dict[tuple[int, int], int] = {}
     classes = []
-    open_steps: dict[object, tuple[list[int], int]] = {}
-    # On a large grid nothing hides the transfer of a worker's first step, so that is short.
-    starts_short = travelling and problem.machine.workers > 2 and sum(in_a.chunks) > 8 * depth
-    for tile in sorted(range(len(in_a.chunks)), key=in_a.places.__getitem__):
-        a, b = int(in_a.group_of[tile]), int(in_b.group_of[tile])
-        blocks = None if across_blocks else (a, b)
-        step, length = open_steps.get(blocks, ([], 0))
-        if not step or length >= depth or length + in_a.chunks[tile] > most_depth:
-            step, length = [], 0
-            lines = in_a.lines[a], in_b.lines[b]
-            if starts_short and lines not in owners:
-                length = depth
-            classes.append(owners.setdefault(lines, len(owners)))
-            steps.append(step)
-        step.append(tile)
-        open_steps[blocks] = step, length + in_a.chunks[tile]
+    for run in runs.values():
+        lines = in_a.lines[in_a.group_of[run[0]]], in_b.lines[in_b.group_of[run[0]]]
+        own = []
+        if starts_short and lines not in owners:
+            own = [[tile] for tile in run[:2]]
+        own += _cut_evenly(run[len(own) :], in_a.chunks, depth)
+        steps += own
+        classes += [owners.setdefault(lines, len(owners))] * len(own)
     return Axis(in_a.chunks, tuple(map(tuple, steps)), tuple(classes))
+
+
+def _cut_evenly(tiles: list[int], chunks: Sequence[int], depth: float) -> list[list[int]]:
+    """Cut `tiles` into few runs that are no deeper than `depth`, or else are single tiles.
+
+    They are nearly equal, as a short round could not hide the transfer of a long one.
+    """
+    if not tiles:
+        return []
+    most_tiles = max(int(depth // max(*(chunks[tile] for tile in tiles), 1)), 1)
+    count = math.ceil(len(tiles) / most_tiles)
+    edges = [len(tiles) * n // count for n in range(count + 1)]
+    return [tiles[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
 def _out_of_core(
@@ -212,7 +234,7 @@ def _out_of_core(
         # Dask has all inputs of a task at hand as it starts, so each may read only a few chunks.
         per_update = int(np.clip(most_depth // max(*inner.lengths, 1), 1, per_update))
     return Strategy(
-        layout, inner, stationary, 1, per_update, 0, sum_size, out_of_core=True, remade=remade
+        layout, inner, stationary, 0, per_update, 0, sum_size, out_of_core=True, remade=remade
     )
 
 

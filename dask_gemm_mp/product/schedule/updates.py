@@ -132,4 +132,20 @@ def _make_update(problem: Problem, strategy: Strategy, parts: Sequence[Part]) ->
         key=lambda step: ((classes[step] - first_class) % count, step),
     )
     needs = find_need(problem, strategy, parts, A), find_need(problem, strategy, parts, B)
-    return Update(worker, tuple(parts), _in_runs(steps, strategy.steps_per_round), needs)
+    return Update(worker, tuple(parts), _in_rounds(steps, strategy), needs)
+
+
+def _in_rounds(steps: Sequence[int], strategy: Strategy) -> tuple[tuple[int, ...], ...]:
+    """Join `steps` into rounds. If they start short, none is deeper than all before it."""
+    rounds: list[list[int]] = []
+    before = depth = 0
+    for step in steps:
+        length = strategy.inner.lengths[step]
+        most = min(strategy.round_depth, before if strategy.starts_short else math.inf)
+        if not rounds or depth + length > most:
+            rounds.append([])
+            before += depth
+            depth = 0
+        rounds[-1].append(step)
+        depth += length
+    return tuple(map(tuple, rounds))
