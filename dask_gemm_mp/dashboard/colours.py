@@ -10,11 +10,9 @@ from dask_gemm_mp.backend.methods import METHODS, Method, in_format
 #: the red and black in which Dask draws transfers and failures.
 _OTHER_TASKS = {
     "gemm_mixed": "#2E4A1E",
-    "gemm_panel": "#8C6D31",
+    "gemm_block": "#8C6D31",
     "gemm_factors": "#3F176B",
     "survey": "#7C46B8",  # It compresses tiles, so it has the colour of compression.
-    "gemm_fetch": "#D5C2F0",
-    "gemm_gate": "#F2E2C4",
     "gemm_sum": "#555555",
     "gemm_mirror": "#8A8F5A",
     "gemm_probe": "#000075",

@@ -15,12 +15,14 @@ from typing import Any
 
 import numpy as np
 
+from dask_gemm_mp.backend.cubes import without_repeats
 from dask_gemm_mp.backend.integers import keeps_integers
 from dask_gemm_mp.backend.machine import Machine
 from dask_gemm_mp.backend.method import Facts
+from dask_gemm_mp.backend.methods import SUM_FORMAT_OF, methods_in
 from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.tile.devices import Floats
-from dask_gemm_mp.tile.formats import FLOAT64, Codes, Format
+from dask_gemm_mp.tile.formats import FLOAT64, ZERO, Codes, Format
 from dask_gemm_mp.tile.placement import BlockSize, Grid, Ints
 from dask_gemm_mp.tile.table import Summand, log2_times, smallest_tol, tol_of_sum
 
@@ -191,3 +193,16 @@ class Choice:
     def compresses(self) -> bool:
         """Whether tasks may hold a tile of the result as factors, or drop it."""
         return self.tolerance is not None and self.tolerance.per_entry > 0
+
+    @cached_property
+    def sums_in_place(self) -> bool:
+        """Whether each product is summed in the tile of the result that it belongs to."""
+        if self.tolerance is not None:
+            return False
+        cube = without_repeats(self.methods)
+        for method in methods_in(cube):
+            wanted = SUM_FORMAT_OF[method.code]
+            differs = (cube == method.code).any(1) & (self.result != wanted)
+            if wanted != ZERO.code and differs.any():
+                return False
+        return True

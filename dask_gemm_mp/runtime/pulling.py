@@ -11,9 +11,9 @@ import asyncio
 import contextvars
 import pickle
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dask.typing import Key
 from distributed import Worker
@@ -24,6 +24,8 @@ from dask_gemm_mp.tile import Block
 
 #: After a failure, a request is made again in these seconds, and then ever later up to the second.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
+#: While an answer is out, the scheduler is asked this often whether its sender is still there.
+_DOUBT_SECONDS = 2.0
 
 
 class Pulled(NamedTuple):
@@ -91,7 +93,8 @@ class Puller:
             return blocks is not None
         peer = worker.rpc(address)
         try:
-            answer = await getattr(peer, OPERATION)(request=pickle.dumps((keys, panel)))
+            request = getattr(peer, OPERATION)(request=pickle.dumps((keys, panel)))
+            answer = await self._while_held(address, keys[0], request)
             if answer is None:  # This is Dask's answer for a handler that it does not know.
                 nothing = pickle.dumps(())
                 await peer.run(function=pickle.dumps(start_serving), args=nothing)
@@ -102,6 +105,23 @@ class Puller:
             return False
         pulled.received.append(answer["panel"])
         return True
+
+    async def _while_held(self, address: str, key: Key, request: Awaitable[Any]) -> Any:
+        """Await `request`, unless the scheduler says that `address` no longer holds `key`.
+
+        Dask would try for 30 s to connect to a dead worker, and wait for ever on a dead node.
+        """
+        answer = asyncio.ensure_future(request)
+        try:
+            while True:
+                await asyncio.wait([answer], timeout=_DOUBT_SECONDS)
+                if answer.done():
+                    return answer.result()
+                holders = await self._worker.scheduler.who_has(keys=[key])
+                if address not in holders.get(key, ()):
+                    raise OSError(f"{address} no longer holds {key}")
+        finally:
+            answer.cancel()
 
 
 class RemoteBlock(NamedTuple):

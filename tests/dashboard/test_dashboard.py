@@ -230,7 +230,7 @@ def test_every_kind_of_task_has_a_colour_of_its_own():
     sources = "".join(path.read_text() for path in Path(mp.__file__).parent.rglob("*.py"))
     kinds = set(re.findall(r'key\(\s*"(gemm_\w+)"', sources))
     chosen = colours.task_colours()
-    assert {"gemm_sum", "gemm_panel"} <= kinds <= set(chosen)
+    assert {"gemm_sum", "gemm_block"} <= kinds <= set(chosen)
     assert {"gemm_mixed", "gemm_factors", "cholesky_row", "cholesky_column"} <= set(chosen)
     assert 'survey"' in sources
     assert chosen["survey"] == legend.ACTIVITIES["compression"]

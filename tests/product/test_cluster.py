@@ -56,8 +56,8 @@ def test_placement_holds_under_further_dask_array_work(client):
     with get_task_stream() as stream:
         assert total.compute() == pytest.approx(((a.compute() @ b.compute()) ** 2).sum(), rel=1e-6)
     names = {a: w["name"] for a, w in client.scheduler_info(-1)["workers"].items()}
-    updates = [t for t in stream.data if key_split(t["key"]) in ("gemm_fp64", "gemm_fp32")]
-    assert {key_split(t["key"]) for t in updates} == {"gemm_fp64", "gemm_fp32"}
+    updates = [t for t in stream.data if key_split(t["key"]) == "gemm_mixed"]
+    assert {names[t["worker"]] for t in updates} == {0, 1}
     assert all(names[t["worker"]] == t["key"][2] % 2 for t in updates)
 
 

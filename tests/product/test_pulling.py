@@ -14,7 +14,7 @@ from distributed import futures_of, get_worker, wait
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.backend import panels
-from dask_gemm_mp.product.schedule import strategy
+from dask_gemm_mp.product.schedule import remainders, strategy
 from dask_gemm_mp.product.sources import FromBlocks
 from dask_gemm_mp.product.update import BlockSum
 from dask_gemm_mp.runtime import panel_server, plugin, pulling, resuming
@@ -260,7 +260,7 @@ def test_the_last_tiles_are_shared_out(nine, monkeypatch):
     x, y, z = normal(80, 192), normal(192, 80, seed=1), normal(80, 80, seed=2)
     operands = held(x), held(y), held(z)
     assert mp.plan(*operands).imbalance == pytest.approx(1.44)
-    monkeypatch.setattr(strategy, "WORTH_BALANCING", 0)
+    monkeypatch.setattr(remainders, "WORTH_BALANCING", 0)
     plan, product = mp.plan(*operands), mp.gemm(*operands)
     assert plan.imbalance < 1.1
     assert Counter(map(key_split, product.expr.hlg))["gemm_fp64"] == 9

@@ -85,8 +85,8 @@ def test_an_owner_serves_one_worker_of_its_row_and_one_of_its_column_at_a_time(s
     served = Counter()
     for update in schedule.updates:
         p, q = divmod(update.worker, side)
-        for number, [step] in enumerate(update.rounds):
-            [line] = {tile % side for tile in schedule.inner.groups[step]}
+        for number, steps in enumerate(update.rounds):
+            [line] = {tile % side for tile in schedule.tiles_in(steps)}
             served.update([(number, A, p, line), (number, B, line, q)])
     assert set(served.values()) == {1}
 

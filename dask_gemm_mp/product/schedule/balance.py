@@ -7,6 +7,8 @@ import numpy as np
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.placement import Axis, BlockSize, Ints, Layout
 
+#: Below this many flops for each worker, evening out their work is not worth moving tiles for.
+WORTH_BALANCING = 1e11
 #: Tiles are not moved once the busiest worker has at most this multiple of the mean work.
 _GOOD_ENOUGH = 1.02
 
@@ -15,9 +17,12 @@ def balance(layout: Layout, work: Floats, block_size: BlockSize) -> Layout:
     """Even out `work`, given by tile, by swapping few tile rows and columns between grid lines.
 
     Whole rows and columns move, so each operand tile still goes to one row or column of the grid.
+    Rows and columns beyond the shape of `work` stay where they are.
     """
-    row_lines = _lines_of(layout.rows)
-    col_lines = _lines_of(layout.cols)
+    all_row_lines = _lines_of(layout.rows)
+    all_col_lines = _lines_of(layout.cols)
+    row_lines = all_row_lines[: work.shape[0]]
+    col_lines = all_col_lines[: work.shape[1]]
     for _ in range(2 * sum(work.shape)):
         # These two say whether line p of the grid has tile row (or column) i.
         has_row = np.equal.outer(np.arange(layout.grid[0]), row_lines)
@@ -33,8 +38,8 @@ def balance(layout: Layout, work: Floats, block_size: BlockSize) -> Layout:
             col_lines[col_pair] = col_lines[col_pair[::-1]]
         else:
             row_lines[row_pair] = row_lines[row_pair[::-1]]
-    rows = _deal_again(layout.rows, row_lines, layout.grid[0], block_size)
-    cols = _deal_again(layout.cols, col_lines, layout.grid[1], block_size)
+    rows = _deal_again(layout.rows, all_row_lines, layout.grid[0], block_size)
+    cols = _deal_again(layout.cols, all_col_lines, layout.grid[1], block_size)
     return Layout(rows, cols, layout.grid)
 
 

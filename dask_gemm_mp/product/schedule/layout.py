@@ -9,11 +9,9 @@ import numpy as np
 
 from dask_gemm_mp.backend.cubes import volumes, without_repeats
 from dask_gemm_mp.product.problem import Choice, Problem
-from dask_gemm_mp.product.schedule.balance import balance
+from dask_gemm_mp.product.schedule.balance import WORTH_BALANCING, balance
+from dask_gemm_mp.product.schedule.remainders import may_share
 from dask_gemm_mp.tile.placement import Axis, Grid, Layout, fit_grid
-
-#: Below this many flops for each worker, evening out their work is not worth moving tiles for.
-WORTH_BALANCING = 1e11
 
 
 def lay_out(problem: Problem, choice: Choice) -> tuple[Problem, Layout]:
@@ -39,6 +37,12 @@ def lay_out(problem: Problem, choice: Choice) -> tuple[Problem, Layout]:
     if choice.tolerance is None and not worth_it:
         return problem, cyclic
 
+    if may_share(problem, choice, cyclic):
+        # The last tile rows and columns will be shared out, so the others must be even alone.
+        rows, cols = (
+            count - count % lines or count for count, lines in zip(work.shape, grid, strict=True)
+        )
+        work = work[:rows, :cols]
     even = balance(cyclic, work, problem.block_size)
     if even != cyclic and lazy and problem.a.name != problem.b.name:
         problem = _deal_operands_like(problem, even)

@@ -7,10 +7,15 @@ They have those tiles of B at hand anyway. The last tile columns are shared alon
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
+from dask_gemm_mp.backend.cubes import without_repeats
+from dask_gemm_mp.backend.methods import FACTORS, SKIP
+from dask_gemm_mp.product.problem import Choice, Problem
+from dask_gemm_mp.product.schedule.balance import WORTH_BALANCING
 from dask_gemm_mp.tile.placement import Axis, BlockId, Ints, Layout
 
 #: An axis is left as it is if its longest line has at most this multiple of the mean length.
@@ -18,6 +23,15 @@ _EVEN_ENOUGH = 1.015
 
 #: The groups of tile rows, and those of tile columns, that were split off.
 Remainders = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+def may_share(problem: Problem, choice: Choice, layout: Layout) -> bool:
+    """Whether all tiles of a large result are alike in cost, and each position has its worker."""
+    flops = 2.0 * math.prod(int(sizes.sum()) for sizes in problem.sizes)
+    if flops <= WORTH_BALANCING * layout.size or layout.size != problem.machine.workers:
+        return False
+    skips = np.isin(without_repeats(choice.methods), (SKIP.code, FACTORS.code)).any()
+    return choice.sums_in_place and not choice.symmetric and not skips
 
 
 def split_off(layout: Layout) -> tuple[Layout, Remainders]:

@@ -16,14 +16,14 @@ import numpy as np
 from dask_gemm_mp.backend.cubes import without_repeats
 from dask_gemm_mp.backend.machine import Machine
 from dask_gemm_mp.backend.method import Method
-from dask_gemm_mp.backend.methods import FACTORS, SKIP, SUM_FORMAT_OF, methods_in
+from dask_gemm_mp.backend.methods import methods_in
 from dask_gemm_mp.backend.panels import MOST_SERVED
 from dask_gemm_mp.product.problem import A, B, Choice, Problem
-from dask_gemm_mp.product.schedule.layout import WORTH_BALANCING, join_blocks
-from dask_gemm_mp.product.schedule.remainders import Remainders, split_off
+from dask_gemm_mp.product.schedule.layout import join_blocks
+from dask_gemm_mp.product.schedule.remainders import Remainders, may_share, split_off
 from dask_gemm_mp.product.schedule.stationary import choose_stationary, travels
 from dask_gemm_mp.tile.devices import Floats
-from dask_gemm_mp.tile.formats import FLOAT64, ITEMSIZES, ZERO, Codes
+from dask_gemm_mp.tile.formats import FLOAT64, ITEMSIZES, ZERO
 from dask_gemm_mp.tile.maps import tile_bytes
 from dask_gemm_mp.tile.placement import Axis, Layout
 from dask_gemm_mp.tile.table import TileTable
@@ -79,8 +79,7 @@ def choose_strategy(problem: Problem, choice: Choice, layout: Layout) -> Strateg
     """Join the blocks of `layout`, and pick the order of work that moves least and fits."""
     machine = problem.machine
     memory = machine.memory or math.inf
-    cube = without_repeats(choice.methods)
-    methods = methods_in(cube)
+    methods = methods_in(without_repeats(choice.methods))
 
     # 1. What stays put, and what travels.
     stationary = choose_stationary(problem, layout)
@@ -94,7 +93,7 @@ def choose_strategy(problem: Problem, choice: Choice, layout: Layout) -> Strateg
     in_float64 = choice.tolerance is not None or any(m.sum_format is FLOAT64 for m in methods)
     # Each format has an array for its sums, so a mix takes 8 + 4 bytes an entry.
     sum_size = 12 if len(methods) > 1 else (8 if in_float64 else 4)
-    in_place = stationary is None and _sums_in_place(choice, cube)
+    in_place = stationary is None and choice.sums_in_place
     joined = join_blocks(
         problem, layout, choice.symmetric, _most_block_entries(problem, choice, layout, sum_size)
     )
@@ -113,7 +112,7 @@ def choose_strategy(problem: Problem, choice: Choice, layout: Layout) -> Strateg
             join_blocks(problem, layout, choice.symmetric, most_entries) if in_place else joined
         )
     split: Remainders = (), ()
-    if in_place and travelling and _may_share_remainders(problem, choice, layout, cube):
+    if in_place and travelling and may_share(problem, choice, layout):
         layout, split = split_off(layout)
 
     # 4. The steps and rounds. Scratch gets half of the room, or remainders' partial sums a fifth.
@@ -143,25 +142,6 @@ def choose_strategy(problem: Problem, choice: Choice, layout: Layout) -> Strateg
         remainders=split,
         starts_short=starts_short,
     )
-
-
-def _sums_in_place(choice: Choice, cube: Codes) -> bool:
-    """Whether each product is summed in the tile of the result that it belongs to."""
-    if choice.tolerance is not None:
-        return False
-    for code in np.unique(cube):
-        wanted = SUM_FORMAT_OF[code]
-        if wanted != ZERO.code and ((cube == code).any(1) & (choice.result != wanted)).any():
-            return False
-    return True
-
-
-def _may_share_remainders(problem: Problem, choice: Choice, layout: Layout, cube: Codes) -> bool:
-    """Whether all tiles of a large result are alike in cost, and each position has its worker."""
-    flops = 2.0 * math.prod(int(sizes.sum()) for sizes in problem.sizes)
-    is_large = flops > WORTH_BALANCING * layout.size
-    is_even = not choice.symmetric and not np.isin(cube, (SKIP.code, FACTORS.code)).any()
-    return is_large and is_even and layout.size == problem.machine.workers
 
 
 def _wanted_depth(
