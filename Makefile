@@ -21,7 +21,7 @@ test-oldest: .venv/oldest/.installed
 	PYTHONPATH="$(CURDIR)/.venv/oldest" $(PYTEST) $(ARGS)
 
 # The tests that depend most on Dask's internals, on its newest release.
-test-newest: ARGS = -m 'not slow' tests/runtime tests/matrix tests/product/test_cluster.py tests/product/test_failure.py tests/array/test_as_dask_array.py
+test-newest: ARGS = -m 'not slow' tests/runtime tests/matrix tests/product/test_cluster.py tests/product/test_pulling.py tests/product/test_failure.py tests/array/test_as_dask_array.py
 test-newest: .venv/newest
 	PYTHONPATH="$(CURDIR)/.venv/newest" $(PYTEST) $(ARGS)
 
@@ -33,7 +33,7 @@ test-arm: .venv/arm/.installed
 		$$(grep -rlw --include='test_*.py' 'mark\.arm' tests) $(ARGS)
 
 # Random programs against NumPy. To see one again: make programs START=1234 COUNT=1
-# On workers that get killed: make programs COUNT=300 ARGS=--cluster
+# On a 3×3 grid whose workers get killed: make programs COUNT=300 ARGS=--cluster=9
 START = 0
 COUNT = 100000
 programs: .venv/.test

@@ -32,6 +32,8 @@ from dask_gemm_mp.matrix import recipes
 from dask_gemm_mp.product import graph
 from dask_gemm_mp.runtime import gpu_cards, panel_server, workers
 
+#: A worker keeps at most this many connections open, as all workers share one limit on files.
+_CONNECTIONS = 16
 _LOCAL = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 # These settings turn off what watches a worker's process, which is shared here and holds no tiles.
 # Spilling by the bytes that Dask manages stays on.
@@ -101,7 +103,12 @@ class StagedWorker(Worker):
         stand_ins.account.set(self.account)
         self.cores = _StagedThreadPoolExecutor(asyncio.get_running_loop(), self.account)
         super().__init__(
-            scheduler, name=name, nthreads=rates.threads, executor=self.cores, **_LOCAL
+            scheduler,
+            name=name,
+            nthreads=rates.threads,
+            executor=self.cores,
+            connection_limit=_CONNECTIONS,
+            **_LOCAL,
         )
         self._crew = crew
         crew.workers.append(self)

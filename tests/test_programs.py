@@ -73,7 +73,7 @@ def test_programs_reach_compressed_products_and_their_sums(monkeypatch):
 
 @pytest.mark.slow
 def test_programs_end_with_the_same_bits_when_workers_are_killed():
-    command = [sys.executable, "-m", "support.programs_runner", "--cluster", "--count", "4"]
+    command = [sys.executable, "-m", "support.programs_runner", "--cluster=2", "--count=4"]
     done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"; [1-9]\d* workers killed, [1-9]", done.stdout)

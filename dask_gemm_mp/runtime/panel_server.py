@@ -44,7 +44,8 @@ class PanelServer:
         """Return the worker's server, and start one if it has none. Any thread may call this."""
         if OPERATION not in worker.handlers:
             worker.handlers.setdefault(OPERATION, cls(worker).serve)
-        server: PanelServer = worker.handlers[OPERATION].__self__
+        handler: Any = worker.handlers[OPERATION]
+        server: PanelServer = handler.__self__
         return server
 
     async def serve(self, comm: Comm, request: bytes, serializers: Any = None) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pickle
 import socket
 import stat
 import subprocess
@@ -14,17 +15,21 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import dask
+import numpy as np
 import pytest
 from click.testing import CliRunner
-from distributed import Client
+from distributed import Client, futures_of
 from distributed.comm import CommClosedError, connect, get_address_host_port, listen
 from distributed.comm.core import FatalCommClosedError
 from distributed.comm.tcp import TCPConnector
 from distributed.protocol.serialize import ToPickle
 
 import dask_gemm_mp as mp
+from dask_gemm_mp.backend.panels import Panel
 from dask_gemm_mp.cli import main
 from dask_gemm_mp.launch import access, http_guard
+from dask_gemm_mp.runtime.panel_server import OPERATION
+from dask_gemm_mp.tile.formats import FLOAT64
 from dask_gemm_mp.transport import auth_comm, secret
 
 ROLES = ("scheduler", "worker", "nanny")
@@ -94,6 +99,26 @@ class TestOneCluster:
             asyncio.run(send(TCPConnector(), "stranger"))
         asyncio.run(send(auth_comm.AuthConnector(), "owner"))
         assert os.listdir(tmp_path) == ["owner"]
+
+    def test_only_a_peer_with_the_secret_is_served_a_panel(self, ours, addresses):
+        matrix = mp.eye(4, 4).persist()
+        [block] = futures_of(matrix)
+        panel = Panel(block.result().region, np.full((1, 1), FLOAT64.code, np.uint8))
+
+        async def ask(connector):
+            comm = await connector.connect(addresses["worker"].partition("://")[2])
+            try:
+                await comm.write({"pickle-protocol": 4, "compression": None})
+                await comm.write({"op": OPERATION, "request": pickle.dumps(([block.key], panel))})
+                await comm.read()
+                return await comm.read()
+            finally:
+                comm.abort()
+
+        with pytest.raises(CommClosedError):
+            asyncio.run(ask(TCPConnector()))
+        answer = asyncio.run(ask(auth_comm.AuthConnector()))
+        assert (answer["panel"].values((0, 0), float) == np.eye(4)).all()
 
     @pytest.mark.parametrize("role", ROLES)
     def test_a_wrong_proof_gets_no_proof_and_no_handshake(self, addresses, role):

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import dask_gemm_mp as mp
 from dask_gemm_mp.cli import main
 from support import error, stock_cluster
-from support.midway import kill, stalling, until
+from support.midway import ROUNDS, kill, stalling, until
 
 TOL = 1e-8
 
@@ -88,7 +88,7 @@ def test_ranks_and_bits_survive_the_loss_of_a_worker():
         until(
             lambda: not any(k[0].startswith("gemm") for k in list(client.cluster.scheduler.tasks))
         )
-        with stalling(client, ("gemm_factors", "gemm_mixed"), 2) as stalled:
+        with stalling(client, ROUNDS, 2) as stalled:
             running = lazy.persist()
             until(stalled)
             kill(client, stalled()[0])

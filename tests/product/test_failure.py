@@ -11,12 +11,9 @@ from distributed import KilledWorker, Status, futures_of, wait
 
 import dask_gemm_mp as mp
 from support import normal, stock_cluster
-from support.midway import forking, kill, stalling, until
+from support.midway import ROUNDS, forking, kill, stalling, until
 
 pytestmark = pytest.mark.slow
-
-
-UPDATES = ("gemm_fp", "gemm_mixed")
 
 
 def test_the_bits_survive_any_change_of_workers():
@@ -34,7 +31,7 @@ def test_the_bits_survive_any_change_of_workers():
         for change in (lambda address: kill(client, address), grow):
             until(lambda: not cluster.scheduler.tasks)
             client.wait_for_workers(3, 60)  # A nanny replaces the worker that was killed.
-            with stalling(client, UPDATES, 2) as stalled:
+            with stalling(client, ROUNDS, 2) as stalled:
                 running = product.persist()
                 until(stalled)
                 change(stalled()[0])
@@ -58,7 +55,7 @@ def test_a_product_outlives_all_of_six_workers_but_a_deadly_task_does_not(monkey
         product = a.mp_matmul(mp.standard_normal((384, 384), 32))
         expected = product.compute()
         until(lambda: not scheduler.tasks)
-        with stalling(client, UPDATES, 1) as stalled:
+        with stalling(client, ROUNDS, 1) as stalled:
             running = product.persist()
             until(stalled)
             # All stop at once, but the scheduler learns of one death after another.

@@ -43,6 +43,7 @@ def using(client):
         patch.setattr(strategy, "_make_steps", lambda problem, *_: steps(problem, False, TILE))
         patch.setattr(strategy, "_wanted_depth", lambda *_: TILE)
         patch.setattr(plugin, "CALM_SECONDS", 0.05)
+        patch.setattr(pulling, "_DOUBT_SECONDS", 0.2)
         yield client
 
 
@@ -196,6 +197,20 @@ def test_a_lost_worker_costs_only_its_own_work_and_no_bit(monkeypatch):
     del counts[lost.name]
     # One of the eight has also run the lost update.
     assert sorted(counts.values()) == [12] * 7 + [24]
+
+
+def test_a_holder_that_never_answers_is_given_up_once_the_block_has_left_it(nine, monkeypatch):
+    monkeypatch.setattr(pulling, "_DOUBT_SECONDS", 0.01)
+    block = futures_of(held(X))[0]
+    [holder] = nine.who_has([block])[block.key]
+    puller = pulling.Puller(workers_of(nine)[0], [block.key])
+
+    async def ask(address, seconds):
+        return await puller._while_held(address, block.key, asyncio.sleep(seconds, "panel"))
+
+    assert nine.cluster.sync(ask, holder, 0.1) == "panel"
+    with pytest.raises(OSError, match="no longer holds"):
+        nine.cluster.sync(ask, "tcp://127.0.0.1:0", 1000)
 
 
 def test_blocks_that_have_moved_are_found_and_served(nine, monkeypatch):

@@ -268,6 +268,6 @@ def test_a_plan_says_when_transfers_will_dominate(monkeypatch, protocol, compute
 
     four = workers._cluster_workers([worker(n) for n in range(4)], "gpu")
     monkeypatch.setattr(workers, "_local_workers", lambda *_, **__: four)
-    A, B = (mp.standard_normal((size, size), size // 8, seed=n) for n in range(2))
+    A, B = (mp.standard_normal((size, size), size // 16, seed=n) for n in range(2))
     notes = [note for note in mp.plan(A, B, compute=compute).notes if "transfers" in note]
     assert [note.endswith(advice) for note in notes] == ([True] if advice else [])

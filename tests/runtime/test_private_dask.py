@@ -1,10 +1,10 @@
-"""The private parts of Dask that pulled panels rest on. If one of these fails, Dask has moved it."""
+"""The private parts of Dask that pulled panels rest on. If a test fails, Dask has changed one."""
 
 import asyncio
 import threading
 
 import pytest
-from distributed import Reschedule, get_worker, wait
+from distributed import Reschedule, get_worker
 from distributed.spill import SpillBuffer
 
 from support import stock_cluster
@@ -27,7 +27,7 @@ class Large:
 def test_a_worker_fetches_only_the_dependencies_that_its_message_names(pair, monkeypatch):
     client, scheduler, workers = pair
     source = client.submit(abs, -1, workers=workers[0].address, pure=False)
-    wait(source)
+    source.result()
     describe = scheduler._task_to_msg
 
     def hide(task):
@@ -90,7 +90,7 @@ def test_a_cancelled_request_leaves_its_answer_to_no_later_one(pair):
 def test_a_spilled_value_can_be_read_without_taking_it_back(pair):
     client, _, (worker, _) = pair
     future = client.submit(list, range(3), workers=worker.address, pure=False)
-    wait(future)
+    future.result()
     assert isinstance(worker.data, SpillBuffer)
     client.cluster.sync(asyncio.to_thread, worker.data.fast.evict, future.key)
     assert worker.data.slow[future.key] == [0, 1, 2]

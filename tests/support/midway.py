@@ -11,6 +11,10 @@ import dask
 from distributed import WorkerPlugin
 from distributed.utils import get_mp_context
 
+from dask_gemm_mp.product.update import BlockSum
+
+ROUNDS = ()
+
 
 class _Stall(WorkerPlugin):
     """Occupies a worker's one thread once it has finished `count` tasks whose names so begin."""
@@ -35,6 +39,26 @@ class _Stall(WorkerPlugin):
         self.over.set()
 
 
+class _StallInUpdate(_Stall):
+    """Stops the worker's update in the middle, once it has added `count` rounds to its sums."""
+
+    def setup(self, worker):
+        super().setup(worker)
+        self.add = BlockSum.add
+
+        def add(*arguments):
+            self.add(*arguments)
+            self.left -= 1
+            if self.left == 0:
+                self.over.wait(120)
+
+        BlockSum.add = add
+
+    def teardown(self, worker):
+        BlockSum.add = self.add
+        super().teardown(worker)
+
+
 def until(condition):
     deadline = time.monotonic() + 120
     while not condition():
@@ -44,13 +68,17 @@ def until(condition):
 
 @contextmanager
 def stalling(client, prefixes, count):
-    """Inside the block, each worker stops after `count` such tasks. Yields who has stopped."""
+    """Inside the block, each worker stops after `count` such tasks. Yields who has stopped.
+
+    With `ROUNDS` for the prefixes, worker processes stop after so many rounds of a product.
+    """
 
     def stalled():
         left = client.run(lambda dask_worker: dask_worker.plugins["stall"].left)
         return [address for address, tasks in left.items() if tasks <= 0]
 
-    client.register_plugin(_Stall(prefixes, count, set(client.nthreads())))
+    kind = _StallInUpdate if prefixes == ROUNDS else _Stall
+    client.register_plugin(kind(prefixes, count, set(client.nthreads())))
     try:
         yield stalled
     finally:

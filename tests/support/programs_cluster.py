@@ -14,8 +14,6 @@ from dask_gemm_mp.runtime import plugin, workers
 from support import stock_cluster
 from support.midway import forking, until
 
-WORKERS = 2
-
 
 class _Killer(SchedulerPlugin):
     """Counts the tasks that end, and kills workers when the count is a key of `losses`."""
@@ -41,7 +39,7 @@ class _Killer(SchedulerPlugin):
         return [w for w in running if w.pid in started and w.server_id not in self.killed]
 
     def all_run(self):
-        return len(self._ready()) == WORKERS
+        return len(self._ready()) == len(self.nannies)
 
 
 class LosingCluster:
@@ -49,12 +47,12 @@ class LosingCluster:
 
     @classmethod
     @contextmanager
-    def started(cls):
+    def started(cls, count):
         # These workers die at once, so their tasks need not wait long for further deaths.
         with (
             forking(),
             mock.patch.object(plugin, "CALM_SECONDS", 0.2),
-            stock_cluster(WORKERS, silence_logs=60, memory_limit=0) as client,
+            stock_cluster(count, silence_logs=60, memory_limit=0) as client,
         ):
             client.register_plugin(_Killer())
             killer = client.cluster.scheduler.plugins[_Killer.name]
@@ -76,12 +74,13 @@ class LosingCluster:
 
     def failure(self, program, check):
         killer, peaceful, rng = self._killer, {}, random.Random(f"losses {program.seed}")
+        count = len(killer.nannies)
         settings = program.settings | {"scheduler": "dask.distributed"}
         self._reset()
         if report := check(program, settings, peaceful.__setitem__):
-            return f"{report}# That was on {WORKERS} workers, of which none was lost.\n"
+            return f"{report}# That was on {count} workers, of which none was lost.\n"
         moments = [rng.randint(1, max(killer.ended, 1)) for _ in range(rng.choice([1, 1, 2]))]
-        losses = {at: rng.sample(range(WORKERS), rng.randint(1, WORKERS)) for at in moments}
+        losses = {at: rng.sample(range(count), rng.randint(1, min(count, 3))) for at in moments}
         waits, seen, running = rng.random() < 0.5, set(), workers._running
 
         def counted(client):
@@ -90,7 +89,7 @@ class LosingCluster:
 
         def after_step(name, computed):
             # A plan for fewer workers may add in another order.
-            if seen <= {WORKERS} and name in peaceful:
+            if seen <= {count} and name in peaceful:
                 np.testing.assert_array_equal(computed, peaceful[name], "the bits changed")
                 self._compared += killer.losses != losses
             if waits:

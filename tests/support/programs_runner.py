@@ -129,10 +129,10 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100_000, help="the number of programs")
-    parser.add_argument("--cluster", action="store_true", help="on workers that get killed")
+    parser.add_argument("--cluster", type=int, metavar="N", help="on N workers that get killed")
     options = parser.parse_args(arguments)
     failed, began = [], time.monotonic()
-    with LosingCluster.started() if options.cluster else nullcontext() as cluster:
+    with LosingCluster.started(options.cluster) if options.cluster else nullcontext() as cluster:
         for done, seed in enumerate(range(options.start, options.start + options.count), 1):
             if __name__ == "__main__":  # No signal ends a loop in compiled code.
                 faulthandler.dump_traceback_later(3 * PATIENCE, exit=True)

@@ -206,7 +206,8 @@ def _bytes_of_running_updates(schedule: Schedule) -> Floats:
         largest_panel = max(largest_panel, int(by_step.max()), *addends)
     at_once = _count_at_once(schedule)
     own = np.array([sum(sorted(sizes)[-at_once:]) for sizes in by_update], float)
-    return own + MOST_SERVED * largest_panel
+    total: Floats = own + MOST_SERVED * largest_panel
+    return total
 
 
 def _is_mostly_factors(update: Update) -> bool:

@@ -39,10 +39,8 @@ def lay_out(problem: Problem, choice: Choice) -> tuple[Problem, Layout]:
 
     if may_share(problem, choice, cyclic):
         # The last tile rows and columns will be shared out, so the others must be even alone.
-        rows, cols = (
-            count - count % lines or count for count, lines in zip(work.shape, grid, strict=True)
-        )
-        work = work[:rows, :cols]
+        rows, cols = work.shape
+        work = work[: rows - rows % grid[0] or rows, : cols - cols % grid[1] or cols]
     even = balance(cyclic, work, problem.block_size)
     if even != cyclic and lazy and problem.a.name != problem.b.name:
         problem = _deal_operands_like(problem, even)
