@@ -26,8 +26,6 @@ from typing import Any
 class Actor:
     """A process of the cluster."""
 
-    #: Whether it collects garbage. The actors share a heap, so it then pays for all of them.
-    collects: bool = False
     cpu: float = 0.0  #: The seconds that it has been charged.
     free: float = 0.0  #: When its latest callback ended.
     #: Its callbacks that are due. Only the first is in the clock's own queue.
@@ -54,6 +52,8 @@ class Clock(asyncio.SelectorEventLoop):
         self._due: list[tuple[float, int, asyncio.Handle]] = []
         self._numbers, self._skips = itertools.count(), 0
         self._polled: set[int] = set()
+        #: The CPU seconds of all actors' callbacks so far, and those of collecting their garbage.
+        self._working = self._collecting = 0.0
         super().__init__()
 
     def time(self) -> float:
@@ -106,6 +106,20 @@ class Clock(asyncio.SelectorEventLoop):
                     self._polled.add(id(handle))
                     self._enter(earliest, handle)
 
+    def _collect_garbage(self, seconds: float) -> float:
+        """Give the share of collecting garbage for a callback that took these `seconds`.
+
+        The actors share a heap, so a collection cannot be laid at any one's door.
+        """
+        self._working += seconds
+        if gc.get_count()[0] > gc.get_threshold()[0]:
+            start = time.thread_time()
+            gc.enable()
+            Actor()  # A new object sets off the collection that is due.
+            self._collecting += time.thread_time() - start
+        gc.disable()
+        return seconds * self._collecting / self._working if seconds else 0.0
+
     def _run_once(self) -> None:
         while self._ready:
             self._enter(self.now, self._ready.popleft())
@@ -128,13 +142,11 @@ class Clock(asyncio.SelectorEventLoop):
                 return
         self._polled.discard(id(handle))
         self._began = time.thread_time() if actor else None
-        if actor and actor.collects:
-            gc.enable()
         if not handle.cancelled():
             handle._run()
-        gc.disable()
         end, self._began = self.time(), None
         if actor:
+            end += self._collect_garbage(end - self.now)
             actor.cpu, actor.free = actor.cpu + end - self.now, end
             actor.waiting.popleft()
             if actor.waiting:

@@ -35,7 +35,7 @@ from dask_gemm_mp.runtime import gpu_cards, panel_server, workers
 #: A worker keeps at most this many connections open, as all workers share one limit on files.
 _CONNECTIONS = 16
 _LOCAL = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
-# These settings turn off what watches a worker's process, which is shared here and holds no tiles.
+# These settings turn off what watches an actor's process, which is shared here and holds no tiles.
 # Spilling by the bytes that Dask manages stays on.
 _UNWATCHED = {
     "distributed.worker.memory.spill": False,
@@ -193,11 +193,11 @@ async def _run_cluster(pipe: Any, count: int, rates: Rates) -> None:
     async def create(kind: Any, *arguments: Any, **options: Any) -> Any:
         return await kind(*arguments, **options)
 
-    actors = [Actor(collects=True), *(Actor() for _ in range(count))]
+    dask.config.set(_UNWATCHED)
+    actors = [Actor() for _ in range(1 + count)]
     scheduler = await actors[0].start(create(_StagedScheduler, port=0, **_LOCAL))
     scheduler.actors = actors
     crew = Crew(Network(rates.network, asyncio.get_running_loop()), [])
-    dask.config.set(_UNWATCHED)
     for name, actor in enumerate(actors[1:]):
         await actor.start(create(StagedWorker, scheduler.address, name, rates, crew))
     gc.freeze()  # A real scheduler's heap has no workers in it.

@@ -255,7 +255,7 @@ def test_no_dashboard_means_no_page_and_a_profile_outlives_its_cluster():
         (A @ A).compute()
     # The cluster has closed, so it cannot be asked for its last reports.
     assert profile.flops == planned(A, A)
-    assert profile.bytes_moved > A.nbytes
+    assert profile.bytes_moved >= mp.plan(A, A, grid=(1, 2)).bytes_moved > 0
 
 
 def test_reprs_import_no_plotting_and_products_run_without_bokeh():
@@ -447,7 +447,9 @@ def test_a_task_that_waits_for_tiles_is_not_busy_even_before_it_ends(client, pag
         running = client.submit(wait_for_panels, release)
         try:
             eventually(lambda: seconds("loads", "waiting for tiles") > 0.4, True)
-            assert seconds("loads", "other work") < seconds("loads", "waiting for tiles")
+            other_work = seconds("loads", "other work")
+            eventually(lambda: seconds("loads", "waiting for tiles") > other_work + 0.4, True)
+            assert seconds("loads", "other work") == pytest.approx(other_work, abs=0.2)
             assert seconds("tasks", "waiting for tiles") > 0.4
             assert profile.waiting_time > 0.4
             assert not running.done()

@@ -16,7 +16,7 @@ from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.matrix.tokens import token_of
 from dask_gemm_mp.product.choice.rules import choose_by_rules
 from dask_gemm_mp.product.problem import A, B, Problem
-from dask_gemm_mp.product.schedule import cost, strategy
+from dask_gemm_mp.product.schedule import cost, remainders
 from dask_gemm_mp.product.schedule.balance import balance
 from dask_gemm_mp.product.schedule.updates import make_schedule
 from dask_gemm_mp.tile import maps
@@ -57,7 +57,7 @@ problems = st.builds(
 @settings(max_examples=60)
 @given(problems, st.booleans())
 def test_every_product_runs_once_on_tiles_that_its_update_asks_for(problem, share_remainders):
-    with mock.patch.object(strategy, "WORTH_BALANCING", 0 if share_remainders else np.inf):
+    with mock.patch.object(remainders, "WORTH_BALANCING", 0 if share_remainders else np.inf):
         schedule = schedule_of(replace(problem, compute=FLOAT64) if share_remainders else problem)
     counts = np.zeros(problem.shape, int)
     for update in schedule.updates:

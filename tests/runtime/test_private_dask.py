@@ -3,6 +3,7 @@
 import asyncio
 import threading
 
+import dask
 import pytest
 from distributed import Reschedule, get_worker
 from distributed.spill import SpillBuffer
@@ -13,9 +14,10 @@ from support.midway import until
 
 @pytest.fixture(scope="module")
 def pair():
-    """Two workers in this process, so that tests can look inside them."""
+    """Two workers in this process, so that tests can look inside them. Its size must not count."""
     options = {"processes": False, "memory_limit": "1GiB", "silence_logs": 50}
-    with stock_cluster(2, default=False, **options) as client:
+    unwatched = {f"distributed.worker.memory.{name}": False for name in ("spill", "pause")}
+    with dask.config.set(unwatched), stock_cluster(2, default=False, **options) as client:
         yield client, client.cluster.scheduler, list(client.cluster.workers.values())
 
 
