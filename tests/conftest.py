@@ -44,8 +44,10 @@ def _two_workers():
 @pytest.fixture
 def client(_two_workers):
     """Two one-thread worker processes, as the scheduler of this test only. Do not harm them."""
+    workers = set(_two_workers.cluster.scheduler.workers)
     with _two_workers.as_current(), dask.config.set(scheduler="dask.distributed"):
         yield _two_workers
+    assert set(_two_workers.cluster.scheduler.workers) == workers, "a shared worker has died"
 
 
 @pytest.fixture
