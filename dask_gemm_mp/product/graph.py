@@ -87,7 +87,7 @@ def _count_concurrent_tasks(schedule: Schedule, workers: Workers) -> int:
 
 def _task_prefix(update: Update) -> str:
     """Name an update after its kind of method, so that the dashboard tells them apart."""
-    methods = {method for part in update.parts for method in methods_in(part.chain.methods)}
+    methods = methods_in(np.concatenate([part.chain.methods.ravel() for part in update.parts]))
     prefixes = {method.task_prefix for method in methods if method is not NAN_CHECK}
     if len(prefixes) > 1:
         return "gemm_mixed"

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
 from dask_gemm_mp.matrix.lazy import LazyMatrix
-from dask_gemm_mp.product.schedule.records import Need
+from dask_gemm_mp.product.schedule.records import Need, Tiles
 from dask_gemm_mp.product.schedule.strategy import Strategy
 from dask_gemm_mp.product.sources import FromBlocks, FromRecipe, Scales, Stored
 from dask_gemm_mp.runtime.task import Layer, make_task_list
 from dask_gemm_mp.tile import Region, Span
 from dask_gemm_mp.tile.formats import ZERO
-from dask_gemm_mp.tile.placement import BlockId, Layout
+from dask_gemm_mp.tile.placement import BlockId
+
+
+class _Found(NamedTuple):
+    """The blocks that a task reads."""
+
+    ids: tuple[BlockId, ...]
+    refs: object
+    by_holder: Mapping[Hashable, list[Key]]
 
 
 class Reader:
@@ -34,7 +44,7 @@ class Reader:
         self._stored = Stored(matrix.layout, matrix.transposed, scales)
         self._has_values = matrix.table.widest != ZERO.code
         # The workers of a line of the grid read the same blocks.
-        self._refs = functools.cache(self._make_refs)
+        self._find = functools.cache(self._find_blocks)
 
     def source(
         self, need: Need, worker: int, pulled: set[Key], rows: Span, steps: Sequence[Span]
@@ -45,20 +55,31 @@ class Reader:
         """
         if self._remade:
             return self._from_recipe(rows, steps)
-        matrix = self._matrix
-        ids = _find_blocks(matrix.layout, need, self._has_values)
+        wanted = need.formats != ZERO.code
+        found = self._find(need.rows, wanted.tobytes())
         own_name = self._layer.workers.name_of(worker)
-        for block in ids:
+        for holder, keys in found.by_holder.items():
             # Dask would take all of a task's blocks back from disk at once.
-            holder = matrix.workers.name_of(int(matrix.layout.owners[block]))
             if holder != own_name or self._out_of_core:
-                pulled.add(matrix.keys[block])
-        return Task(None, FromBlocks, self._stored, need, ids, self._refs(ids))
+                pulled.update(keys)
+        return Task(None, FromBlocks, self._stored, need, found.ids, found.refs)
 
-    def _make_refs(self, ids: tuple[BlockId, ...]) -> object:
+    def _find_blocks(self, rows: Tiles, wanted: bytes) -> _Found:
+        """Find the blocks that hold a `wanted` tile of `rows`, unless all such are known zeros."""
+        matrix = self._matrix
+        layout = matrix.layout
+        has_values = self._has_values[list(rows)]
+        is_wanted = np.frombuffer(wanted, bool).reshape(has_values.shape)
+        at_rows, cols = np.nonzero(is_wanted & has_values)
+        is_read = np.zeros(layout.owners.shape, bool)
+        is_read[layout.rows.group_of[list(rows)][at_rows], layout.cols.group_of[cols]] = True
+        ids = tuple((i, j) for i, j in np.argwhere(is_read).tolist())
+        by_holder = defaultdict(list)
+        for block in ids:
+            by_holder[matrix.workers.name_of(int(layout.owners[block]))].append(matrix.keys[block])
         if ids:
-            self._layer.needs(self._matrix.graph)
-        return make_task_list(TaskRef(self._matrix.keys[block]) for block in ids)
+            self._layer.needs(matrix.graph)
+        return _Found(ids, make_task_list(TaskRef(matrix.keys[block]) for block in ids), by_holder)
 
     def _from_recipe(self, rows: Span, steps: Sequence[Span]) -> Task:
         tasks = {
@@ -69,12 +90,3 @@ class Reader:
         # Dask does not run a task inside a partial, so the update can call each when it needs to.
         makers = {tile: functools.partial(task) for tile, task in tasks.items()}
         return Task(None, FromRecipe, makers, keys, make_task_list(map(TaskRef, keys)))
-
-
-def _find_blocks(layout: Layout, need: Need, has_values: np.ndarray) -> tuple[BlockId, ...]:
-    """List the blocks that hold a needed tile, unless all of those are known to be zero."""
-    rows = list(need.rows)
-    at_rows, cols = np.nonzero((need.formats != ZERO.code) & has_values[rows])
-    found = np.zeros(layout.owners.shape, bool)
-    found[layout.rows.group_of[rows][at_rows], layout.cols.group_of[cols]] = True
-    return tuple((i, j) for i, j in np.argwhere(found).tolist())

@@ -259,10 +259,10 @@ def _leave_pulled_blocks_in_place(scheduler: Scheduler) -> None:
 
     def describe_without_pulled(task: TaskState) -> dict[str, Any]:
         message = describe(task)
-        if pin := _pin_of(task):
-            for key in pin.pulled:
-                message["who_has"].pop(key, None)
-                message["nbytes"].pop(key, None)
+        if (pin := _pin_of(task)) and pin.pulled:
+            sent = message["who_has"].keys() - pin.pulled
+            for field in ("who_has", "nbytes"):
+                message[field] = {key: message[field][key] for key in sent}
         return message
 
     def assign_without_pulled(task: TaskState, worker: WorkerState, stimulus_id: str) -> Any:

@@ -29,14 +29,14 @@ def find_need(problem: Problem, strategy: Strategy, parts: Sequence[Part], side:
     by_group = {g: np.zeros((len(axis.groups[g]), problem.shape[1]), np.uint8) for g in groups}
     for part in parts:
         methods = part.chain.methods if side == A else part.chain.methods.T
-        if narrows:
-            wanted = widest(_READS[methods], 2)
-        else:
-            wanted = (methods != SKIP.code).any(2) * np.uint8(FLOAT64.code)
         in_steps = np.zeros(len(strategy.inner.groups), bool)
         in_steps[list(part.steps)] = True
+        in_part = in_steps[strategy.inner.group_of]
         group = part.output.block[side]
-        by_group[group] = WIDER[by_group[group], wanted * in_steps[strategy.inner.group_of]]
+        if narrows:
+            by_group[group] = WIDER[by_group[group], widest(_READS[methods], 2) * in_part]
+        else:
+            np.copyto(by_group[group], FLOAT64.code, where=(methods != SKIP.code).any(2) & in_part)
     rows = tuple(tile for group in groups for tile in axis.groups[group])
     return Need(rows, np.concatenate(list(by_group.values())))
 
