@@ -28,11 +28,6 @@ from dask_gemm_mp.tile.maps import tile_bytes
 from dask_gemm_mp.tile.placement import Axis, Layout
 from dask_gemm_mp.tile.table import TileTable
 
-#: Where a round would best take all steps, panels may take this fraction of what A, B and the
-#: result take.
-_PANEL_SHARE = 0.3
-#: They may always take this many bytes.
-_PANEL_FLOOR = 32 * 2**20
 #: A round on the integer units takes this many times a block's side, as each passes over the sums.
 _INT8_ROUND = 2
 #: Above this fraction of its memory, the default for spilling, a worker is out of core.
@@ -122,13 +117,14 @@ def choose_strategy(problem: Problem, choice: Choice, layout: Layout) -> Strateg
         room *= 0.8
     most_depth = room / in_flight if in_flight else math.inf
     inner_size = int(problem.sizes[1].sum())
-    is_long = inner_size > _LONG * problem.block_size.side
+    wanted_depth = _wanted_depth(problem, methods)
+    is_long = inner_size > _LONG * problem.block_size.side and wanted_depth < math.inf
     starts_short = bool(travelling) and machine.workers > 2 and is_long
     inner = _make_steps(problem, starts_short, most_depth)
     depth = math.inf
     shared = 0.0
     if travelling:
-        depth = min(_wanted_depth(problem, methods, held, in_flight), most_depth)
+        depth = min(wanted_depth, most_depth)
         is_one_round = depth >= inner_size and not starts_short
         shared = math.inf if in_place or is_one_round else max(room / sum_size, 1)
     return Strategy(
@@ -144,14 +140,11 @@ def choose_strategy(problem: Problem, choice: Choice, layout: Layout) -> Strateg
     )
 
 
-def _wanted_depth(
-    problem: Problem, methods: Sequence[Method], held: float, per_index: float
-) -> float:
+def _wanted_depth(problem: Problem, methods: Sequence[Method]) -> float:
     """Give the inner size of a round at which the methods run at their rates."""
-    side = problem.block_size.side
     if problem.a.table.may_have_factors or problem.b.table.may_have_factors:
-        # Thin terms are compressed once a round, so the fewer rounds the better.
-        return max(side, max(_PANEL_SHARE * held, _PANEL_FLOOR) / max(per_index / 2, 1))
+        return math.inf  # Thin terms are compressed once a round, so the fewer rounds the better.
+    side = problem.block_size.side
     return side * (_INT8_ROUND if any(method.all_or_nothing for method in methods) else 1)
 
 
