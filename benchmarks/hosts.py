@@ -23,7 +23,7 @@ import psutil
 
 import dask_gemm_mp as mp
 from benchmarks.harness import normal_pair
-from benchmarks.rehearsal import exchange_rate, rehearse, timed_product
+from benchmarks.rehearsal import rehearse, timed_product, transfer_rate
 from benchmarks.stand_ins import Rates
 
 #: The head has the scheduler and the client. Each other host has a worker.
@@ -82,7 +82,8 @@ def _job(size: int, report: Path) -> None:
     """What every rank runs."""
     options = {"threads_per_worker": 1, "memory_limit": MEMORY, "dashboard_address": None}
     with mp.cluster(mpi=True, interface=INTERFACE, **options) as client:
-        network = exchange_rate(client, 2048, 2)
+        network = max(transfer_rate(client, 2048, seed, both_ways=False) for seed in (2, 3))
+        swaps = [transfer_rate(client, 2048, seed, both_ways=True) for seed in range(4, 8)]
         flops, copies = np.mean(list(client.run(_own_rates).values()), axis=0)
         before = sum(client.run(_link_bytes).values())
         real = timed_product(client, size, TILE)
@@ -92,6 +93,7 @@ def _job(size: int, report: Path) -> None:
         error = float(np.linalg.norm((a @ b).compute() - exact) / np.linalg.norm(exact))
         found = {"rates": asdict(Rates(1, MEMORY, flops, copies, network)), "real": real}
         found |= {"workers": list(client.nthreads()), "error of a small product": error}
+        found["rates of two workers that swap"] = swaps
         report.write_text(json.dumps(found))
 
 

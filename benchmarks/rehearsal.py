@@ -66,17 +66,15 @@ _CASES = {
 }
 
 
-def exchange_rate(client: Client, side: int, repeat: int) -> float:
-    """The bytes a second that Dask delivers each way, while two workers swap blocks."""
-    best = 0.0
-    for seed in range(repeat):
-        matrix = held(mp.standard_normal((2 * side, side), side, "float32", seed=seed))
-        sources = client.futures_of(matrix)
-        holders = [client.who_has([source])[source.key][0] for source in sources]
-        start = time.perf_counter()
-        wait([client.submit(id, x, workers=w) for x, w in zip(sources, holders[::-1], strict=True)])
-        best = max(best, matrix.nbytes / 2 / (time.perf_counter() - start))
-    return best
+def transfer_rate(client: Client, side: int, seed: int, both_ways: bool) -> float:
+    """The bytes a second that Dask delivers from one worker to another, or each way at once."""
+    matrix = held(mp.standard_normal((2 * side, side), side, "float32", seed=seed))
+    sources = client.futures_of(matrix)
+    holders = [client.who_has([source])[source.key][0] for source in sources]
+    moves = list(zip(sources, holders[::-1], strict=True))[: 1 + both_ways]
+    start = time.perf_counter()
+    wait([client.submit(id, source, workers=worker) for source, worker in moves])
+    return matrix.nbytes / 2 / (time.perf_counter() - start)
 
 
 def bytes_sent(client: Client) -> int:

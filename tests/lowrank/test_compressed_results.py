@@ -88,7 +88,7 @@ def test_ranks_and_bits_survive_the_loss_of_a_worker():
         until(
             lambda: not any(k[0].startswith("gemm") for k in list(client.cluster.scheduler.tasks))
         )
-        with stalling(client, ROUNDS, 2) as stalled:
+        with stalling(client, ROUNDS, 1) as stalled:
             running = lazy.persist()
             until(stalled)
             kill(client, stalled()[0])
