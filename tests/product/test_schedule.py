@@ -99,6 +99,11 @@ def test_tiles_that_do_not_divide_evenly_cost_little(side, tiles):
     assert len(schedule.updates) == side**2
 
 
+def test_no_owner_of_a_last_tile_row_takes_a_sum_from_every_line():
+    schedule = schedule_of(problem_of((305,) * 3, 2048, (16, 16), mix="S", side=8192))
+    assert max(len(output.chains) for output in schedule.outputs) == 4
+
+
 def test_each_strategy_is_chosen_where_it_pays():
     square = schedule_of(problem_of((16, 16, 16), 1024, (2, 2))).strategy
     assert (square.stationary, square.out_of_core) == (None, False)

@@ -20,6 +20,8 @@ from dask_gemm_mp.tile.placement import Axis, BlockId, Ints, Layout
 
 #: An axis is left as it is if its longest line has at most this multiple of the mean length.
 _EVEN_ENOUGH = 1.015
+#: A remainder is cut into about this many shares at most, as its owner must take a sum for each.
+_MOST_SHARES = 4
 
 #: The groups of tile rows, and those of tile columns, that were split off.
 Remainders = tuple[tuple[int, ...], tuple[int, ...]]
@@ -76,13 +78,15 @@ def find_runners(layout: Layout, remainders: Remainders, inner: Axis) -> dict[Bl
 
 
 def _share_axis(axis: Axis, remainders: tuple[int, ...], inner: Axis) -> dict[int, Ints]:
-    """For each remainder, give the line that runs each step. Lines fill up to the mean length."""
+    """For each remainder, give the line that runs each step. Lines fill up to one level."""
     if not remainders:
         return {}
     kept = np.array(axis.line_lengths, float)
     for group in remainders:
         kept[axis.lines[group]] -= axis.lengths[group]
-    spare = np.maximum(sum(axis.chunks) / len(kept) - kept, 0)
+    longest = max(axis.lengths[group] for group in remainders)
+    level = max(sum(axis.chunks) / len(kept), kept.min() + longest / _MOST_SHARES)
+    spare = np.maximum(level - kept, 0)
     # A row of `taken` is a remainder's length by line. Its own line takes what it can first.
     taken = np.zeros((len(remainders), len(kept)))
     for shares, group in zip(taken, remainders, strict=True):
