@@ -75,13 +75,14 @@ $(BIN)/pip:
 	touch $@
 
 # These two folders hold only what differs from .venv, and go before it on the path.
+# CuPy itself imports nvmath.
 # Of CUDA's libraries only NVRTC comes along: the tests check our calls, and compile our kernels.
 .venv/oldest/.installed: .venv/.test
 	rm -rf $(@D)
 	$(UV) --no-deps --target $(@D) \
 		dask==2026.7.1 distributed==2026.7.1 ml_dtypes==0.7.0 \
 		"cupy-cuda12x==14.3.*" "dask-cuda==26.10.*" cuda-pathfinder nvidia-cuda-nvrtc-cu12 \
-		"cuda-bindings>=12.9,<13" cuda-core nvidia-ml-py
+		"cuda-bindings>=12.9,<13" cuda-core nvidia-ml-py "nvmath-python>=1.1,<2"
 	touch $@
 
 # Installed anew each time, as there may be a new release.

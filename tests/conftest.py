@@ -1,5 +1,6 @@
 import importlib
 import os
+import platform
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from dask_gemm_mp.backend import interface as backends
+from dask_gemm_mp.backend.cpu import int8_kernels
 from dask_gemm_mp.tile import devices
 from support import fake_cupy, stock_cluster
 
@@ -21,6 +23,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+if platform.machine() == "aarch64":
+    # On an emulator, timing the int8 kernels at their full size takes minutes and tells nothing.
+    int8_kernels._TIMED_SIDE = 64
 
 
 def pytest_collection_finish():
