@@ -66,9 +66,13 @@ class LosingCluster:
     def __str__(self):
         return f"{len(self._killer.killed)} workers killed, {self._compared} later steps compared"
 
+    def _is_empty(self):
+        """Dask may go on knowing a released task of its own `rechunk`, which holds nothing."""
+        return all(task.state == "released" for task in list(self._killer.scheduler.tasks.values()))
+
     def _reset(self):
         self._killer.losses = {}
-        until(lambda: not self._killer.scheduler.tasks or gc.collect() < 0)
+        until(lambda: self._is_empty() or gc.collect() < 0)
         until(self._killer.all_run)
         self._killer.ended = 0
 
