@@ -104,7 +104,7 @@ def limit_task_threads(dask_worker: Worker) -> None:
 
 def _keep_freed_memory(libc: ctypes.CDLL, threshold: int) -> None:
     # An array that is mapped on its own has its pages faulted in anew, which costs more than a pass
-    # over it does. Each round of a product makes a new partial sum, and can reuse the last but one.
+    # over it does. Each round of a product fetches new panels, which can reuse those before.
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_ARENA_MAX, 1)
     libc.mallopt(_M_TRIM_THRESHOLD, threshold)
