@@ -342,7 +342,8 @@ def test_bench_shows_int8_and_a_tol_with_what_ran_them(on_cluster, client, cold)
     assert exact["error"] == 0 < loose["error"] < 1e-3
     assert exact["speedup"] == pytest.approx(mixes[0]["seconds"] / exact["seconds"])
     assert 0 < exact["bytes_moved"] < mixes[0]["bytes_moved"] / 4
-    assert {exact["kernels"]["int8"]} == set(client.run(int8.describe).values())
+    # Each worker chooses by its own timing, so they may differ.
+    assert set(exact["kernels"]["int8"].split(" / ")) == set(client.run(int8.describe).values())
     for libraries in client.run(threadpool_info).values():
         for library in libraries:
             assert (library.get("architecture") or "") in mixes[0]["ran_on"]
