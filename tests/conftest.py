@@ -2,7 +2,7 @@ import importlib
 import os
 import platform
 import sys
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
 import dask
@@ -42,28 +42,18 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def _get_two_workers():
-    """A function that gives the shared cluster's client, and replaces a broken cluster."""
-    clients = []
-    with ExitStack() as stack:
-
-        def get():
-            if not clients or len(clients[-1].cluster.scheduler.workers) != 2:
-                stack.close()
-                clients.append(stack.enter_context(stock_cluster(2, default=False)))
-            return clients[-1]
-
-        yield get
+def _two_workers():
+    with stock_cluster(2, default=False) as client:
+        yield client
 
 
 @pytest.fixture
-def client(_get_two_workers):
+def client(_two_workers):
     """Two one-thread worker processes, as the scheduler of this test only. Do not harm them."""
-    shared = _get_two_workers()
-    workers = set(shared.cluster.scheduler.workers)
-    with shared.as_current(), dask.config.set(scheduler="dask.distributed"):
-        yield shared
-    assert set(shared.cluster.scheduler.workers) == workers, "a shared worker has died"
+    workers = set(_two_workers.cluster.scheduler.workers)
+    with _two_workers.as_current(), dask.config.set(scheduler="dask.distributed"):
+        yield _two_workers
+    assert set(_two_workers.cluster.scheduler.workers) == workers, "a shared worker has died"
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """A busy worker reuses its memory, and receives tiles where BLAS can read them."""
 
 import platform
+import threading
 
 import numpy as np
 import psutil
@@ -63,9 +64,16 @@ def test_a_block_that_came_over_tcp_is_not_copied(client, monkeypatch, precision
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
 def test_a_slab_clears_its_padding_and_nothing_else(monkeypatch, dtype):
-    monkeypatch.setattr(
-        np, "empty", lambda size, dtype: np.frombuffer(bytearray(b"\xff" * size), dtype)
-    )
+    empty = np.empty
+
+    def dirty_empty(*args, **options):
+        # The shared cluster's scheduler runs in this process, and allocates by this too.
+        array = empty(*args, **options)
+        if threading.current_thread() is threading.main_thread():
+            array.view(np.uint8)[...] = 255
+        return array
+
+    monkeypatch.setattr(np, "empty", dirty_empty)
     shapes = [(3, 4096), (3, 3), (0, 4096), (4, 0), (5,), (2, 4096)]
     flat, views = memory.slab([(shape, dtype) for shape in shapes])
     assert np.count_nonzero(flat) == sum(view.nbytes for view in views) < flat.size
