@@ -16,6 +16,7 @@ from dask_gemm_mp.cli.result_file import ResultFile
 from dask_gemm_mp.cli.results import save_json
 from dask_gemm_mp.display import text
 from dask_gemm_mp.pairs.driver import pairs as find_pairs
+from dask_gemm_mp.pairs.rows import METRICS
 from dask_gemm_mp.storage.load import as_array
 
 
@@ -56,7 +57,7 @@ def _describe(output: str, facts: dict[str, Any]) -> list[tuple[str, str]]:
 @click.option("--overwrite", is_flag=True, help="Replace an existing output, JSON file or report.")
 @click.option(
     "--metric",
-    type=click.Choice(["dot", "cosine", "correlation"]),
+    type=click.Choice(METRICS),
     default="dot",
     help="The value of a pair of rows. By default their dot product.",
 )

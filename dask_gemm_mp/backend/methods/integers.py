@@ -60,7 +60,8 @@ class Integers(Method):
 
     def run(self, steps: Sequence[Step], sums: Sums, log_cutoff: float) -> None:
         for run in slices.join_steps(steps):
-            if not (_multiply_exactly(run, sums) or _multiply_by_sparse(run, sums)):
+            a, b = slices.lines_of(run, sums.symmetric)
+            if not (_multiply_exactly(run, a, b, sums) or _multiply_by_sparse(run, a, b, sums)):
                 DENSE[FLOAT64].run(run, sums, -math.inf)
 
 
@@ -141,9 +142,8 @@ def _has_sign_bit(tile: Tile) -> bool:
     return bool(tile.data.size and tile.data.view(f"i{tile.format.itemsize}").min() < 0)
 
 
-def _multiply_exactly(steps: Sequence[Step], sums: Sums) -> bool:
+def _multiply_exactly(steps: Sequence[Step], a: Lines, b: Lines, sums: Sums) -> bool:
     """Add the products of `steps` on the integer units. Return False where that does not pay."""
-    a, b = slices.lines_of(steps, sums.symmetric)
     of_a, a_unsigned = _find_digits(a)
     of_b, b_unsigned = (of_a, a_unsigned) if b is a else _find_digits(b)
     offset_pair = a_unsigned or of_a, b_unsigned or of_b
@@ -162,9 +162,8 @@ def _multiply_exactly(steps: Sequence[Step], sums: Sums) -> bool:
     return True
 
 
-def _multiply_by_sparse(steps: Sequence[Step], sums: Sums) -> bool:
+def _multiply_by_sparse(steps: Sequence[Step], a: Lines, b: Lines, sums: Sums) -> bool:
     """Add the products of `steps` by a loop over B's entries, if those are int8 and mostly zero."""
-    a, b = slices.lines_of(steps, sums.symmetric)
     entries = sum(tile.data.size for tile in b.tiles.values())
     scales = b.int8_scales()
     if devices.current.get() != "cpu" or scales is None or (scales != 1).any():
