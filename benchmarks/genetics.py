@@ -5,7 +5,6 @@ from __future__ import annotations
 import shutil
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ import zarr
 from threadpoolctl import threadpool_limits
 
 import dask_gemm_mp as mp
-from benchmarks.harness import WORKERS, Figure, Timing, forget, speed, venue
+from benchmarks.harness import WORKERS, Figure, Timing, speed, take_turns, venue
 from benchmarks.int8 import described
 
 GROUP = "genetics"
@@ -98,21 +97,6 @@ def find_relatives(standardized: mp.MixedArray, components: np.ndarray) -> Any:
     return mp.pairs(residuals, metric="cosine", above=2 * SECOND_DEGREE)
 
 
-def _take_turns(contenders: list[Callable[[], Any]], repeat: int) -> tuple[list[Timing], list[Any]]:
-    """Return the timing of each contender, and its last result."""
-    timings = [Timing(np.inf, 0.0, 0, [], {}) for _ in contenders]
-    results = []
-    for _ in range(repeat):
-        results.clear()
-        for timing, run in zip(timings, contenders, strict=True):
-            start = time.perf_counter()
-            results.append(run())
-            timing.all_seconds.append(time.perf_counter() - start)
-            timing.seconds = min(timing.all_seconds)
-            forget(set())
-    return timings, results
-
-
 class Cohort:
     """The same calls in Zarr and in PLINK's files. Each race's error is against plink2's result."""
 
@@ -142,7 +126,7 @@ class Cohort:
         def run_plink2() -> None:
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
-        timings, (result, _) = _take_turns([ours, run_plink2], repeat)
+        timings, (result, _) = take_turns([ours, run_plink2], repeat)
         return result, timings
 
     def read_square(self, suffix: str) -> np.ndarray:

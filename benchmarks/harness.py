@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -136,6 +136,23 @@ def race(
             del result
             forget(keys)
     return best
+
+
+def take_turns(
+    contenders: Sequence[Callable[[], Any]], repeat: int
+) -> tuple[list[Timing], list[Any]]:
+    """Like `race` for contenders that block. Return their timings, and the last result of each."""
+    timings = [Timing(np.inf, 0.0, 0, [], {}) for _ in contenders]
+    results = []
+    for _ in range(repeat):
+        results.clear()
+        for timing, run in zip(timings, contenders, strict=True):
+            start = time.perf_counter()
+            results.append(run())
+            timing.all_seconds.append(time.perf_counter() - start)
+            timing.seconds = min(timing.all_seconds)
+            forget(set())
+    return timings, results
 
 
 def fastest(build: Callable[[], Any], error_of: Callable[[Any], Any], repeat: int) -> Timing:

@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits
 
 import dask_gemm_mp as mp
 from benchmarks.factors import once, resident_bytes
-from benchmarks.harness import WORKERS, Figure, Timing, forget, speed, venue
+from benchmarks.harness import WORKERS, Figure, Timing, speed, take_turns, venue
 from benchmarks.int8 import described, target
 
 GROUP = "pairs"
@@ -145,18 +145,10 @@ def race(
     x: Any, contenders: Mapping[str, Callable[[], Any]], repeat: int, top: bool
 ) -> dict[str, Timing]:
     """Run the contenders in turn, `repeat` times over."""
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    answers = {}
-    for _ in range(repeat):
-        for name, run in contenders.items():
-            answers[name], timing = once(run)
-            seconds[name].append(timing.seconds)
-            forget(set())
-    errors = count_wrong(x, list(answers.values()), top)
-    return {
-        name: Timing(min(seconds[name]), error, 0, seconds[name], {})
-        for name, error in zip(answers, errors, strict=True)
-    }
+    timings, answers = take_turns(list(contenders.values()), repeat)
+    for timing, error in zip(timings, count_wrong(x, answers, top), strict=True):
+        timing.error = error
+    return dict(zip(contenders, timings, strict=True))
 
 
 def above(repeat: int) -> Iterator[Figure]:
