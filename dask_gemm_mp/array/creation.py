@@ -34,7 +34,7 @@ def asarray(
         A 2-D NumPy, CuPy, dask, Zarr or h5py array, a `MixedArray`, a sparse matrix, a DataFrame,
         a DataArray or nested lists.
     chunks
-        Tile sizes, in any of Dask's forms. By default a dask array's own, else a fast size.
+        DenseTile sizes, in any of Dask's forms. By default a dask array's own, else a fast size.
     precision
         A format's name or dtype; a mix such as "80D:20S"; a 2-D array of names; or a
         `PrecisionMap`. By default the values are kept exactly, and integers take int8 where

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from dask_gemm_mp.tile import Tile
+from dask_gemm_mp.tile import DenseTile
 from dask_gemm_mp.tile.devices import Array, Floats
 from dask_gemm_mp.tile.formats import Format
 
@@ -40,7 +40,7 @@ class Cut(NamedTuple):
     The digits lie in [-128, 127], and the numbers are small enough to have such digits.
     """
 
-    tile: Tile
+    tile: DenseTile
     factors: Floats  #: One for each row of the tile, on the host.
     offset: int
     out: Array  #: int8, indexed by slice, row and column.
@@ -81,7 +81,7 @@ class IntegerUnits(Protocol):
     def new_sums(self, shape: tuple[int, int, int]) -> Array:
         """Give memory for `Addition.sums`, valid until this thread's next call."""
 
-    def measure_rows(self, tiles: Sequence[Tile]) -> list[tuple[Floats, Floats]]:
+    def measure_rows(self, tiles: Sequence[DenseTile]) -> list[tuple[Floats, Floats]]:
         """Find each row's largest magnitude and its sum of squares, for finite `tiles`."""
 
     def cut(self, cuts: Sequence[Cut]) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from dask_gemm_mp.tile import Block, Tile, devices
+from dask_gemm_mp.tile import Block, DenseTile, devices
 from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import Format
@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # Only annotations need these.
     from dask_gemm_mp.backend.sums import Finish, Sums, Term
 
 #: A tile at its position in a block, and a format to round it to.
-Trial = tuple[Index, Tile, Format]
+Trial = tuple[Index, DenseTile, Format]
 
 
 class Backend(BatchKernels, Protocol):
@@ -79,7 +79,7 @@ class Backend(BatchKernels, Protocol):
         terms: Mapping[Index, Sequence[Term]],
         wide: Mask,
         output_buffers: OutputBuffers,
-    ) -> dict[Index, Tile]:
+    ) -> dict[Index, DenseTile]:
         """Add up each position's terms in its output buffer, where one of them may lie already.
 
         Terms add in float64 where `wide` says so, and else in their `sum_format`. In a symmetric

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from dask_gemm_mp.backend import interface, meter
-from dask_gemm_mp.tile import AnyTile, Block, Span, Tile, scaling
+from dask_gemm_mp.tile import Block, DenseTile, Span, scaling
 from dask_gemm_mp.tile.dense import find_gpu_extents, log2_norm
 from dask_gemm_mp.tile.devices import Array, Floats, library_of, move
 from dask_gemm_mp.tile.formats import FLOATS, FORMATS, ZERO, Format, holds
@@ -133,7 +133,7 @@ def storage_errors(block: Block, dtype: np.dtype[Any], log_most: float = np.inf)
     return result
 
 
-def _fails_on_sample(tile: Tile, fmt: Format, log_norm: float, log_most: float) -> bool:
+def _fails_on_sample(tile: DenseTile, fmt: Format, log_norm: float, log_most: float) -> bool:
     """Say whether a few rows prove that `tile` has an error above 2**log_most in `fmt`."""
     if tile.device != "cpu":
         return False  # A GPU tries all formats at once, which is faster than sampling each.
@@ -141,10 +141,10 @@ def _fails_on_sample(tile: Tile, fmt: Format, log_norm: float, log_most: float) 
     return bool(may_fail and least_error(tile, fmt) > log_most)
 
 
-def least_error(tile: Tile, fmt: Format) -> float:
+def least_error(tile: DenseTile, fmt: Format) -> float:
     """Give log2 of a lower bound on a tile's error in `fmt`, by rounding only a few rows."""
     # The rows get the extent of the whole tile, so that they are scaled as it would be.
-    rows = Tile(tile.data[:_SAMPLED_ROWS], tile.format, tile.exponent, [tile.extent])
+    rows = DenseTile(tile.data[:_SAMPLED_ROWS], tile.format, tile.exponent, [tile.extent])
     return log2_norm(scaling.convert(rows, fmt).values() - rows.values())
 
 
@@ -163,16 +163,8 @@ def probe_with_squares(block: Block, scale: int, x: Sequence[Rows] | None) -> Ro
     with meter.timed("check", "probes"), np.errstate(all="ignore"):
         for at, index in block.region:
             if index in block.tiles:
-                squares[rows.packed(at[0])] += _row_squares(block.tiles[index], scale)
+                squares[rows.packed(at[0])] += block.tiles[index].row_squares(scale)
     return rows, np.column_stack([values, squares])
-
-
-def _row_squares(tile: AnyTile, scale: int) -> Floats:
-    if not isinstance(tile, Tile):
-        return tile.row_squares(scale)
-    values = tile.values(np.float64, scale)
-    squares: Floats = move(library_of(values).einsum("ij,ij->i", values, values), "cpu")
-    return squares
 
 
 def probe_with_norms(

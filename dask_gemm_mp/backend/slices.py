@@ -22,7 +22,7 @@ from dask_gemm_mp.backend.boxes import cover
 from dask_gemm_mp.backend.integer_units import Addition, Cut, Kernel
 from dask_gemm_mp.backend.method import Step
 from dask_gemm_mp.backend.sums import Sums
-from dask_gemm_mp.tile import Block, Span, Tile, parallel
+from dask_gemm_mp.tile import Block, DenseTile, Span, parallel
 from dask_gemm_mp.tile.devices import Array, Floats, Mask, is_column_major
 from dask_gemm_mp.tile.formats import INT8, Format
 
@@ -53,7 +53,7 @@ class Lines:
         self.used = used
         self.span = blocks[0].region.rows
         #: The tiles, by their step and their position in its block.
-        self.tiles: dict[tuple[int, int, int], Tile] = {
+        self.tiles: dict[tuple[int, int, int], DenseTile] = {
             (step, r, c): block.dense_tile((r, c))
             for step, (block, mask) in enumerate(zip(blocks, used, strict=True))
             for r, c in np.argwhere(mask).tolist()

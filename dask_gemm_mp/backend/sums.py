@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dask_gemm_mp.tile import AnyTile, Region, Tile, scaling
+from dask_gemm_mp.tile import DenseTile, Region, Tile, scaling
 from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Codes, Format
 
 #: A weight and the tile that it multiplies.
-Term = tuple[float, Tile]
+Term = tuple[float, DenseTile]
 #: For each position in a block, the weights and tiles whose sum is its total.
-Totals = Mapping[Index, list[tuple[float, AnyTile]]]
+Totals = Mapping[Index, list[tuple[float, Tile]]]
 
 
 class Allocator(NamedTuple):
@@ -29,7 +29,7 @@ class Allocator(NamedTuple):
     #: Whether a new scratch array is zero throughout.
     is_zeroed: bool
     #: This fills the data of some tiles with zeros.
-    clear: Callable[[list[Tile]], None]
+    clear: Callable[[list[DenseTile]], None]
     #: This marks the tiles whose output buffers the device's BLAS should add to.
     find_writable: Callable[[OutputBuffers], Mask]
 
@@ -56,9 +56,9 @@ class Sums:
         #: Whether the result is float32, so that no direction of a compressed sum may be wider.
         self.narrow = False
         #: The compressed sums that earlier updates left, by their index in the matrix.
-        self.carried: Mapping[Index, AnyTile] = {}
+        self.carried: Mapping[Index, Tile] = {}
         #: The sums that are now whole tiles and have no accumulator, by their index in the matrix.
-        self.held: dict[Index, AnyTile] = {}
+        self.held: dict[Index, Tile] = {}
         self._allocator = allocator
         #: The tiles whose output buffers hold one of these sums.
         self._in_place = np.zeros(self.region.numblocks, bool)
@@ -66,7 +66,7 @@ class Sums:
         self._scratch_arrays: dict[tuple[Format, int], tuple[Array, Mask]] = {}
 
     def allow_compression(
-        self, dense_formats: Codes, narrow: bool, carried: Mapping[Index, AnyTile]
+        self, dense_formats: Codes, narrow: bool, carried: Mapping[Index, Tile]
     ) -> None:
         """Start from the tiles `carried`, and let products of factors be summed as factors."""
         self.dense_formats = dense_formats
@@ -77,7 +77,9 @@ class Sums:
     def forget(self, rows: Mask) -> None:
         """Drop what was added to these tile rows, and leave their output buffers zero and free."""
         stale = self._in_place & rows[:, None]
-        sums = [Tile.of(self.output_buffers.places[r, c]) for r, c in np.argwhere(stale).tolist()]
+        sums = [
+            DenseTile.of(self.output_buffers.places[r, c]) for r, c in np.argwhere(stale).tolist()
+        ]
         self.output_buffers.free |= stale
         self._in_place[rows] = False
         for key, (_, used) in self._scratch_arrays.items():
@@ -121,10 +123,10 @@ class Sums:
         used |= tiles
         return array
 
-    def _scratch_tiles(self, fmt: Format, exponent: int, tiles: Mask) -> list[Tile]:
+    def _scratch_tiles(self, fmt: Format, exponent: int, tiles: Mask) -> list[DenseTile]:
         array, _ = self._scratch_arrays[fmt, exponent]
         positions = np.argwhere(tiles).tolist()
-        return [Tile(array[self.region.packed((r, c))], fmt, exponent) for r, c in positions]
+        return [DenseTile(array[self.region.packed((r, c))], fmt, exponent) for r, c in positions]
 
     def matrix(self, fmt: Format, exponent: int, tiles: Mask) -> Array:
         """Return an array with all tile positions, in which to add such sums to `tiles`."""
@@ -151,14 +153,14 @@ class Sums:
                 places[r, c] = scratch[self.region.packed((r, c))]
         return places
 
-    def terms(self, at: Index) -> list[Tile]:
+    def terms(self, at: Index) -> list[DenseTile]:
         """List the tiles whose sum is the total at a position, leaving out one that is `held`."""
         tiles = []
         if self._in_place[at]:
-            tiles.append(Tile.of(self.output_buffers.places[at]))
+            tiles.append(DenseTile.of(self.output_buffers.places[at]))
         for (fmt, exponent), (array, used) in self._scratch_arrays.items():
             if used[at]:
-                tiles.append(Tile(array[self.region.packed(at)], fmt, exponent))
+                tiles.append(DenseTile(array[self.region.packed(at)], fmt, exponent))
         return tiles
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_gemm_mp.backend.probes import tile_norms
 from dask_gemm_mp.cholesky.tasks import copy_lower_triangle, count_traffic
-from dask_gemm_mp.tile import Block, Region, Span, Tile
+from dask_gemm_mp.tile import Block, DenseTile, Region, Span
 from dask_gemm_mp.tile.devices import move
 from dask_gemm_mp.tile.formats import FLOAT64
 
@@ -35,7 +35,7 @@ def cut_half(region: Region, covering: Region, blocks: Sequence[Block], receiver
             values = copy_lower_triangle(Block(region, tiles).dense_tile(at).values())
             diagonal = values.reshape(-1)[:: len(values) + 1]
             diagonal /= 2
-            tiles[i, j] = Tile(values, FLOAT64)
+            tiles[i, j] = DenseTile(values, FLOAT64)
     # The tiles are collected anew, as views of a larger block would keep its upper triangle alive.
     half = Block.collect(region, tiles)
     count_traffic(half, receivers)
@@ -72,4 +72,4 @@ def adopt_row(region: Region, dtype: np.dtype[Any], blocks: Sequence[Block]) -> 
     nonzero = {(k, j): row.tiles[k, j] for j in range(k) if log_norms[j] > -np.inf}
     # The tiles are collected anew, as views of a larger block would keep its upper triangle alive.
     left = Block.collect(region, nonzero).tiles
-    return Block(region, {**left, (k, k): Tile.of(lower)})
+    return Block(region, {**left, (k, k): DenseTile.of(lower)})

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,13 +16,16 @@ from dask_gemm_mp.backend.method import Facts
 from dask_gemm_mp.backend.method_choice import choose, with_required_methods
 from dask_gemm_mp.backend.methods import FACTORS, SKIP, in_format
 from dask_gemm_mp.cholesky.accuracy import Accuracy
-from dask_gemm_mp.lowrank.recompress import ThinSum
-from dask_gemm_mp.lowrank.thin_terms import Side, thin_terms
-from dask_gemm_mp.lowrank.tile import LowRankTile
+from dask_gemm_mp.lowrank.cores import InnerTile
+from dask_gemm_mp.lowrank.implicit import Implicit
+from dask_gemm_mp.lowrank.stacks import Stack
+from dask_gemm_mp.lowrank.thin_terms import ThinTerms
 from dask_gemm_mp.product.update import BlockSum, StepTiles, Work, resources
-from dask_gemm_mp.tile import AnyTile, Block, Region, Span, parallel
-from dask_gemm_mp.tile.devices import Array
+from dask_gemm_mp.tile import Block, Region, Span, Tile, is_factored, parallel
+from dask_gemm_mp.tile.devices import Array, Mask
 from dask_gemm_mp.tile.formats import Codes
+
+T = TypeVar("T")
 
 #: The share of a tile's error that is spent on skipped and narrow products.
 _METHODS_SHARE = 0.5
@@ -33,7 +37,7 @@ class Products:
     """The products L(i,l)·L(k,l)ᵀ for the tiles (i, k) of `region`.
 
     ``columns[l]`` holds the left operands L(i,l), and `row` holds the right ones L(k,l). Dense
-    products are summed at once for the whole region. Those of low rank wait for `subtract_from`.
+    products are summed at once for the whole region. Those of low rank wait for `for_each_tile`.
     """
 
     def __init__(
@@ -43,37 +47,50 @@ class Products:
         self._region = region
         self._columns = columns
         self._right = {j: row.tiles[k, j] for j in range(len(columns)) if (k, j) in row.tiles}
-        self._log_norm: Callable[[AnyTile], float] = cache(_measure_log_norm)
-        self._right_side = cache(lambda j: Side(self._right[j], self._log_norm(self._right[j])))
+        self._log_norm: Callable[[Tile], float] = cache(_measure_log_norm)
 
         self._per_entry = np.array([accuracy.per_entry_at(i, k) for i in region.rows.tiles])
         # The errors of a tile's k + 1 terms add in squares, so each may have 1/√(k + 1) of it.
-        per_term = math.sqrt(min(region.rows.sizes) * region.shape[1] / (k + 1)) * self._per_entry
-        self._log_cutoffs = [math.log2(error) if error else -math.inf for error in per_term]
+        per_term = math.sqrt(min(region.rows.sizes) * region.shape[1] / (k + 1))
+        cutoff = per_term * self._per_entry.min()
+        self._log_cutoff = math.log2(cutoff) if cutoff else -math.inf
 
         self._methods = self._choose_methods(accuracy, row.region.cols)
         self._dense_sums = self._sum_dense_products(row)
 
-    def subtract_from(self, source: Block, position: int) -> ThinSum:
-        """The tile at `position` down `source`, less its products.
+    def for_each_tile(self, source: Block, use: Callable[[int, Implicit], T]) -> list[T]:
+        """Call ``use(position, total)`` for each tile down `source`, less its products.
 
-        If it is a diagonal tile, only the upper triangle of the result counts.
+        If it is a diagonal tile, only the upper triangle of the total counts.
         """
-        index = self._region.index((position, 0))
-        pairs = []
-        for j in np.flatnonzero(self._methods[position, :, 0] == FACTORS.code).tolist():
-            left = self._columns[j].tiles[index[0], j]
-            pairs.append((Side(left, self._log_norm(left)), self._right_side(j)))
-        terms = []
-        if pairs:
-            terms = [(x, -y) for x, y in thin_terms(pairs, self._log_cutoffs[position])]
+        region = self._region
+        by_factors = self._methods == FACTORS.code
+        used = np.flatnonzero(by_factors.any((0, 2))).tolist()
+        terms = ThinTerms([self._stack(j, by_factors[:, j]) for j in used], self._log_cutoff)
 
-        total = ThinSum(self._region.tile_shape((position, 0)), terms)
-        if index in source.tiles:
-            total.add_tile(1.0, source.tiles[index])
-        if index in self._dense_sums.tiles:
-            total.add_tile(-1.0, self._dense_sums.tiles[index])
-        return total
+        def use_total(position: int) -> T:
+            at = position, 0
+            index = region.index(at)
+            total = terms.take(at, region.tile_shape(at), negated=True)
+            if index in source.tiles:
+                total.add_tile(1.0, source.tiles[index])
+            if index in self._dense_sums.tiles:
+                total.add_tile(-1.0, self._dense_sums.tiles[index])
+            return use(position, total)
+
+        results = []
+        for positions in terms.batches(len(region.rows.tiles)):
+            results += parallel.each(use_total, positions, math.prod(region.shape))
+        return results
+
+    def _stack(self, j: int, mask: Mask) -> InnerTile:
+        """The operands in tile column `j` of L, for the products that `mask` marks."""
+        rows = self._region.rows.tiles
+        left = {r: self._columns[j].tiles[rows[r], j] for r in np.flatnonzero(mask).tolist()}
+        right = self._right[j]
+        norms = np.array([self._log_norm(left[r]) if r in left else 0 for r in range(len(rows))])
+        right_norms = np.array([self._log_norm(right)])
+        return InnerTile(Stack(left, norms), Stack({0: right}, right_norms), mask)
 
     def _choose_methods(self, accuracy: Accuracy, inner: Span) -> Codes:
         """The method of each product (i, l, k)."""
@@ -94,14 +111,14 @@ class Products:
         ]
         lines.append([self._right.get(j) for j in range(count)])
 
-        def tabulate(fact: Callable[[AnyTile], float], if_zero: float) -> tuple[Array, Array]:
+        def tabulate(fact: Callable[[Tile], float], if_zero: float) -> tuple[Array, Array]:
             """A `fact` of each left operand, by (i, l), and of each right one, by (l, k)."""
             table = np.array([[fact(tile) if tile else if_zero for tile in line] for line in lines])
             return table[:-1], table[-1:].T
 
         codes = tabulate(lambda tile: tile.format.code, if_zero=0)
         log_left, log_right = tabulate(self._log_norm, if_zero=-math.inf)
-        ranks = tabulate(_get_rank, if_zero=-1)
+        ranks = tabulate(lambda tile: tile.rank, if_zero=-1)
         present = (codes[0] > 0)[:, :, None] & (codes[1] > 0)
 
         # bound(i,l) = ‖L(i,l)‖·‖L(k,l)‖ / budget(i).
@@ -137,13 +154,8 @@ class Products:
             return total.result()
 
 
-def _get_rank(tile: AnyTile) -> int:
-    """A tile's rank, or -1 if it is dense."""
-    return tile.rank if isinstance(tile, LowRankTile) else -1
-
-
-def _measure_log_norm(tile: AnyTile) -> float:
+def _measure_log_norm(tile: Tile) -> float:
     """log2 of a tile's norm. That of a factored tile of L follows from its weights."""
-    if isinstance(tile, LowRankTile):
+    if is_factored(tile):
         return math.log2(tile.weights @ tile.weights) / 2 + tile.exponent
     return tile.log2_norm()

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from dask_gemm_mp.backend import interface, meter
-from dask_gemm_mp.lowrank.tile import LowRankTile
-from dask_gemm_mp.tile import AnyTile, Block
+from dask_gemm_mp.tile import Block, Tile, is_factored
 from dask_gemm_mp.tile.devices import Floats, move
 from dask_gemm_mp.tile.formats import FLOAT64
 
@@ -36,14 +35,14 @@ def solve_backward(row: Block, b: Floats, sums: Sequence[Floats | float]) -> Flo
     return _solve_diagonal(row, np.asarray(b, np.float64) - sum(sums), trans=True)
 
 
-def _sum_products(tiles: Sequence[AnyTile], parts: Sequence[Floats]) -> Floats | float:
+def _sum_products(tiles: Sequence[Tile], parts: Sequence[Floats]) -> Floats | float:
     """Σ tile·part, on the host. It is 0 if there are no tiles."""
     pairs = list(zip(tiles, parts, strict=True))
     with meter.timed("kernel", FLOAT64.name):
         total: Any = sum(tile.apply(move(x)) for tile, x in pairs)
     for tile, x in pairs:
         sides = tile.shape
-        entries = tile.rank * sum(sides) if isinstance(tile, LowRankTile) else math.prod(sides)
+        entries = tile.rank * sum(sides) if is_factored(tile) else math.prod(sides)
         meter.count("flops", FLOAT64.name, 2 * entries * x.shape[1])
     if not pairs:
         return 0.0

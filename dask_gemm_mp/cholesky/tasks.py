@@ -17,10 +17,11 @@ from dask_gemm_mp.backend import interface, meter
 from dask_gemm_mp.cholesky.accuracy import Accuracy
 from dask_gemm_mp.cholesky.products import Products
 from dask_gemm_mp.display.text import size
-from dask_gemm_mp.lowrank.recompress import ThinSum
+from dask_gemm_mp.lowrank.implicit import Implicit
+from dask_gemm_mp.lowrank.recompress import needed_directions
 from dask_gemm_mp.lowrank.tile import LowRankTile, squared_norms
 from dask_gemm_mp.lowrank.truncation import count_by_format
-from dask_gemm_mp.tile import AnyTile, Block, Region, Span, Tile, parallel, scaling
+from dask_gemm_mp.tile import Block, DenseTile, Region, Span, Tile, parallel, scaling
 from dask_gemm_mp.tile.block import OutputBuffers
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Array, Floats, library, move
@@ -70,12 +71,12 @@ def factor_row(
     # S ← S − Σₗ L(k,l)·L(k,l)ᵀ.
     square = Region(span, span)
     products = Products(accuracy, square, columns, Block(region, tiles))
-    products.subtract_from(Block(square, {}), 0).add_to(values)
+    products.for_each_tile(Block(square, {}), lambda _, total: total.add_to(values))
 
     # L(k,k) = chol(S).
     if breakdown := _factor_tile(values, span.starts[0], accuracy.format):
         return breakdown
-    tiles[k, k] = Tile(copy_lower_triangle(values.T), accuracy.format)
+    tiles[k, k] = DenseTile(copy_lower_triangle(values.T), accuracy.format)
 
     row = Block(region, tiles)
     count_traffic(row, receivers)
@@ -109,14 +110,12 @@ def factor_column(
     # An error in a tile of L reaches LLᵀ times the diagonal tile, so by this much on average.
     gain = 2.0 ** log2_norm(diagonal) / math.sqrt(len(diagonal))
 
-    def make_tile(position: int) -> AnyTile | Breakdown | None:
-        # S = K(i,k) − Σₗ L(i,l)·L(k,l)ᵀ.
-        total = products.subtract_from(source, position)
-        # L(i,k) = S·L(k,k)⁻ᵀ.
+    def make_tile(position: int, total: Implicit) -> Tile | Breakdown | None:
+        # L(i,k) = S·L(k,k)⁻ᵀ, for the total S = K(i,k) − Σₗ L(i,l)·L(k,l)ᵀ.
         per_entry = accuracy.per_entry_at(rows.tiles[position], k)
         return _solve_compressed(total, rows.starts[position], diagonal, gain, per_entry)
 
-    made: list[Any] = parallel.each(make_tile, range(len(rows.tiles)), math.prod(region.shape))
+    made: list[Any] = products.for_each_tile(source, make_tile)
     if breakdown := find_breakdown(made):
         return breakdown
     tiles = {index: tile for (_, index), tile in zip(region, made, strict=True) if tile}
@@ -165,18 +164,18 @@ def _factor_dense_column(fmt: Format, source: Block, columns: Sequence[Block], r
     batches = parallel.batches(list(range(region.numblocks[0])))
     parallel.each(make_tiles, batches, values.size)
     meter.count("flops", fmt.name, 2 * values.size * region.cols.starts[0])
-    return buffers.block(map(Tile.of, buffers.places.values()))
+    return buffers.block(map(DenseTile.of, buffers.places.values()))
 
 
 def _solve_compressed(
-    total: ThinSum, first_row: int, diagonal: Array, gain: float, per_entry: float
-) -> AnyTile | Breakdown | None:
+    total: Implicit, first_row: int, diagonal: Array, gain: float, per_entry: float
+) -> Tile | Breakdown | None:
     """S·L(k,k)⁻ᵀ in few bytes, where S is `total` and may be off by `per_entry`.
 
     The result is None if S is so small that the tile counts as zero.
     """
     allowed = per_entry * math.sqrt(math.prod(total.shape))
-    compressed = total.directions(allowed)
+    compressed = needed_directions(total, allowed)
     if compressed is None:
         return _solve_full_rank(total.values(), first_row, diagonal, gain, allowed)
     directions, weights = compressed
@@ -187,10 +186,10 @@ def _solve_compressed(
 
 def _solve_full_rank(
     values: Array, first_row: int, diagonal: Array, gain: float, allowed: float
-) -> AnyTile | Breakdown:
+) -> Tile | Breakdown:
     """``values``·L(k,k)⁻ᵀ, in the narrowest format whose rounding moves LLᵀ within `allowed`."""
     _solve_in_place(diagonal, values)
-    tile = Tile(values, FLOAT64)
+    tile = DenseTile(values, FLOAT64)
     norm = gain * 2.0 ** tile.log2_norm()
     if not norm < math.inf:
         # Products are dropped by their norms, so NaN would not reach the pivot of its own row.
@@ -204,7 +203,7 @@ def _solve_full_rank(
 
 def _solve_low_rank(
     directions: Array, weights: Floats, height: int, diagonal: Array, gain: float, allowed: float
-) -> AnyTile:
+) -> Tile:
     """S·L(k,k)⁻ᵀ for S = Σ weight·u·vᵀ. The solve touches only the vectors v.
 
     Each row of `directions` holds a u of length `height`, and then its v.

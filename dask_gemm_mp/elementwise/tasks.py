@@ -13,7 +13,7 @@ import numpy as np
 
 from dask_gemm_mp.lowrank.sum_tasks import Allowance, add_tiles
 from dask_gemm_mp.lowrank.tile import LowRankTile
-from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, scaling
+from dask_gemm_mp.tile import Block, DenseTile, Region, Tile, is_factored, scaling
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask, library, move
 from dask_gemm_mp.tile.formats import (
@@ -116,7 +116,7 @@ class _Operation:
                 terms.append(scaling.scale_by_power(block.tiles[index], 0, negate))
         return terms
 
-    def make_dense(self, at: Index, index: Index) -> Tile:
+    def make_dense(self, at: Index, index: Index) -> DenseTile:
         """The result as a dense tile."""
         if self.is_sum and sum(index in block.tiles for block in self.blocks) == 1:
             [term] = self.signed_terms(index)
@@ -130,13 +130,13 @@ class _Operation:
         )
         result = getattr(operator, self.name)(left, right)
         if on_cpu:
-            return Tile.of(result.astype(self.dtype, copy=False))
-        return Tile.of(Tile.of(result).values(self.dtype))
+            return DenseTile.of(result.astype(self.dtype, copy=False))
+        return DenseTile.of(DenseTile.of(result).values(self.dtype))
 
     def make_factors(self, at: Index, index: Index) -> list[LowRankTile] | None:
         """The result as factors: no tile if it is zero, and None if it must be dense."""
         tiles: list[Any] = [block.tiles[index] for block in self.blocks if index in block.tiles]
-        if any(isinstance(tile, Tile) for tile in tiles):
+        if not all(map(is_factored, tiles)):
             return None
         if not tiles:
             return []
@@ -172,16 +172,16 @@ def shift(
 
     This is exact, except that entries overflow and underflow as they do in `dtype`.
     """
-    shifted: dict[Index, AnyTile] = {}
+    shifted: dict[Index, Tile] = {}
     for index, tile in Block.gather(region, blocks).tiles.items():
-        if isinstance(tile, Tile) and _leaves_range(tile, power, dtype):
+        if isinstance(tile, DenseTile) and _leaves_range(tile, power, dtype):
             shifted[index] = _shift_and_round(tile, power, negate, dtype)
         else:
             shifted[index] = scaling.scale_by_power(tile, power, negate)
     return Block.collect(region, shifted)
 
 
-def _leaves_range(tile: Tile, power: int, dtype: np.dtype[Any]) -> bool:
+def _leaves_range(tile: DenseTile, power: int, dtype: np.dtype[Any]) -> bool:
     """Whether a narrow tile times 2**power has entries outside the normal numbers of `dtype`.
 
     Such a tile has a scale of its own, with which it would hold values that `dtype` cannot.
@@ -194,7 +194,7 @@ def _leaves_range(tile: Tile, power: int, dtype: np.dtype[Any]) -> bool:
     return tile.reaches_below(limits.minexp - power)
 
 
-def _shift_and_round(tile: Tile, power: int, negate: bool, dtype: np.dtype[Any]) -> Tile:
+def _shift_and_round(tile: DenseTile, power: int, negate: bool, dtype: np.dtype[Any]) -> DenseTile:
     """`tile` times ±2**power, rounded to `dtype`. That adds no digits, so its format holds it."""
     fmt = FORMATS[NEGATED[tile.format.code]] if negate else tile.format
     exponent = tile.exponent + power
@@ -202,7 +202,7 @@ def _shift_and_round(tile: Tile, power: int, negate: bool, dtype: np.dtype[Any])
     with np.errstate(all="ignore"):
         rounded = np.ldexp(-values if negate else values, power).astype(dtype)
         if fmt is exact_format(dtype):
-            return Tile.of(rounded).on(tile.device)
+            return DenseTile.of(rounded).on(tile.device)
         data = np.ldexp(rounded.astype(np.float64), -exponent)
         if fmt is not INT8:
             largest = np.abs(data[np.isfinite(data)]).max(initial=0)
@@ -217,4 +217,4 @@ def _shift_and_round(tile: Tile, power: int, negate: bool, dtype: np.dtype[Any])
         if is_too_large:  # It was rounded up to a power of 2.
             data /= 2
             exponent += 1
-        return Tile(data.astype(fmt.dtype).view(fmt.carrier), fmt, exponent).on(tile.device)
+        return DenseTile(data.astype(fmt.dtype).view(fmt.carrier), fmt, exponent).on(tile.device)

@@ -11,13 +11,14 @@ import numpy as np
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.probes import least_error, storage_errors, tile_norms
 from dask_gemm_mp.fitting.symmetry import hash_tile
-from dask_gemm_mp.lowrank.range_finder import looks_low_rank
+from dask_gemm_mp.lowrank.implicit import Implicit
+from dask_gemm_mp.lowrank.range_finder import seems_low_rank
 from dask_gemm_mp.lowrank.truncation import TruncationOptions, compress, truncate
 from dask_gemm_mp.matrix.block_tasks import select_tiles
 from dask_gemm_mp.matrix.loading import LazyBlock, is_symmetric
 from dask_gemm_mp.matrix.sketch import Sketch, add_sketches, sketch_tile
 from dask_gemm_mp.matrix.tile_fingerprints import fingerprint_tiles
-from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, parallel
+from dask_gemm_mp.tile import Block, DenseTile, Region, Tile, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask
 from dask_gemm_mp.tile.factored import largest_rank
@@ -81,9 +82,9 @@ class _TileFindings(NamedTuple):
     """What came of trying to compress one tile."""
 
     sketch: Sketch
-    compressed: tuple[AnyTile, TruncationOptions] | None  #: Its float64 factors and their options.
+    compressed: tuple[Tile, TruncationOptions] | None  #: Its float64 factors and their options.
     hash: int | None
-    dense: Tile | _Settled  #: The tile itself, if its formats are still to be measured.
+    dense: DenseTile | _Settled  #: The tile itself, if its formats are still to be measured.
 
 
 def survey(
@@ -127,7 +128,7 @@ def _survey_with_compression(
         return abs(region.rows.starts[at[0]] - region.cols.starts[at[1]])
 
     order = sorted(present, key=distance_from_diagonal)
-    made: dict[Index, Tile] = {}
+    made: dict[Index, DenseTile] = {}
     if isinstance(block, LazyBlock):
         # The tile nearest the diagonal is most likely the largest, so it stands for the block.
         made[order[0]] = block.dense_tile(order[0])
@@ -142,13 +143,13 @@ def _survey_with_compression(
         return _survey_tile(tile, region, at, present[at], request, scaling, log_block_norm)
 
     results = dict(zip(order, parallel.each(survey_one, order), strict=True))
-    unsettled: dict[Index, AnyTile] = {
+    unsettled: dict[Index, Tile] = {
         present[at]: result.dense
         for at, result in results.items()
-        if isinstance(result.dense, Tile)
+        if isinstance(result.dense, DenseTile)
     }
     findings = _measure_dense(Block(region, unsettled), request)
-    float64_factors: dict[Index, AnyTile] = {}
+    float64_factors: dict[Index, Tile] = {}
     for at, result in results.items():
         index = present[at]
         if result.compressed is not None:
@@ -163,7 +164,7 @@ def _survey_with_compression(
 
 
 def _survey_tile(
-    tile: Tile,
+    tile: DenseTile,
     region: Region,
     at: Index,
     index: Index,
@@ -195,7 +196,7 @@ def _survey_tile(
     return _TileFindings(sketch, compressed, tile_hash, summary)
 
 
-def _find_threshold(tile: Tile, request: Request, log_seen_norm: float) -> float:
+def _find_threshold(tile: DenseTile, request: Request, log_seen_norm: float) -> float:
     """Give log2 of the error to compress `tile` to, given the largest norm seen in this task."""
     log_norm = request.log_norm
     if log_norm is None:
@@ -206,7 +207,7 @@ def _find_threshold(tile: Tile, request: Request, log_seen_norm: float) -> float
 
 
 def _should_compress(
-    tile: Tile, index: Index, log_norm: float, threshold: float, request: Request
+    tile: DenseTile, index: Index, log_norm: float, threshold: float, request: Request
 ) -> bool:
     if not abs(log_norm) < _LARGEST_LOG_NORM[request.dtype.name]:
         return False
@@ -219,7 +220,7 @@ def _should_compress(
 
 
 def _sketch(
-    tile: AnyTile, region: Region, at: Index, request: Request, scaling: BlockScaling | None
+    tile: Tile, region: Region, at: Index, request: Request, scaling: BlockScaling | None
 ) -> Sketch:
     if not request.sketched:
         return Sketch({}, {})
@@ -236,7 +237,7 @@ def _region_of_tile(region: Region, at: Index) -> Region:
     return Region(region.rows.only(at[0]), region.cols.only(at[1]))
 
 
-def _beats_narrower_formats(truncations: TruncationOptions, tile: Tile) -> bool:
+def _beats_narrower_formats(truncations: TruncationOptions, tile: DenseTile) -> bool:
     """Say whether no narrower format is worth measuring, as factors are smaller and no worse."""
     sizes = factor_bytes(truncations.counts, sum(tile.shape))
     for fmt in FLOATS:
@@ -305,8 +306,9 @@ def samples_are_low_rank(
 ) -> list[bool]:
     """Say for each region whether its one tile, which lies in its `blocks`, seems to compress."""
     answers = []
-    with meter.timed("check", "ranks"):
-        for region, covering in zip(regions, blocks, strict=True):
-            tile = Block.gather(region, covering).dense_tile((0, 0))
-            answers.append(looks_low_rank(tile.values(), tol))
+    for region, covering in zip(regions, blocks, strict=True):
+        tile = Block.gather(region, covering).dense_tile((0, 0))
+        with meter.timed("check", "norms"):
+            allowed = tol * np.exp2(tile.log2_norm())
+        answers.append(seems_low_rank(Implicit.of(tile), allowed))
     return answers

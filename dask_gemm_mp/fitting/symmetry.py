@@ -25,7 +25,7 @@ import numpy as np
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.probes import estimate_log_skew
 from dask_gemm_mp.matrix import sketch
-from dask_gemm_mp.tile import Block, Tile, parallel
+from dask_gemm_mp.tile import Block, DenseTile, parallel
 from dask_gemm_mp.tile.bits import strips
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask, is_column_major, library_of, move
@@ -68,14 +68,16 @@ def find_equal_mirrors(hashes: Mapping[Index, int], shape: tuple[int, ...]) -> M
 def hash_tiles(block: Block) -> dict[Index, int]:
     """Hash each dense tile off the diagonal."""
     tiles = {
-        (i, j): tile for (i, j), tile in block.tiles.items() if isinstance(tile, Tile) and i != j
+        (i, j): tile
+        for (i, j), tile in block.tiles.items()
+        if isinstance(tile, DenseTile) and i != j
     }
     with meter.timed("check", "symmetry"):
         hashes = parallel.each(lambda index: hash_tile(tiles[index], index), list(tiles))
     return dict(zip(tiles, hashes, strict=True))
 
 
-def hash_tile(tile: Tile, index: Index) -> int:
+def hash_tile(tile: DenseTile, index: Index) -> int:
     """Hash a tile's bits, so that its transpose across the diagonal gets the same hash.
 
     The hash is uᵀBv modulo 2⁶⁴, for the mixed bits B and fixed odd weights u and v. Below the

@@ -1,4 +1,4 @@
-"""Loops that decode a factored tile, or that multiply it by a few vectors.
+"""Loops that encode or decode a factored tile, or that multiply it by a few vectors.
 
 BLAS would spend most of its time copying such thin operands. Like `tile.compiled`, this module
 needs Numba and is imported on first use.
@@ -28,9 +28,11 @@ from dask_gemm_mp.tile.formats import E4M3, FLOAT16
 
 _HALF_FIELDS, _HALF_BIAS = fields_of(FLOAT16)
 _QUARTER_FIELDS, _QUARTER_BIAS = fields_of(E4M3)
+_HALF_LIFT = LIFTS[FLOAT16]
+_QUARTER_LIFT = LIFTS[E4M3]
 #: `read_entry` must be multiplied by these to give an entry of a direction in float16 or float8.
-_HALF_SCALE = 2.0**_HALF_BIAS / LIFTS[FLOAT16]
-_QUARTER_SCALE = 2.0**_QUARTER_BIAS / LIFTS[E4M3]
+_HALF_SCALE = 2.0**_HALF_BIAS / _HALF_LIFT
+_QUARTER_SCALE = 2.0**_QUARTER_BIAS / _QUARTER_LIFT
 
 
 @compile_loop
@@ -69,6 +71,47 @@ def decode_directions(data: Array, doubles: int, singles: int, halves: int, out:
     _decode(in32, NO_FIELDS, 1.0, flat[start32:])
     _decode(in16, _HALF_FIELDS, _HALF_SCALE, flat[start16:])
     _decode(in8, _QUARTER_FIELDS, _QUARTER_SCALE, flat[start8:])
+
+
+@compile_loop
+def _round_to_bits(values: Array, lift: float, digits: int, least: int, out: Array) -> None:
+    """Round ``values * lift`` to float32, and then as `bits.encode` does, to the bits in `out`.
+
+    The format has `digits` bits of fraction, and `least` is float32's field for its least exponent.
+    """
+    dropped = np.uint32(23 - digits)
+    sign_shift = np.uint32(8 * out.itemsize - 1)
+    floor = np.uint32(least << 23)
+    for n in range(len(out)):
+        value = np.float32(values[n] * lift)
+        pattern = value.view(np.uint32)
+        power = np.uint32(max(np.uint32(pattern & np.uint32(0x7F80_0000)), floor))
+        magic = np.uint32(power + (dropped << np.uint32(23)))
+        total = np.float32(abs(value) + magic.view(np.float32))
+        significand = np.uint32(total.view(np.uint32) - magic)
+        exponent = np.uint32(np.uint32(power - floor) >> dropped)
+        sign = np.uint32(np.uint32(pattern >> np.uint32(31)) << sign_shift)
+        out[n] = np.uint32(significand + exponent) | sign
+
+
+@compile_loop
+def encode_directions(rows: Array, doubles: int, singles: int, halves: int, data: Array) -> None:
+    """Write as many of the contiguous float64 `rows` as it has room for to a tile's `data`."""
+    in64, in32, in16, in8 = _split_by_format(data, rows.shape[1], doubles, singles, halves)
+    flat = rows.reshape(-1)
+    start32 = len(in64)
+    start16 = start32 + len(in32)
+    start8 = start16 + len(in16)
+    _copy(flat, in64)
+    _copy(flat[start32:], in32)
+    _round_to_bits(flat[start16:], _HALF_LIFT, 10, 127 - 14, in16)
+    _round_to_bits(flat[start8:], _QUARTER_LIFT, 3, 127 - 6, in8)
+
+
+@compile_loop
+def _copy(values: Array, out: Array) -> None:
+    for n in range(len(out)):
+        out[n] = values[n]
 
 
 @compile_loop

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from dask_gemm_mp.backend.method import Step
 from dask_gemm_mp.backend.probes import tile_norms
 from dask_gemm_mp.backend.sums import Sums
-from dask_gemm_mp.lowrank.recompress import ThinSum
-from dask_gemm_mp.lowrank.thin_terms import Side, Thin, fold_together, thin_terms
-from dask_gemm_mp.tile import Block, Tile, parallel
+from dask_gemm_mp.lowrank.cores import InnerTile
+from dask_gemm_mp.lowrank.recompress import recompress
+from dask_gemm_mp.lowrank.stacks import Stack
+from dask_gemm_mp.lowrank.thin_terms import ThinTerms
+from dask_gemm_mp.tile import Block, parallel
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.devices import Floats, Mask
+from dask_gemm_mp.tile.devices import Mask
 from dask_gemm_mp.tile.formats import FORMATS, ZERO
 
 #: Compressing the sum of N products may cost this many times √N cutoffs.
 _RECOMPRESSION = 1.25
-#: The terms of dense tiles are made ahead, and held, up to this many for each tile of a block.
-_FEW_PARTNERS = 4
-
-#: A step as the tiles of A by (i, l), those of Bᵀ by (j, l), and the products (i, l, j) to run.
-_StepSides = tuple[dict[Index, Side], dict[Index, Side], Mask]
 
 
 def multiply(steps: Sequence[Step], sums: Sums, log_cutoff: float) -> None:
@@ -31,41 +28,17 @@ def multiply(steps: Sequence[Step], sums: Sums, log_cutoff: float) -> None:
 
     The thin terms of all steps are joined, so that each tile is summed in one go.
     """
-    counts = np.sum([mask.sum(1) for _, _, mask in steps], 0)
-    needs_norms = log_cutoff > -math.inf
-    sides: list[_StepSides] = []
-    for a, b, mask in steps:
-        left = _make_sides(a, np.logical_or.reduce(mask, 2), needs_norms)
-        right = _make_sides(b.T, np.logical_or.reduce(mask, 0).T, needs_norms)
-        sides.append((left, right, mask))
-
-    partners = _find_factored_partners(sides)
-    if sum(map(len, partners.values())) <= _FEW_PARTNERS * counts.size:
-        parallel.each(lambda side: fold_together(side, partners[side], log_cutoff), partners)
-
-    def make_terms(at: Index) -> list[Thin]:
-        row, col = at
-        pairs = [
-            (left[row, k], right[col, k])
-            for left, right, mask in sides
-            for k in np.flatnonzero(mask[row, :, col]).tolist()
-        ]
-        return thin_terms(pairs, log_cutoff)
-
-    allowed = _RECOMPRESSION * np.exp2(log_cutoff) * np.sqrt(counts)
-    _add_terms(sums, make_terms, counts > 0, allowed)
-
-
-def _add_terms(
-    sums: Sums, make_terms: Callable[[Index], list[Thin]], tiles: Mask, allowed: Floats
-) -> None:
-    """Add ``make_terms(position)`` to each of `tiles`. Compressing one may cost it `allowed`."""
     region = sums.region
+    counts = np.sum([mask.sum(1) for _, _, mask in steps], 0)
+    allowed = _RECOMPRESSION * np.exp2(log_cutoff) * np.sqrt(counts)
     stays_dense = (sums.dense_formats == ZERO.code) | (allowed == 0)
-    accumulators = sums.places(tiles & stays_dense)
+    accumulators = sums.places((counts > 0) & stays_dense)
+    needs_norms = log_cutoff > -math.inf
+    inner_tiles = [inner for step in steps for inner in _split_step(step, needs_norms)]
+    terms = ThinTerms(inner_tiles, log_cutoff)
 
     def add(at: Index) -> None:
-        total = ThinSum(region.tile_shape(at), make_terms(at))
+        total = terms.take(at, region.tile_shape(at))
         if at in accumulators:
             total.add_to(accumulators[at])
             return
@@ -75,33 +48,32 @@ def _add_terms(
         if index in sums.held:
             total.add_tile(1.0, sums.held.pop(index))
         dense_bytes = FORMATS[sums.dense_formats[at]].itemsize * math.prod(total.shape)
-        tile = total.tile(allowed[at], dense_bytes, sums.narrow)
+        # The update's own check covers this error.
+        tile = recompress(
+            total, allowed[at], max_bytes=dense_bytes, verify=False, narrow=sums.narrow
+        )
         if tile is not None:
             sums.held[index] = tile
 
-    parallel.each(add, [at for at, _ in region if tiles[at]], math.prod(region.shape))
+    for rows in terms.batches(len(counts)):
+        positions = [(r, c) for r in rows for c in np.flatnonzero(counts[r]).tolist()]
+        parallel.each(add, positions, math.prod(region.shape))
 
 
-def _find_factored_partners(steps: Sequence[_StepSides]) -> dict[Side, list[Side]]:
-    """Map each dense tile to the factored tiles that it multiplies, if there are any."""
-    found = {}
-    for left, right, mask in steps:
-        for own, others, products in (left, right, mask), (right, left, mask.T):
-            for (line, k), side in own.items():
-                if not side.is_dense:
-                    continue
-                partners = [others[n, k] for n in np.flatnonzero(products[line, k]).tolist()]
-                factored = [partner for partner in partners if not partner.is_dense]
-                if factored:
-                    found[side] = factored
-    return found
+def _split_step(step: Step, needs_norms: bool) -> list[InnerTile]:
+    a, b, mask = step
+    left = _stack_columns(a, np.logical_or.reduce(mask, 2), needs_norms)
+    right = _stack_columns(b.T, np.logical_or.reduce(mask, 0).T, needs_norms)
+    used = np.flatnonzero(mask.any((0, 2))).tolist()
+    return [InnerTile(left[k], right[k], mask[:, k]) for k in used]
 
 
-def _make_sides(block: Block, used: Mask, needs_norms: bool) -> dict[Index, Side]:
-    """Wrap each `used` tile of `block` in a `Side`, by its position."""
-    wanted = {at: index for at, index in block.region if used[at]}
-    dense = {k: block.tiles[k] for k in wanted.values() if isinstance(block.tiles.get(k), Tile)}
-    norms = np.zeros(used.shape)
-    if needs_norms and dense:
-        norms = tile_norms(Block(block.region, dense))
-    return {at: Side(block.tile(at), norms[at]) for at in wanted}
+def _stack_columns(block: Block, used: Mask, needs_norms: bool) -> list[Stack]:
+    """Make a stack of the `used` tiles in each tile column of `block`."""
+    dense = block.dense
+    measured = {k: dense[k] for at, k in block.region if needs_norms and used[at] and k in dense}
+    norms = tile_norms(Block(block.region, measured))
+    return [
+        Stack({r: block.tile((r, c)) for r in np.flatnonzero(column).tolist()}, norms[:, c])
+        for c, column in enumerate(used.T)
+    ]

@@ -7,8 +7,10 @@ import math
 import numpy as np
 
 from dask_gemm_mp.backend.sums import Finish, Totals
-from dask_gemm_mp.lowrank.recompress import ThinSum
-from dask_gemm_mp.tile import AnyTile, FactoredTile, Region, Tile, parallel
+from dask_gemm_mp.lowrank.implicit import Implicit
+from dask_gemm_mp.lowrank.range_finder import seems_low_rank
+from dask_gemm_mp.lowrank.recompress import recompress
+from dask_gemm_mp.tile import FactoredTile, Region, Tile, is_factored, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import library
 from dask_gemm_mp.tile.formats import FORMATS
@@ -30,15 +32,15 @@ def compress_result(
     for at, terms in totals.items():
         if spec.symmetric and at[0] == at[1]:
             continue  # Factors would not be exactly symmetric.
-        only_tile = terms[0][1] if len(terms) == 1 else None
-        if only_tile is None or isinstance(only_tile, Tile) or at in with_addend:
-            candidates.append(at)
-        else:
+        _, first = terms[0]
+        if len(terms) == 1 and is_factored(first) and at not in with_addend:
             # Its update has compressed and checked it already.
-            compressed[at] = only_tile.times(*math.frexp(spec.alpha))
+            compressed[at] = first.times(*math.frexp(spec.alpha))
+        else:
+            candidates.append(at)
 
-    def add_up(at: Index) -> ThinSum:
-        total = ThinSum(region.tile_shape(at))
+    def add_up(at: Index) -> Implicit:
+        total = Implicit(region.tile_shape(at))
         for weight, tile in totals[at]:
             total.add_tile(weight, tile)
         return total
@@ -46,20 +48,23 @@ def compress_result(
     def allowed_error(at: Index) -> float:
         return spec.per_entry * math.sqrt(math.prod(region.tile_shape(at)))
 
-    def compress(at: Index) -> AnyTile | None:
+    def compress(at: Index) -> Tile | None:
         total = add_up(at)
         dense_bytes = FORMATS[spec.codes[at]].itemsize * math.prod(total.shape)
-        return total.checked_tile(allowed_error(at), dense_bytes, narrow=spec.dtype == np.float32)
+        narrow = spec.dtype == np.float32
+        return recompress(
+            total, allowed_error(at), max_bytes=dense_bytes, verify=True, narrow=narrow
+        )
 
-    dense = [at for at in candidates if any(isinstance(tile, Tile) for _, tile in totals[at])]
+    dense = [at for at in candidates if any(tile.rank < 0 for _, tile in totals[at])]
     samples = _pick_samples(region, dense)
     # A GPU multiplies a dense tile in less time than the range finder's steps wait for the host.
     on_cpu = library() is np
-    tries_dense = on_cpu and any(add_up(at).looks_low_rank(allowed_error(at)) for at in samples)
+    tries_dense = on_cpu and any(seems_low_rank(add_up(at), allowed_error(at)) for at in samples)
     wanted = sorted(candidates if tries_dense else set(candidates) - set(dense))
     tiles = parallel.each(compress, wanted, math.prod(region.shape))
     for at, tile in zip(wanted, tiles, strict=True):
-        if not isinstance(tile, Tile):
+        if tile is None or is_factored(tile):
             compressed[at] = tile
     return compressed
 

@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.lowrank.recompress import ThinSum
+from dask_gemm_mp.lowrank.implicit import Implicit
+from dask_gemm_mp.lowrank.recompress import recompress
 from dask_gemm_mp.lowrank.tile import LowRankTile
-from dask_gemm_mp.tile import Block, Tile
+from dask_gemm_mp.tile import Block
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Mask
 from dask_gemm_mp.tile.formats import FLOAT32
 from dask_gemm_mp.tile.table import log2_total
 
-#: Recompression aims at these shares of a tile's error in turn, as it may miss its aim.
-_SHARES = (0.9, 0.25)
 #: Below this share of the terms' norms, the error would be that of float64's own rounding.
 _FINEST = 2.0**-49
 
@@ -99,17 +98,10 @@ def _recompress(
         allowed -= FLOAT32.roundoff
     if not allowed > _FINEST:
         return None
-    terms = [tile.times(1.0, -scale) for tile in tiles]
-    total = ThinSum(shape)
-    for term in terms:
-        total.add_tile(1.0, term)
-    for share in _SHARES:
-        tile = total.tile(share * allowed, max_bytes, is_float32)
-        if isinstance(tile, Tile):
-            return None
-        found = [] if tile is None else [tile]
-        # The bound for sums holds always, and not just probably, so the error is measured in full.
-        residual = _join([*terms, *(x.times(-1.0) for x in found)])
-        if residual.log2_norm() <= math.log2(allowed):
-            return [x.times(1.0, scale) for x in found]
-    return None
+    total = Implicit(shape)
+    for tile in tiles:
+        total.add_tile(1.0, tile.times(1.0, -scale))
+    found = recompress(total, allowed, max_bytes=max_bytes, verify=True, narrow=is_float32)
+    if found is None:
+        return []
+    return [found.times(1.0, scale)] if isinstance(found, LowRankTile) else None

@@ -12,7 +12,7 @@ import numpy as np
 
 from dask_gemm_mp.tile import bits, compiling, kernels
 from dask_gemm_mp.tile.bits import scale_into
-from dask_gemm_mp.tile.dense import Extent, Tile, compiled_loops, log2_norm
+from dask_gemm_mp.tile.dense import DenseTile, Extent, compiled_loops, log2_norm
 from dask_gemm_mp.tile.devices import Array, Floats, device_of, library_of, move
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS, Place, largest_rank
 from dask_gemm_mp.tile.formats import FLOAT64, Format
@@ -26,14 +26,14 @@ _LARGEST_SHIFT = 1000
 _LARGEST_WEIGHT_RATIO = 2.0**300
 #: A squared norm from the directions' inner products is trusted down to this share of the weights'.
 _CANCELLED = 0.01
-#: NumPy decodes this many entries in about the time that it takes to import Numba.
+#: NumPy converts this many entries in about the time that it takes to import Numba.
 _SLOW_ENTRIES = 2**27
-_decoded_entries = 0
+_converted_entries = 0
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class LowRankTile:
-    """The values ``2**exponent · Σₚ weights[p]·uₚ·vₚᵀ``. It never changes.
+    """A `FactoredTile`, with the values ``2**exponent · Σₚ weights[p]·uₚ·vₚᵀ``.
 
     A *direction* is a pair (uₚ, vₚ) of vectors whose norms are about 1, or less after slicing.
     Weights fall in size, so a product can drop the trailing directions.
@@ -52,20 +52,10 @@ class LowRankTile:
         cls, rows: Array, weights: Floats, height: int, counts: Sequence[int], exponent: int = 0
     ) -> LowRankTile:
         """Make a tile of the leading `rows` [uₚ, vₚ], rounded as `counts` says, on their device."""
-        ends = np.cumsum([0, *counts]).tolist()
-        rank = ends[-1]
-        parts = [
-            encode(rows[ends[n] : ends[n + 1]], fmt).reshape(-1).view(np.uint8)
-            for n, fmt in enumerate(FACTOR_FORMATS)
-            if counts[n] or not rank  # Even a tile of rank 0 needs something to concatenate.
-        ]
-        return cls(
-            data=library_of(rows).concatenate(parts),
-            weights=weights[:rank].copy(),
-            counts=tuple(map(int, counts)),
-            sides=(height, rows.shape[1] - height),
-            exponent=exponent,
-        )
+        counts = tuple(map(int, counts))
+        rank = sum(counts)
+        data = _encode_directions(rows[:rank], counts)
+        return cls(data, weights[:rank].copy(), counts, (height, rows.shape[1] - height), exponent)
 
     @classmethod
     def joined(
@@ -126,7 +116,6 @@ class LowRankTile:
 
     @property
     def format(self) -> Format:
-        """The widest format of its directions."""
         return next(fmt for fmt, count in zip(FACTOR_FORMATS, self.counts, strict=True) if count)
 
     @property
@@ -147,7 +136,6 @@ class LowRankTile:
         return [self.extent]
 
     def holding(self, data: Array) -> LowRankTile:
-        """Give this tile with other `data`."""
         return replace(self, data=data)
 
     def on(self, device: str) -> LowRankTile:
@@ -169,7 +157,6 @@ class LowRankTile:
         )
 
     def scaled(self, rows: Floats, cols: Floats) -> LowRankTile:
-        """Form diag(rows)·self·diag(cols), with all directions in float64."""
         exponent = self.exponent
         parts = []
         for vectors, scales in zip(self.directions(), (rows, cols), strict=True):
@@ -201,7 +188,7 @@ class LowRankTile:
         if widest.dtype == dtype and len(stored) >= count:
             return stored[:count]
         rows: Array = library_of(self.data).empty((count, sum(self.sides)), dtype)
-        if type(rows) is np.ndarray and _has_decoded_much(rows.size) and (loops := _load_loops()):
+        if loops := _loops_for(rows):
             doubles, singles, halves, _ = self.counts
             loops.decode_directions(self.data, doubles, singles, halves, rows)
             return rows
@@ -227,7 +214,7 @@ class LowRankTile:
         sides = len(range(height)[rows]), len(range(width)[cols])
         return replace(self, data=xp.concatenate(parts), sides=sides)
 
-    def dense(self) -> Tile:
+    def dense(self) -> DenseTile:
         """Form the values as a float64 tile. The transpose gives the same bits."""
         if self.transposed:
             return self.T.dense().T
@@ -237,18 +224,15 @@ class LowRankTile:
         values = u.T @ (move(np.ldexp(self.weights, early), self.device)[:, None] * v)
         if early != self.exponent:
             scale_into(values, values, self.exponent)
-        return Tile(values, FLOAT64)
+        return DenseTile(values, FLOAT64)
 
     def values(self, dtype: Any = np.float64, exponent: int = 0) -> Array:
-        """Form the values, divided by 2**exponent."""
         return replace(self, exponent=self.exponent - exponent).dense().values(dtype)
 
     def write(self, out: Array, exponent: int = 0) -> None:
-        """Write the values, divided by 2**exponent, to a float32 or float64 array."""
         replace(self, exponent=self.exponent - exponent).dense().write(out)
 
     def apply(self, vectors: Array, exponent: int = 0, *, bulk: bool = False) -> Array:
-        """Compute ``self @ vectors / 2**exponent`` in float64, like `Tile.apply`."""
         if bulk and type(self.data) is np.ndarray and vectors.shape == (self.shape[1], 1):
             out = np.zeros((self.shape[0], 1))
             if self.add_product(out.T, np.ascontiguousarray(vectors.T, np.float64), exponent):
@@ -282,14 +266,12 @@ class LowRankTile:
         return True
 
     def row_squares(self, exponent: int) -> Floats:
-        """Compute the sum of squares of each row of ``self / 2**exponent``, on the host."""
         u, v = (move(x, "cpu") for x in self.directions())
         v = v * np.ldexp(self.weights, self.exponent - exponent)[:, None]
         squares: Floats = ((v @ v.T @ u) * u).sum(0).clip(0)
         return squares
 
     def log2_norm(self) -> float:
-        """Compute log2 of the Frobenius norm."""
         u, v = self.directions()
         weights = move(self.weights, self.device)
         squared = float(weights @ ((u @ u.T) * (v @ v.T)) @ weights)
@@ -311,11 +293,35 @@ def _load_loops() -> Any:
     return compiled
 
 
-def _has_decoded_much(entries: int) -> bool:
-    """Count `entries`, and say whether this process has decoded enough to repay importing Numba."""
-    global _decoded_entries
-    _decoded_entries += entries
-    return _decoded_entries > _SLOW_ENTRIES
+def _loops_for(rows: Array) -> Any:
+    """Give the compiled loops to convert `rows`, once this process has the work to repay them."""
+    global _converted_entries
+    if type(rows) is not np.ndarray:
+        return None
+    _converted_entries += rows.size
+    is_loaded = _load_loops.cache_info().currsize
+    return _load_loops() if is_loaded or _converted_entries > _SLOW_ENTRIES else None
+
+
+def _encode_directions(rows: Array, counts: tuple[int, ...]) -> Array:
+    """Make `LowRankTile.data` of `rows`."""
+    sizes = [
+        count * rows.shape[1] * fmt.itemsize
+        for count, fmt in zip(counts, FACTOR_FORMATS, strict=True)
+    ]
+    if rows.dtype == np.float64 and (loops := _loops_for(rows)):
+        data = np.empty(sum(sizes), np.uint8)
+        doubles, singles, halves, _ = counts
+        loops.encode_directions(np.ascontiguousarray(rows), doubles, singles, halves, data)
+        return data
+    ends = np.cumsum([0, *counts]).tolist()
+    parts = [
+        encode(rows[ends[n] : ends[n + 1]], fmt).reshape(-1).view(np.uint8)
+        for n, fmt in enumerate(FACTOR_FORMATS)
+        if counts[n] or not len(rows)  # Even a tile of rank 0 needs something to concatenate.
+    ]
+    joined: Array = library_of(rows).concatenate(parts)
+    return joined
 
 
 def squared_norms(rows: Array) -> Floats:
@@ -336,7 +342,7 @@ def encode(rows: Array, fmt: Format) -> Array:
     if xp is np:
         fmt.encode(lifted, out, finite=True)
     else:
-        kernels.of(out).write(Tile.of(lifted), out, fmt, 0)
+        kernels.of(out).write(DenseTile.of(lifted), out, fmt, 0)
     return out
 
 
@@ -347,7 +353,7 @@ def decode(rows: Array, fmt: Format, out: Array) -> None:
     elif type(rows) is np.ndarray:
         _table(fmt, out.dtype).take(rows, out=out, mode="wrap")
     else:
-        Tile(rows, fmt, -round(math.log2(LIFTS[fmt]))).write(out)
+        DenseTile(rows, fmt, -round(math.log2(LIFTS[fmt]))).write(out)
 
 
 @functools.cache

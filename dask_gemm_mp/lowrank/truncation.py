@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.backend import interface
-from dask_gemm_mp.lowrank.range_finder import find_factors, has_full_rank, sort_directions
+from dask_gemm_mp.lowrank.implicit import Implicit
+from dask_gemm_mp.lowrank.range_finder import find_directions, seems_low_rank
 from dask_gemm_mp.lowrank.tile import LowRankTile, squared_norms
-from dask_gemm_mp.tile import bits
-from dask_gemm_mp.tile.dense import log2_norm
-from dask_gemm_mp.tile.devices import Array, Floats, is_column_major, move
+from dask_gemm_mp.tile import DenseTile, bits
+from dask_gemm_mp.tile.devices import Array, Floats
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS, largest_rank
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
-from dask_gemm_mp.tile.memory import temporary
 from dask_gemm_mp.tile.placement import Ints
 
 #: Rounding in float64 leaves about this much of a tile's norm, so no finer threshold is tried.
@@ -58,19 +56,21 @@ def compress(
     max_rank = largest_rank(*values.shape)
     if not (max_rank and threshold >= _FINEST * norm > 0):
         return None
-    if test_rank_first and has_full_rank(values, max_rank, threshold):
+    x = Implicit.of(DenseTile(values, FLOAT64))
+    if test_rank_first and not seems_low_rank(x, threshold, max_rank):
         return None
-    found = find_factors(values, threshold)
+    found = find_directions(x, threshold)
     if found is None:
         return None
-    rows, weights = sort_directions(*found)
+    rows, weights = found
     # Directions that no option keeps count as part of the residual.
     useful = int((weights > threshold * _LEVELS[0]).sum())
     rank = min(max(useful, 1), max_rank)
     rows = rows[:rank]
     weights = weights[:rank]
-    options = _measure_options(values, rows, weights, norm, threshold, dtype)
     factors = LowRankTile.of(rows, weights, len(values), (rank, 0, 0, 0))
+    residual = x.distance_to(factors)
+    options = _measure_options(rows, weights, len(values), norm, residual, threshold, dtype)
     return factors.times(1.0), options
 
 
@@ -90,20 +90,27 @@ def count_by_format(
 
     With `narrow`, none is in float64.
     """
-    totals = np.asarray(ranks)[..., None]
+    totals = np.asarray(ranks)
+    edges = np.zeros((*totals.shape, len(FACTOR_FORMATS) + 1), np.int64)
     # A direction may go in a format after float64 if its weight is within that format's limit.
-    limits = _ROUNDING_SHARE * np.multiply.outer(dropped, 1 / _ROUNDOFFS[1:])
-    starts = np.minimum(np.searchsorted(-weights, -limits), totals)
+    limits = np.multiply.outer(dropped, _ROUNDING_SHARE / _ROUNDOFFS[1:])
+    edges[..., 1:-1] = np.minimum((-weights).searchsorted(-limits), totals[..., None])
+    edges[..., -1] = totals
     if narrow:
-        starts[..., 0] = 0
-    counts: Ints = np.diff(starts, prepend=0, append=totals)
-    return counts
+        edges[..., 1] = 0
+    return edges[..., 1:] - edges[..., :-1]
 
 
 def _measure_options(
-    values: Array, rows: Array, weights: Floats, norm: float, threshold: float, dtype: np.dtype[Any]
+    rows: Array,
+    weights: Floats,
+    height: int,
+    norm: float,
+    residual: float,
+    threshold: float,
+    dtype: np.dtype[Any],
 ) -> TruncationOptions:
-    """Bound the error and the norm at each of `_LEVELS`, for the directions `rows` of `values`."""
+    """Bound the error and the norm at each of `_LEVELS`, for directions that leave `residual`."""
     rank = len(weights)
     is_float32 = dtype == np.float32
     dropped = threshold * _LEVELS
@@ -111,10 +118,9 @@ def _measure_options(
     counts = count_by_format(weights, dropped, ranks, narrow=is_float32)
 
     # Dropping directions adds in squares, as U is orthonormal and the residual lies outside it.
-    residual = _measure_residual(values, rows, weights)
     tail_squares = np.append(np.cumsum(weights[::-1] ** 2)[::-1], 0)
     truncation_errors = np.sqrt(tail_squares + residual**2)[ranks]
-    errors = truncation_errors + _bound_rounding_errors(rows, weights, len(values), counts)
+    errors = truncation_errors + _bound_rounding_errors(rows, weights, height, counts)
     # Forming the values rounds too, in float64 and then to the matrix's dtype.
     roundoff = 4 * math.sqrt(rank) * FLOAT64.roundoff
     if is_float32:
@@ -124,21 +130,6 @@ def _measure_options(
     kept_norms = np.sqrt(np.cumsum(weights**2))[ranks - 1]
     norms = np.minimum(norm + errors, kept_norms + errors - truncation_errors)
     return TruncationOptions(counts, np.log2(errors), np.log2(norms))
-
-
-def _measure_residual(values: Array, rows: Array, weights: Floats) -> float:
-    """Compute ‖values − Σₚ weights[p]·uₚ·vₚᵀ‖ for `rows` [uₚ, vₚ]."""
-    height = len(values)
-    left = rows[:, :height]
-    right = move(-weights)[:, None] * rows[:, height:]
-    if is_column_major(values):  # A copy in the same order is several times faster.
-        values = values.T
-        left, right = right, left
-    residual = temporary("residual", values, np.float64, values.shape)
-    residual[...] = values
-    interface.current().gemm(left.T, right, residual, FLOAT64)
-    norm: float = 2.0 ** log2_norm(residual)
-    return norm
 
 
 def _bound_rounding_errors(rows: Array, weights: Floats, height: int, counts: Ints) -> Floats:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_gemm_mp.backend import meter
-from dask_gemm_mp.tile import Block, Region, Tile
+from dask_gemm_mp.tile import Block, DenseTile, Region, is_factored
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask, move
 from dask_gemm_mp.tile.formats import ZERO, Codes
@@ -40,9 +40,8 @@ def scale_sides(codes: Codes, room: Ints, rows: Floats, cols: Floats, source: Bl
     def scales_at(at: Index) -> tuple[Floats, Floats]:
         return rows[region.rows.packed(at[0])], cols[region.cols.packed(at[1])]
 
-    def make(at: Index, _: Index) -> Tile:
-        left, right = map(move, scales_at(at))
-        return Tile.of(source.dense_tile(at).values(np.float64) * left[:, None] * right)
+    def make(at: Index, _: Index) -> DenseTile:
+        return source.dense_tile(at).scaled(*scales_at(at))
 
     dense_codes = codes.copy()
     factored = {}
@@ -50,7 +49,7 @@ def scale_sides(codes: Codes, room: Ints, rows: Floats, cols: Floats, source: Bl
         tile = source.tiles.get(index)
         if tile is None:
             dense_codes[at] = ZERO.code
-        elif not isinstance(tile, Tile):
+        elif is_factored(tile):
             float64_bytes = 8 * tile.rank * (sum(tile.shape) + 1)
             if float64_bytes <= room[at]:
                 dense_codes[at] = ZERO.code

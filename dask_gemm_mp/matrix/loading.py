@@ -14,7 +14,7 @@ import scipy.sparse
 from dask_gemm_mp.backend.integers import LARGEST_EXACT
 from dask_gemm_mp.matrix.integer_formats import LARGEST_INT8, Range
 from dask_gemm_mp.matrix.kernel_rounding import agree, roundoff
-from dask_gemm_mp.tile import Block, Region, Span, Tile, devices, parallel
+from dask_gemm_mp.tile import Block, DenseTile, Region, Span, devices, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Array, device_of, library_of, move
 from dask_gemm_mp.tile.formats import FLOAT64, FORMATS, INT8, ZERO, Codes, Format, exact_format
@@ -195,7 +195,7 @@ class LazyBlock:
     #: This is set if the source has integers, which `codes` must hold exactly.
     integers: Integers | None = None
 
-    def dense_tile(self, at: Index) -> Tile:
+    def dense_tile(self, at: Index) -> DenseTile:
         if self.integers is not None:
             return _cast_to_tile(*self._read_integers(at))
         with self._naming_tile(at):
@@ -288,7 +288,7 @@ def _to_array(raw: Any, shape: tuple[int, int]) -> Array:
     return values
 
 
-def _to_tile(raw: Any, shape: tuple[int, int], fmt: Format) -> Tile:
+def _to_tile(raw: Any, shape: tuple[int, int], fmt: Format) -> DenseTile:
     """Make a tile of `raw` in its own format, and check its `shape` and that `fmt` holds it."""
     values = _to_array(raw, shape)
     own = exact_format(values.dtype, narrow=True)
@@ -301,8 +301,8 @@ def _to_tile(raw: Any, shape: tuple[int, int], fmt: Format) -> Tile:
     return _cast_to_tile(values, own)
 
 
-def _cast_to_tile(values: Array, fmt: Format) -> Tile:
-    return Tile.of(values.astype(fmt.dtype, copy=False)).on(devices.current.get())
+def _cast_to_tile(values: Array, fmt: Format) -> DenseTile:
+    return DenseTile.of(values.astype(fmt.dtype, copy=False)).on(devices.current.get())
 
 
 def _narrow_integers(values: Array, fmt: Format, largest: int) -> tuple[Array, Format]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_gemm_mp.backend.probes import Rows, tile_norms
-from dask_gemm_mp.tile import Block, Tile
+from dask_gemm_mp.tile import Block
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS
 
@@ -20,9 +20,7 @@ def formats_and_ranks(block: Block) -> NDArray[np.int32]:
         tile = block.tiles.get(index)
         if tile is None:
             continue
-        facts[at][0] = tile.format.code
-        if not isinstance(tile, Tile):
-            facts[at][1:] = tile.counts
+        facts[at] = tile.format.code, *tile.counts
     return facts
 
 

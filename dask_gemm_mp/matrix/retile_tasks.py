@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_gemm_mp.tile import AnyTile, Block, FactoredTile, Region, Tile, scaling
+from dask_gemm_mp.tile import Block, DenseTile, FactoredTile, Region, Tile, is_factored, scaling
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import library
 from dask_gemm_mp.tile.factored import Place
@@ -34,7 +34,7 @@ def retile(
     dense give their values in `dtype`. With `narrows`, a tile whose parts are all int8 stays int8.
     """
     old = {index: tile for block in blocks for index, tile in block.tiles.items()}
-    tiles: dict[Index, AnyTile] = {}
+    tiles: dict[Index, Tile] = {}
     for at, (i, j) in region:
         parts = [
             (old[r, c].part(from_rows, from_cols), (to_rows, to_cols))
@@ -57,22 +57,22 @@ def retile(
 
 
 def _merge_factors(
-    parts: Sequence[tuple[AnyTile, Place]], shape: tuple[int, int], below: bool
+    parts: Sequence[tuple[Tile, Place]], shape: tuple[int, int], below: bool
 ) -> FactoredTile | None:
     """Make one factored tile of `parts`, if all of them are factored and their rank allows it."""
-    factored = [tile for tile, _ in parts if not isinstance(tile, Tile)]
+    factored = [tile for tile, _ in parts if is_factored(tile)]
     if len(factored) < len(parts):
         return None
     return factored[0].merge(parts, shape, below)
 
 
-def _make_dense(tile: AnyTile, dtype: Any) -> Tile:
-    return tile if isinstance(tile, Tile) else Tile.of(tile.values(dtype))
+def _make_dense(tile: Tile, dtype: Any) -> DenseTile:
+    return tile if isinstance(tile, DenseTile) else DenseTile.of(tile.values(dtype))
 
 
 def _merge_dense(
-    parts: Sequence[tuple[Tile, Place]], shape: tuple[int, int], fmt: Format, dtype: Any
-) -> Tile:
+    parts: Sequence[tuple[DenseTile, Place]], shape: tuple[int, int], fmt: Format, dtype: Any
+) -> DenseTile:
     """Make one tile in `fmt`, or as wide as `dtype` if no one scale keeps all of `parts` exact."""
     xp = library()
     first, _ = parts[0]
@@ -80,13 +80,13 @@ def _merge_dense(
         data = xp.zeros(shape, fmt.carrier)
         for tile, place in parts:
             scaling.convert(tile, fmt, data[place])
-        return Tile(data, fmt, first.exponent)
+        return DenseTile(data, fmt, first.exponent)
     values = xp.zeros(shape, np.float64)
     for tile, place in parts:
         tile.write(values[place])
-    exact = Tile(values, FLOAT64)
+    exact = DenseTile(values, FLOAT64)
     for narrow in fmt, FLOAT32:
         candidate = scaling.convert(exact, narrow)
         if ((candidate.values() == values) | xp.isnan(values)).all():
             return candidate
-    return Tile.of(exact.values(dtype))
+    return DenseTile.of(exact.values(dtype))

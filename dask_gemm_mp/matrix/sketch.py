@@ -13,7 +13,7 @@ import numpy as np
 
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.probes import SKETCH_SEED, copy_to_host, draw_vectors
-from dask_gemm_mp.tile import AnyTile, Region
+from dask_gemm_mp.tile import Region, Tile
 from dask_gemm_mp.tile.devices import Array, Floats, move
 
 #: The number of vectors. Twice as many would cost a twentieth of compressing a kernel.
@@ -52,7 +52,7 @@ def vectors(start: int, stop: int) -> Floats:
 
 
 def sketch_tile(
-    tile: AnyTile,
+    tile: Tile,
     region: Region,
     mirrored: bool,
     row_units: Floats | float = 1.0,
@@ -79,7 +79,7 @@ def sketch_tile(
     return sketch
 
 
-def _multiply(tile: AnyTile, cols: slice, units: Floats | float) -> Array:
+def _multiply(tile: Tile, cols: slice, units: Floats | float) -> Array:
     scaled = vectors(cols.start, cols.stop) / np.reshape(units, (-1, 1))
     return tile.apply(move(scaled, tile.device))
 

@@ -13,7 +13,7 @@ import scipy.sparse
 from dask_gemm_mp.matrix.loading import check_integers
 from dask_gemm_mp.pairs.compare import Criterion, Entries, Found, Thresholds, TooManyPairs, merge
 from dask_gemm_mp.pairs.rows import Rows, common_dtype, prepare, value_dtype
-from dask_gemm_mp.tile import Block, Region, Tile
+from dask_gemm_mp.tile import Block, DenseTile, Region
 from dask_gemm_mp.tile.devices import Array
 from dask_gemm_mp.tile.formats import INT8
 
@@ -58,7 +58,7 @@ def join_tiles(region: Region, dtype: np.dtype[Any], blocks: Sequence[Block]) ->
 
 
 def _is_plain_int8(tile: object) -> bool:
-    return isinstance(tile, Tile) and tile.format is INT8 and tile.exponent == 0
+    return isinstance(tile, DenseTile) and tile.format is INT8 and tile.exponent == 0
 
 
 def make_panel(how: Preparation, start: int, values: Any) -> Panel:

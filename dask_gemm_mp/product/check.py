@@ -10,7 +10,7 @@ import numpy as np
 from dask_gemm_mp.backend import interface, meter, probes
 from dask_gemm_mp.backend.method import Step
 from dask_gemm_mp.backend.sums import Sums
-from dask_gemm_mp.tile import AnyTile, Block, Region
+from dask_gemm_mp.tile import Block, Region, Tile
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask, library, move
 
@@ -45,7 +45,7 @@ class Check:
             backend = interface.current()
             self._error -= backend.probe_products(step, self._omega, self._budget.scales)
 
-    def _add_tiles(self, sign: int, tiles: Mapping[Index, AnyTile]) -> None:
+    def _add_tiles(self, sign: int, tiles: Mapping[Index, Tile]) -> None:
         """Add ``sign * tiles @ Ω`` to the residual."""
         if not tiles:
             return

@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_gemm_mp.backend import integers, interface, low_rank_kernels
 from dask_gemm_mp.backend.sums import Finish, Sums, Term, Totals, sum_format
-from dask_gemm_mp.tile import AnyTile, Block, FactoredTile, Region, Tile, scaling
+from dask_gemm_mp.tile import Block, FactoredTile, Region, Tile, is_factored, scaling
 from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.dense import find_gpu_extents
 from dask_gemm_mp.tile.devices import Mask
@@ -27,7 +27,7 @@ def partial_sum(sums: Sequence[Sums], earlier: Block | None) -> Block:
         if not terms:
             continue
         first_tile = terms[0][1]
-        if len(terms) == 1 and not isinstance(first_tile, Tile):
+        if len(terms) == 1 and is_factored(first_tile):
             factored[at] = first_tile
         else:
             dense[at] = _make_dense(terms)
@@ -82,14 +82,14 @@ def _collect_terms(
 ) -> Totals:
     """List the tiles of `sums` and `partials` at each position, each with `weight`."""
     whole_tiles = [*(own.held for own in sums), *(partial.tiles for partial in partials)]
-    totals: dict[Index, list[tuple[float, AnyTile]]] = {}
+    totals: dict[Index, list[tuple[float, Tile]]] = {}
     for at, index in region:
         totals[at] = [(weight, tile) for own in sums for tile in own.terms(at)]
         totals[at] += [(weight, tiles[index]) for tiles in whole_tiles if index in tiles]
     return totals
 
 
-def _make_dense(terms: Sequence[tuple[float, AnyTile]]) -> list[Term]:
+def _make_dense(terms: Sequence[tuple[float, Tile]]) -> list[Term]:
     return [(weight, tile.dense()) for weight, tile in terms]
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from dask_gemm_mp.matrix.integer_formats import LARGEST_INT8
 from dask_gemm_mp.statistics.strips import cut_strips, read_tile
 from dask_gemm_mp.statistics.variables import Variables
-from dask_gemm_mp.tile import Block, Region, Tile, devices, parallel
+from dask_gemm_mp.tile import Block, DenseTile, Region, devices, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.formats import ZERO
 
@@ -28,12 +28,12 @@ def make_operand(
         return Block(region, {})
     block = Block.gather(region, data)
 
-    def make_tile(at: Index) -> Tile:
+    def make_tile(at: Index) -> DenseTile:
         x = read_tile(block, at)
         strips = cut_strips(x.shape, region.rows.starts[at[0]])
         # The tile is int8 if all of its strips are.
         values = np.concatenate([make(x[strip], variables, rows) for strip, rows in strips])
-        return Tile.of(values).on(devices.current.get())
+        return DenseTile.of(values).on(devices.current.get())
 
     positions = [at for at, _ in region]
     made = parallel.each(make_tile, positions, math.prod(region.shape))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dask_gemm_mp.statistics.result_tasks import TO_REDO, Statistic
 from dask_gemm_mp.statistics.strips import read_tile
 from dask_gemm_mp.statistics.variables import FLOAT_BITS, Variables
-from dask_gemm_mp.tile import Block, Tile, devices, parallel
+from dask_gemm_mp.tile import Block, DenseTile, devices, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats
 
@@ -151,11 +151,11 @@ def patch_block(block: Block, pairs: Pairs, values: Floats) -> Block:
         return block
     i, j, values = i[is_here], j[is_here], np.tile(values, 2)[is_here]
 
-    def make(at: Index, _: Index) -> Tile:
+    def make(at: Index, _: Index) -> DenseTile:
         rows, cols = region.placed(at)
         inside = (rows.start <= i) & (i < rows.stop) & (cols.start <= j) & (j < cols.stop)
         tile = block.values(at, np.float64)
         tile[i[inside] - rows.start, j[inside] - cols.start] = values[inside]
-        return Tile.of(tile).on(devices.current.get())
+        return DenseTile.of(tile).on(devices.current.get())
 
     return Block.build(region, block.dense_codes, make)

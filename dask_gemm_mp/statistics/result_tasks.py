@@ -13,7 +13,7 @@ import numpy as np
 from dask_gemm_mp.backend.integers import LARGEST_EXACT
 from dask_gemm_mp.statistics.strips import cut_strips
 from dask_gemm_mp.statistics.variables import Variables
-from dask_gemm_mp.tile import Block, Region, Tile, devices
+from dask_gemm_mp.tile import Block, DenseTile, Region, devices
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, move
 from dask_gemm_mp.tile.formats import FLOAT64
@@ -47,7 +47,7 @@ def finish_block(
     """Apply `formula` to the tiles of `region`."""
     blocks = [Block.gather(region, parts) for parts in sums]
 
-    def make(at: Index, index: Index) -> Tile:
+    def make(at: Index, index: Index) -> DenseTile:
         rows, cols = region.placed(at)
         tiles = [move(block.dense_tile(at).values(), "cpu") for block in blocks]
         out = np.empty(region.tile_shape(at))
@@ -58,7 +58,7 @@ def finish_block(
         out[:, variables.is_nan[cols]] = np.nan
         if statistic.ddof is None and index[0] == index[1]:
             np.fill_diagonal(out, np.where(np.isnan(out.diagonal()), np.nan, 1))
-        return Tile.of(out).on(devices.current.get())
+        return DenseTile.of(out).on(devices.current.get())
 
     return Block.build(region, np.full(region.numblocks, FLOAT64.code, np.uint8), make)
 

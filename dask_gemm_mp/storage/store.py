@@ -28,7 +28,7 @@ from dask_gemm_mp.storage.manifest import (
     chunk_name,
 )
 from dask_gemm_mp.storage.permissions import TreePermissions
-from dask_gemm_mp.tile import AnyTile, Block, Region, Tile, devices, parallel
+from dask_gemm_mp.tile import Block, DenseTile, Region, Tile, devices, parallel
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS
@@ -72,12 +72,12 @@ class Generation:
         """Whether tiles may be written. A save that fails removes the metadata first."""
         return (self.folder / METADATA).exists()
 
-    def _write_tile(self, index: Index, tile: AnyTile, record: np.void) -> None:
+    def _write_tile(self, index: Index, tile: Tile, record: np.void) -> None:
         """Write a tile's file, and fill in its record."""
         record["code"] = tile.format.code
         record["exponent"] = tile.exponent
+        record["counts"] = tile.counts
         if isinstance(tile, LowRankTile):
-            record["counts"] = tile.counts
             record["transposed"] = tile.transposed
         kind = Kind.of(record, tile.shape)
         if kind.nbytes:
@@ -87,7 +87,7 @@ class Generation:
             record["crc32"] = zlib.crc32(data)
 
     def read_block(self, region: Region, records: Records) -> Block:
-        def read(at: Index, index: Index) -> AnyTile:
+        def read(at: Index, index: Index) -> Tile:
             kind = Kind.of(records[at], region.tile_shape(at))
             data = self._read_tile(index, kind, records[at]["crc32"])
             return _decode(data, kind, records[at]).on(devices.current.get())
@@ -177,9 +177,9 @@ class Store:
         return replace(matrix, sketch=manifest.sketch, nugget=manifest.nugget)
 
 
-def _encode(tile: AnyTile, kind: Kind) -> bytes | memoryview:
+def _encode(tile: Tile, kind: Kind) -> bytes | memoryview:
     """The file of a tile that is on the host: its entries, or its weights and then its factors."""
-    if isinstance(tile, Tile):
+    if isinstance(tile, DenseTile):
         [entries] = tile.buffers
         return np.ascontiguousarray(entries, kind.dtype).data.cast("B")
     assert isinstance(tile, LowRankTile)
@@ -188,13 +188,13 @@ def _encode(tile: AnyTile, kind: Kind) -> bytes | memoryview:
     return b"".join([header, *(x.astype(x.dtype.newbyteorder("<")).tobytes() for x in parts)])
 
 
-def _decode(data: bytes, kind: Kind, record: np.void) -> AnyTile:
+def _decode(data: bytes, kind: Kind, record: np.void) -> Tile:
     """The tile in a file that `_encode` wrote."""
     exponent = int(record["exponent"])
     transposed = bool(record["transposed"])
     if not kind.counts:
         entries = np.frombuffer(data, kind.dtype).astype(kind.format.carrier, copy=False)
-        return Tile(entries.reshape(kind.shape), kind.format, exponent)
+        return DenseTile(entries.reshape(kind.shape), kind.format, exponent)
     weights = np.frombuffer(data, "<f8", sum(kind.counts), FACTORS_HEADER.size).astype(np.float64)
     start = FACTORS_HEADER.size + weights.nbytes
     parts = []

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from dask_gemm_mp.tile import devices, kernels, parallel
-from dask_gemm_mp.tile.dense import Extent, Tile, find_gpu_extents
+from dask_gemm_mp.tile.dense import DenseTile, Extent, find_gpu_extents
 from dask_gemm_mp.tile.devices import Array, Floats, Mask, library, move
-from dask_gemm_mp.tile.factored import AnyTile, FactoredTile
+from dask_gemm_mp.tile.factored import FactoredTile, is_factored
 from dask_gemm_mp.tile.formats import FORMATS, ZERO, Codes
 from dask_gemm_mp.tile.memory import allocate, slab
+from dask_gemm_mp.tile.protocol import Tile
 
 #: A row and a column: of a tile in a matrix (its index), or in a region (its position).
 Index = tuple[int, int]
@@ -149,7 +150,7 @@ class OutputBuffers:
         #: This has each tile's buffer by its position, in the order of their memory.
         self.places: dict[Index, Array] = dict(zip(positions, buffers, strict=True))
 
-    def block(self, tiles: Iterable[Tile]) -> Block:
+    def block(self, tiles: Iterable[DenseTile]) -> Block:
         """Make the block of `tiles`, which lie in `places` and come in their order."""
         held = dict(zip(map(self.region.index, self.places), tiles, strict=True))
         return Block(self.region, held, self.packed, self.slab)
@@ -164,7 +165,7 @@ class Block:
 
     region: Region
     #: The tiles, by their index in the matrix.
-    tiles: Mapping[Index, AnyTile]
+    tiles: Mapping[Index, Tile]
     #: If the tiles share a format, they may all be views of this matrix, which BLAS takes whole.
     packed: Array | None = None
     #: If they are not packed, the dense ones may lie in this array of bytes, in their order.
@@ -177,7 +178,7 @@ class Block:
         cls,
         region: Region,
         codes: Codes,
-        make: Callable[[Index, Index], Tile],
+        make: Callable[[Index, Index], DenseTile],
         around: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> Block:
         """Make a block whose tiles are copies of ``make(position, index)`` in the formats `codes`.
@@ -188,7 +189,7 @@ class Block:
         buffers = OutputBuffers(region, codes, zero=False)
         device = kernels.on(devices.current.get())
 
-        def fill(positions: list[Index]) -> list[Tile]:
+        def fill(positions: list[Index]) -> list[DenseTile]:
             with around():
                 jobs = (
                     (make(at, region.index(at)), FORMATS[codes[at]], buffers.places[at])
@@ -201,7 +202,7 @@ class Block:
         return buffers.block(itertools.chain.from_iterable(filled))
 
     @classmethod
-    def collect(cls, region: Region, tiles: Mapping[Index, AnyTile]) -> Block:
+    def collect(cls, region: Region, tiles: Mapping[Index, Tile]) -> Block:
         """Make a block with its own copy of the dense `tiles`. Factored ones are shared."""
         view = cls(region, tiles)
         dense = cls.build(region, view.dense_codes, lambda at, _: view.dense_tile(at))
@@ -212,19 +213,19 @@ class Block:
         return replace(self, tiles={**self.tiles, **factored}) if factored else self
 
     @property
-    def dense(self) -> dict[Index, Tile]:
+    def dense(self) -> dict[Index, DenseTile]:
         """Those of its tiles that are held as arrays of entries."""
-        return {k: tile for k, tile in self.tiles.items() if isinstance(tile, Tile)}
+        return {k: tile for k, tile in self.tiles.items() if isinstance(tile, DenseTile)}
 
     @property
     def factored(self) -> dict[Index, FactoredTile]:
         """Those of its tiles that are held as factors."""
-        return {k: tile for k, tile in self.tiles.items() if not isinstance(tile, Tile)}
+        return {k: tile for k, tile in self.tiles.items() if is_factored(tile)}
 
     @classmethod
     def gather(cls, region: Region, blocks: Sequence[Block]) -> Block:
         """Make a view of the tiles of `region` that are among `blocks`."""
-        tiles: dict[Index, AnyTile] = {}
+        tiles: dict[Index, Tile] = {}
         for block in blocks:
             if block.region == region:
                 return block
@@ -250,7 +251,7 @@ class Block:
         """The format that each dense tile really has, and ZERO for the others."""
         codes = np.zeros(self.region.numblocks, np.uint8)
         for at, index in self.region:
-            if isinstance(tile := self.tiles.get(index), Tile):
+            if isinstance(tile := self.tiles.get(index), DenseTile):
                 codes[at] = tile.format.code
         return codes
 
@@ -285,7 +286,7 @@ class Block:
         tiles = {k: self.tiles[k].dense().holding(packed[region.packed(at)]) for at, k in region}
         return replace(self, tiles=tiles, packed=packed)
 
-    def dense_tile(self, at: Index) -> Tile:
+    def dense_tile(self, at: Index) -> DenseTile:
         """The tile at a position in the region, as a dense one; zeros if it is left out."""
         return self.tile(at).dense()
 
@@ -296,11 +297,11 @@ class Block:
         parallel.each(lambda tiles: [tile.extent for tile in tiles], batches, self.nbytes)
         return self
 
-    def tile(self, at: Index) -> AnyTile:
+    def tile(self, at: Index) -> Tile:
         """Give the tile at a position as it is held, or dense zeros if it is left out."""
         tile = self.tiles.get(self.region.index(at))
         if tile is None:
-            return Tile.of(library().zeros(self.region.tile_shape(at), np.float32))
+            return DenseTile.of(library().zeros(self.region.tile_shape(at), np.float32))
         return tile
 
     def values(self, at: Index, dtype: Any) -> np.ndarray[Any, Any]:
@@ -336,7 +337,7 @@ class Block:
         region = self.region
         right = move(x)
         totals = [out[region.rows.packed(r)] for r in range(region.numblocks[0])]
-        rows: list[list[tuple[AnyTile, Array]]] = [[] for _ in totals]
+        rows: list[list[tuple[Tile, Array]]] = [[] for _ in totals]
         for c, j in enumerate(region.cols.tiles):
             cols = region.cols.packed(c)
             vectors = right[cols].astype(float, order, copy=False)
@@ -350,7 +351,7 @@ class Block:
                     total += (0 * vectors).sum(0)  # A zero tile times NaN or inf is NaN.
         return list(zip(totals, rows, strict=True))
 
-    def _as_one_tile(self) -> Tile | None:
+    def _as_one_tile(self) -> DenseTile | None:
         """View the packed tiles as one, if they share a scale. Its long rows are faster to read."""
         if self.packed is None:
             return None
@@ -360,9 +361,9 @@ class Block:
             return None
         [(fmt, exponent)] = scales
         if fmt.is_native:
-            return Tile(self.packed, fmt, exponent)
+            return DenseTile(self.packed, fmt, exponent)
         peaks, floors, finite = zip(*(tile.extent for tile in tiles), strict=True)
-        return Tile(self.packed, fmt, exponent, [Extent(max(peaks), min(floors), all(finite))])
+        return DenseTile(self.packed, fmt, exponent, [Extent(max(peaks), min(floors), all(finite))])
 
     def __sizeof__(self) -> int:
         """What Dask counts as managed memory, and spills by."""

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dask_gemm_mp.tile import compiling, gpu, kernels
-from dask_gemm_mp.tile.devices import Array, device_of, library_of, move
+from dask_gemm_mp.tile.devices import Array, Floats, device_of, library_of, move
+from dask_gemm_mp.tile.factored import FACTOR_FORMATS
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format, of_dtype
 from dask_gemm_mp.tile.memory import temporary
 
@@ -27,8 +28,8 @@ class Extent(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Tile:
-    """A 2-D array in one format, whose values are ``data * 2**exponent``. It never changes.
+class DenseTile:
+    """A `Tile` that is a 2-D array in one format, whose values are ``data * 2**exponent``.
 
     Only this package and the packing of BLAS operands read `data`. All other code goes through
     the methods, so that it does not depend on how a tile holds its values. The methods leave the
@@ -42,7 +43,7 @@ class Tile:
     known_extent: list[Extent] = field(default_factory=list)
 
     @classmethod
-    def of(cls, values: Array) -> Tile:
+    def of(cls, values: Array) -> DenseTile:
         """Make a tile that views `values`, which have the dtype of some format."""
         fmt = of_dtype(values.dtype)
         assert fmt is not None
@@ -52,6 +53,14 @@ class Tile:
     def shape(self) -> tuple[int, int]:
         shape: tuple[int, int] = self.data.shape
         return shape
+
+    @property
+    def rank(self) -> int:
+        return -1
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return (0,) * len(FACTOR_FORMATS)
 
     @property
     def nbytes(self) -> int:
@@ -66,26 +75,25 @@ class Tile:
         """The arrays to send or save, from which the tile can be made again bit for bit."""
         return (self.data,)
 
-    def holding(self, data: Array) -> Tile:
-        """Return this tile with the same entries in another array."""
-        return Tile(data, self.format, self.exponent, self.known_extent)
+    def holding(self, data: Array) -> DenseTile:
+        return DenseTile(data, self.format, self.exponent, self.known_extent)
 
-    def on(self, device: str) -> Tile:
+    def on(self, device: str) -> DenseTile:
         return self if self.device == device else self.holding(move(self.data, device))
 
-    def dense(self) -> Tile:
+    def dense(self) -> DenseTile:
         return self
 
-    def part(self, rows: slice, cols: slice) -> Tile:
-        return Tile(self.data[rows, cols], self.format, self.exponent)
+    def part(self, rows: slice, cols: slice) -> DenseTile:
+        return DenseTile(self.data[rows, cols], self.format, self.exponent)
 
     @property
-    def T(self) -> Tile:
+    def T(self) -> DenseTile:
         return self.holding(self.data.T)
 
-    def mirrored(self) -> Tile:
+    def mirrored(self) -> DenseTile:
         """Return this square tile with its upper triangle copied over its lower one."""
-        return Tile(kernels.of(self.data).mirror(self), self.format, self.exponent)
+        return DenseTile(kernels.of(self.data).mirror(self), self.format, self.exponent)
 
     def term(self, exponent: int = 0, weight: float = 1.0, mirrored: bool = False) -> gpu.Term:
         """Describe ``weight * self / 2**exponent`` as the GPU's kernels take it."""
@@ -116,7 +124,6 @@ class Tile:
         return math.log2(self.extent.floor) + self.exponent < exponent
 
     def values(self, dtype: DTypeLike = np.float64, exponent: int = 0) -> Array:
-        """Return the values divided by 2**exponent. If that needs no work, they are not a copy."""
         if self.data.dtype == dtype and self.exponent == exponent:
             return self.data
         out: Array = library_of(self.data).empty_like(self.data, dtype=dtype)
@@ -124,19 +131,21 @@ class Tile:
         return out
 
     def write(self, out: Array, exponent: int = 0) -> None:
-        """Write the values, divided by 2**exponent, to a float32 or float64 array."""
         fmt = FLOAT64 if out.dtype == np.float64 else FLOAT32
         kernels.of(out).write(self, out, fmt, exponent)
 
     def apply(self, vectors: Array, exponent: int = 0, *, bulk: bool = False) -> Array:
-        """Return ``self @ vectors / 2**exponent`` in float64, for a few vectors on this device.
-
-        `bulk` says that the caller reads enough tiles to be worth loading the compiled loops.
-        """
         return kernels.of(self.data).multiply_vectors(self, vectors, exponent, bulk)
 
+    def scaled(self, rows: Floats, cols: Floats) -> DenseTile:
+        return DenseTile.of(self.values() * move(rows)[:, None] * move(cols))
+
+    def row_squares(self, exponent: int) -> Floats:
+        values = self.values(np.float64, exponent)
+        squares: Floats = move(library_of(values).einsum("ij,ij->i", values, values), "cpu")
+        return squares
+
     def log2_norm(self) -> float:
-        """Return log2 of the Frobenius norm, which may pass float64's range; NaN if not finite."""
         return kernels.of(self.data).log2_norms([self])[0]
 
 
@@ -154,7 +163,7 @@ def compiled_loops() -> Any:
 
 def log2_norm(values: Array) -> float:
     """Return log2 of the Frobenius norm of a 2-D float64 array; NaN if any entry is not finite."""
-    return Tile(values, FLOAT64).log2_norm()
+    return DenseTile(values, FLOAT64).log2_norm()
 
 
 def find_gpu_extents(tiles: Iterable[Any]) -> None:

@@ -1,18 +1,15 @@
-"""What the core knows of tiles that are held as low-rank factors. `lowrank` implements them.
-
-The core tells the two kinds of tile apart with ``isinstance(tile, Tile)``.
-"""
+"""What the core knows of tiles that are held as low-rank factors. `lowrank` implements them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, TypeGuard
 
 import numpy as np
 
-from dask_gemm_mp.tile.dense import Extent, Tile
 from dask_gemm_mp.tile.devices import Array, Floats
-from dask_gemm_mp.tile.formats import E4M3, FLOAT16, FLOAT32, FLOAT64, Format
+from dask_gemm_mp.tile.formats import E4M3, FLOAT16, FLOAT32, FLOAT64
+from dask_gemm_mp.tile.protocol import Tile
 
 #: The formats of a tile's directions, from the leading ones to the trailing ones.
 FACTOR_FORMATS = (FLOAT64, FLOAT32, FLOAT16, E4M3)
@@ -27,84 +24,18 @@ _LARGEST_RANK_SHARE = 0.75
 Place = tuple[slice, slice]
 
 
-class FactoredTile(Protocol):
-    """The values ``2**exponent · Σₚ weights[p]·uₚ·vₚᵀ``. A pair (uₚ, vₚ) is called a direction.
-
-    It never changes. Members without a description mean what they do for a dense `Tile`.
-    """
-
-    @property
-    def data(self) -> Array:
-        """The directions, as one array of bytes."""
+class FactoredTile(Tile, Protocol):
+    """The values ``2**exponent · Σₚ weights[p]·uₚ·vₚᵀ``. A pair (uₚ, vₚ) is called a direction."""
 
     @property
     def weights(self) -> Floats:
         """The weight of each direction, from the largest down. They stay on the host."""
 
-    @property
-    def counts(self) -> tuple[int, ...]:
-        """The number of directions in each of `FACTOR_FORMATS`."""
-
-    @property
-    def rank(self) -> int:
-        """The number of directions."""
-
-    @property
-    def format(self) -> Format:
-        """The widest format of its directions."""
-
-    @property
-    def exponent(self) -> int: ...
-
-    @property
-    def shape(self) -> tuple[int, int]: ...
-
-    @property
-    def nbytes(self) -> int: ...
-
-    @property
-    def device(self) -> str: ...
-
-    @property
-    def extent(self) -> Extent: ...
-
-    @property
-    def known_extent(self) -> list[Extent]: ...
-
-    @property
-    def T(self) -> FactoredTile: ...
-
-    def __hash__(self) -> int:
-        """Tiles hash and compare by identity."""
-
-    def on(self, device: str) -> FactoredTile: ...
-
-    def holding(self, data: Array) -> FactoredTile: ...
-
-    def part(self, rows: slice, cols: slice) -> FactoredTile: ...
-
-    def dense(self) -> Tile: ...
-
-    def values(self, dtype: Any = np.float64, exponent: int = 0) -> Array: ...
-
-    def write(self, out: Array, exponent: int = 0) -> None: ...
-
-    def apply(self, vectors: Array, exponent: int = 0, *, bulk: bool = False) -> Array: ...
-
-    def log2_norm(self) -> float:
-        """Compute log2 of the Frobenius norm."""
-
     def directions(self, dtype: Any = np.float64, count: int | None = None) -> tuple[Array, Array]:
         """Decode Uᵀ and Vᵀ, with a row for each direction, or for the `count` leading ones."""
 
-    def row_squares(self, exponent: int) -> Floats:
-        """Compute the sum of squares of each row of ``self / 2**exponent``, on the host."""
-
-    def times(self, fraction: float, power: int = 0) -> FactoredTile:
+    def times(self, fraction: float, power: int = 0) -> Self:
         """Multiply by ``fraction · 2**power``, which rounds only the weights."""
-
-    def scaled(self, rows: Floats, cols: Floats) -> FactoredTile:
-        """Form diag(rows)·self·diag(cols), with all directions in float64."""
 
     def add_product(self, out: Floats, x: Floats, exponent: int) -> bool:
         """Do ``out += x @ self.T / 2**exponent`` in a compiled loop, and say whether one could.
@@ -122,7 +53,8 @@ class FactoredTile(Protocol):
         """
 
 
-AnyTile = Tile | FactoredTile
+def is_factored(tile: Tile) -> TypeGuard[FactoredTile]:
+    return tile.rank >= 0
 
 
 def largest_rank(height: int, width: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dask_gemm_mp.tile.block import Block, Index, Region, Span
-from dask_gemm_mp.tile.dense import Extent, Tile
+from dask_gemm_mp.tile.dense import DenseTile, Extent
 from dask_gemm_mp.tile.devices import Array, is_column_major, library, library_of
 from dask_gemm_mp.tile.factored import FactoredTile
 from dask_gemm_mp.tile.formats import FORMATS
@@ -76,7 +76,7 @@ def unpack(header: dict[str, Any], frames: Sequence[Array]) -> Block:
     else:
         _, places = _lay_out(region, entries, flat=flat)
     tiles = {
-        region.index(at): Tile(data, FORMATS[code], exponent, list(extent))
+        region.index(at): DenseTile(data, FORMATS[code], exponent, list(extent))
         for (at, code, exponent, extent, _), data in zip(entries, places, strict=True)
     }
     residual = None

@@ -8,16 +8,16 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from dask_gemm_mp.tile import gpu, scaling
-from dask_gemm_mp.tile.dense import Extent, Tile
+from dask_gemm_mp.tile.dense import DenseTile, Extent
 from dask_gemm_mp.tile.devices import Array, library_of
-from dask_gemm_mp.tile.factored import AnyTile
 from dask_gemm_mp.tile.formats import FLOAT64, Format
 from dask_gemm_mp.tile.kernels import Conversion, Row
+from dask_gemm_mp.tile.protocol import Tile
 
 FACTOR_ORDER = "K"
 
 
-def convert(jobs: Iterable[Conversion]) -> list[Tile]:
+def convert(jobs: Iterable[Conversion]) -> list[DenseTile]:
     """See `BatchKernels.convert`. One launch measures the tiles, and another writes them."""
     jobs = list(jobs)
     extents([t for t, fmt, _ in jobs if fmt not in (t.format, FLOAT64) and not t.known_extent])
@@ -32,31 +32,38 @@ def convert(jobs: Iterable[Conversion]) -> list[Tile]:
 
 
 def write(
-    tile: Tile, out: Array, fmt: Format, exponent: int, flush: float = 0.0, limit: float = math.inf
+    tile: DenseTile,
+    out: Array,
+    fmt: Format,
+    exponent: int,
+    flush: float = 0.0,
+    limit: float = math.inf,
 ) -> None:
     """See `Kernels.write`."""
     gpu.write([gpu.Target(out, fmt, [tile.term(exponent)], flush, limit)])
 
 
-def mirror(tile: Tile) -> Array:
+def mirror(tile: DenseTile) -> Array:
     """See `Kernels.mirror`."""
     data: Array = library_of(tile.data).empty_like(tile.data)
     gpu.write([gpu.Target(data, tile.format, [tile.term(tile.exponent, mirrored=True)])])
     return data
 
 
-def extents(tiles: Sequence[Tile]) -> None:
+def extents(tiles: Sequence[DenseTile]) -> None:
     """See `BatchKernels.extents`. It takes one launch and one wait."""
     found = gpu.extents([tile.term(tile.exponent) for tile in tiles])
     for tile, extent in zip(tiles, found, strict=True):
         tile.known_extent[:] = [Extent(*extent)]
 
 
-def log2_norms(tiles: Sequence[AnyTile]) -> list[float]:
+def log2_norms(tiles: Sequence[Tile]) -> list[float]:
     """See `BatchKernels.log2_norms`. One launch measures all dense tiles."""
-    dense = [[tile.term(tile.exponent)] for tile in tiles if isinstance(tile, Tile)]
+    dense = [[tile.term(tile.exponent)] for tile in tiles if isinstance(tile, DenseTile)]
     dense_norms = iter(gpu.log2_norms(dense))
-    return [next(dense_norms) + t.exponent if isinstance(t, Tile) else t.log2_norm() for t in tiles]
+    return [
+        next(dense_norms) + t.exponent if isinstance(t, DenseTile) else t.log2_norm() for t in tiles
+    ]
 
 
 def piece_height(packed: Array, count: int) -> int:
@@ -71,7 +78,7 @@ def apply(rows: Sequence[Row], exponent: int, entries: int = 0) -> None:
     for out, products in rows:
         terms = []
         for tile, vectors in products:
-            if isinstance(tile, Tile) and out.shape[1] <= gpu.FEW_VECTORS:
+            if isinstance(tile, DenseTile) and out.shape[1] <= gpu.FEW_VECTORS:
                 terms.append((tile.term(exponent), vectors))
             else:
                 out += tile.apply(vectors, exponent)
@@ -79,7 +86,7 @@ def apply(rows: Sequence[Row], exponent: int, entries: int = 0) -> None:
     gpu.add_products(batched)
 
 
-def multiply_vectors(tile: Tile, vectors: Array, exponent: int, bulk: bool) -> Array:
+def multiply_vectors(tile: DenseTile, vectors: Array, exponent: int, bulk: bool) -> Array:
     """See `Kernels.multiply_vectors`."""
     if vectors.shape[1] > gpu.FEW_VECTORS:
         return tile.values(np.float64, exponent) @ vectors

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from dask_gemm_mp.tile import bits, parallel, scaling
-from dask_gemm_mp.tile.dense import Extent, Tile, compiled_loops
+from dask_gemm_mp.tile.dense import DenseTile, Extent, compiled_loops
 from dask_gemm_mp.tile.devices import Array, is_column_major
-from dask_gemm_mp.tile.factored import AnyTile
+from dask_gemm_mp.tile.factored import is_factored
 from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT64, INT8, Format
 from dask_gemm_mp.tile.kernels import Conversion, Row
 from dask_gemm_mp.tile.memory import temporary, transposed
+from dask_gemm_mp.tile.protocol import Tile
 
 FACTOR_ORDER = "F"
 
@@ -36,7 +37,7 @@ def is_bulk(entries: int, vectors: int) -> bool:
     return entries >= (2**20 if vectors == 1 else 2**22)
 
 
-def convert(jobs: Iterable[Conversion]) -> list[Tile]:
+def convert(jobs: Iterable[Conversion]) -> list[DenseTile]:
     """See `BatchKernels.convert`."""
     tiles = []
     for tile, fmt, out in jobs:
@@ -47,7 +48,12 @@ def convert(jobs: Iterable[Conversion]) -> list[Tile]:
 
 
 def write(
-    tile: Tile, out: Array, fmt: Format, exponent: int, flush: float = 0.0, limit: float = math.inf
+    tile: DenseTile,
+    out: Array,
+    fmt: Format,
+    exponent: int,
+    flush: float = 0.0,
+    limit: float = math.inf,
 ) -> None:
     """See `Kernels.write`."""
     if fmt is tile.format and exponent == tile.exponent:
@@ -71,14 +77,14 @@ def write(
         fmt.encode(floats, out, tile.extent.finite)
 
 
-def _decode(tile: Tile, data: Array, out: Array, exponent: int) -> None:
+def _decode(tile: DenseTile, data: Array, out: Array, exponent: int) -> None:
     """Write the values of `data`, which is all or part of that of `tile`, over 2**exponent."""
     # Native formats gain nothing from being finite, so they are not measured.
     finite = not tile.format.is_native and tile.extent.finite
     tile.format.decode(data, out, tile.exponent - exponent, finite)
 
 
-def _widen(tile: Tile, exponent: int) -> Array:
+def _widen(tile: DenseTile, exponent: int) -> Array:
     """Return the values over 2**exponent in float64, valid until this thread's next call."""
     if tile.format is FLOAT64 and tile.exponent == exponent:
         return tile.data
@@ -87,13 +93,13 @@ def _widen(tile: Tile, exponent: int) -> Array:
     return out
 
 
-def mirror(tile: Tile) -> Array:
+def mirror(tile: DenseTile) -> Array:
     """See `Kernels.mirror`."""
     below = np.tri(len(tile.data), k=-1, dtype=bool)
     return np.where(below, transposed(tile.data), tile.data)
 
 
-def extents(tiles: Sequence[Tile]) -> None:
+def extents(tiles: Sequence[DenseTile]) -> None:
     """See `BatchKernels.extents`."""
     for tile in tiles:
         tile.known_extent[:] = [_find_extent(tile.data, tile.format)]
@@ -126,10 +132,12 @@ def _find_extent(data: Array, fmt: Format) -> Extent:
     return Extent(float(values[0]), float(values[1]) if floor <= largest else math.inf, finite)
 
 
-def log2_norms(tiles: Sequence[AnyTile]) -> list[float]:
+def log2_norms(tiles: Sequence[Tile]) -> list[float]:
     """See `BatchKernels.log2_norms`."""
     return [
-        _log2_norm(_widen(t, t.exponent)) + t.exponent if isinstance(t, Tile) else t.log2_norm()
+        _log2_norm(_widen(t, t.exponent)) + t.exponent
+        if isinstance(t, DenseTile)
+        else t.log2_norm()
         for t in tiles
     ]
 
@@ -144,7 +152,7 @@ def _log2_norm(values: Array) -> float:
         if 1e-250 < total < math.inf:
             return math.log2(total) / 2
         # The squares may have overflowed or underflowed, so scale by the largest entry.
-        tile = Tile(values, FLOAT64)
+        tile = DenseTile(values, FLOAT64)
         if not tile.extent.finite:
             return math.nan
         if not tile.extent.peak:
@@ -168,15 +176,15 @@ def apply(rows: Sequence[Row], exponent: int, entries: int = 0) -> None:
 
 
 def add_products(
-    out: Array, products: Iterable[tuple[AnyTile, Array]], exponent: int, bulk: bool
+    out: Array, products: Iterable[tuple[Tile, Array]], exponent: int, bulk: bool
 ) -> None:
-    """Add Σ tile @ vectors / 2**exponent to `out`. Vectors are float64; see `Tile.apply`."""
+    """Add Σ tile @ vectors / 2**exponent to `out`. Vectors are float64; see `DenseTile.apply`."""
     count = out.shape[1]
     suits_loops = bulk and (count == 1 or count % 4 == 0)
     # Compiled loops add to a row-major outᵀ. That is a separate array unless `out` is column-major.
     transposed = None
     for tile, x in products:
-        if suits_loops and not isinstance(tile, Tile) and compiled_loops():
+        if suits_loops and is_factored(tile) and compiled_loops():
             if transposed is None:
                 transposed = out.T if out.flags.f_contiguous else np.zeros(out.shape[::-1])
             if tile.add_product(transposed, np.ascontiguousarray(x.T), exponent):
@@ -186,7 +194,7 @@ def add_products(
         out += transposed.T
 
 
-def multiply_vectors(tile: Tile, vectors: Array, exponent: int, bulk: bool) -> Array:
+def multiply_vectors(tile: DenseTile, vectors: Array, exponent: int, bulk: bool) -> Array:
     """See `Kernels.multiply_vectors`."""
     shift = tile.exponent - exponent
     if bulk and (product := _multiply_compiled(tile, vectors, shift)) is not None:
@@ -204,7 +212,7 @@ def multiply_vectors(tile: Tile, vectors: Array, exponent: int, bulk: bool) -> A
     return out
 
 
-def _multiply_compiled(tile: Tile, vectors: Array, shift: int) -> Array | None:
+def _multiply_compiled(tile: DenseTile, vectors: Array, shift: int) -> Array | None:
     """Multiply in one read of the data. Return None where that is impossible or no faster."""
     fmt = tile.format
     if vectors.shape[1] > _MOST_COMPILED_VECTORS or fmt is FLOAT64:
@@ -219,7 +227,7 @@ def _multiply_compiled(tile: Tile, vectors: Array, shift: int) -> Array | None:
     return product
 
 
-def _widen_strips(tile: Tile, exponent: int) -> Iterator[tuple[slice, Array]]:
+def _widen_strips(tile: DenseTile, exponent: int) -> Iterator[tuple[slice, Array]]:
     """Widen a few rows at a time, so that they are still in cache when they are used."""
     height, width = tile.shape
     step = max(_LEAST_STRIP_ROWS, _round_strip_height(_STRIP_ENTRIES // max(width, 1)))

@@ -14,22 +14,22 @@ from dask_gemm_mp.tile.devices import Array, device_of
 from dask_gemm_mp.tile.formats import Format
 
 if TYPE_CHECKING:  # Tiles import this module.
-    from dask_gemm_mp.tile.dense import Tile
-    from dask_gemm_mp.tile.factored import AnyTile
+    from dask_gemm_mp.tile.dense import DenseTile
+    from dask_gemm_mp.tile.protocol import Tile
 
 #: A tile, a format for it, and the array for its new data.
-Conversion = tuple["Tile", Format, Array]
+Conversion = tuple["DenseTile", Format, Array]
 #: An array to add to, and the tiles and float64 vectors whose products are added.
-Row = tuple[Array, Sequence[tuple["AnyTile", Array]]]
+Row = tuple[Array, Sequence[tuple["Tile", Array]]]
 
 
 class BatchKernels(Protocol):
     """The kernels that take many tiles at once, so that a GPU needs only a few launches."""
 
-    def convert(self, jobs: Iterable[Conversion]) -> list[Tile]:
+    def convert(self, jobs: Iterable[Conversion]) -> list[DenseTile]:
         """Do `scaling.convert` for each job. A CPU finishes one before it asks for the next."""
 
-    def extents(self, tiles: Sequence[Tile]) -> None:
+    def extents(self, tiles: Sequence[DenseTile]) -> None:
         """Measure `tiles`, and fill in the `known_extent` of each."""
 
     def apply(self, rows: Sequence[Row], exponent: int, entries: int = 0) -> None:
@@ -38,7 +38,7 @@ class BatchKernels(Protocol):
         By the `entries` of all tiles, a CPU decides whether to use threads and compiled loops.
         """
 
-    def log2_norms(self, tiles: Sequence[AnyTile]) -> list[float]:
+    def log2_norms(self, tiles: Sequence[Tile]) -> list[float]:
         """Compute log2 of each tile's Frobenius norm, which is NaN unless it is finite."""
 
 
@@ -51,7 +51,7 @@ class Kernels(BatchKernels, Protocol):
 
     def write(
         self,
-        tile: Tile,
+        tile: DenseTile,
         out: Array,
         fmt: Format,
         exponent: int,
@@ -60,11 +60,11 @@ class Kernels(BatchKernels, Protocol):
     ) -> None:
         """Write `tile` to `out` as data in `fmt`, by the fields of a `scaling.Rounding`."""
 
-    def mirror(self, tile: Tile) -> Array:
-        """Return the data of `Tile.mirrored`."""
+    def mirror(self, tile: DenseTile) -> Array:
+        """Return the data of `DenseTile.mirrored`."""
 
-    def multiply_vectors(self, tile: Tile, vectors: Array, exponent: int, bulk: bool) -> Array:
-        """Do `Tile.apply`."""
+    def multiply_vectors(self, tile: DenseTile, vectors: Array, exponent: int, bulk: bool) -> Array:
+        """Do `DenseTile.apply`."""
 
     def piece_height(self, packed: Array, count: int) -> int:
         """How many rows of a packed block to multiply by `count` vectors at once; 0 for by tile."""

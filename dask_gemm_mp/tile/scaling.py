@@ -24,9 +24,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_gemm_mp.tile import gpu, kernels
-from dask_gemm_mp.tile.dense import Extent, Tile
+from dask_gemm_mp.tile.dense import DenseTile, Extent
 from dask_gemm_mp.tile.devices import Array, library_of
-from dask_gemm_mp.tile.factored import AnyTile
+from dask_gemm_mp.tile.factored import is_factored
 from dask_gemm_mp.tile.formats import (
     BFLOAT16,
     FLOAT16,
@@ -38,6 +38,7 @@ from dask_gemm_mp.tile.formats import (
     Format,
     holds,
 )
+from dask_gemm_mp.tile.protocol import Tile
 
 BAND_WIDTH = 64
 #: Products of two entries above 2**SMALL are normal float32 numbers.
@@ -51,7 +52,7 @@ def _band_of(top: int) -> int:
     return (top + BAND_WIDTH // 2 - 1) // BAND_WIDTH * BAND_WIDTH
 
 
-def band(tile: Tile) -> int:
+def band(tile: DenseTile) -> int:
     """The band of the largest entry of `tile`."""
     return _band_of(tile.top)
 
@@ -64,7 +65,7 @@ class Rounding(NamedTuple):
     limit: float = math.inf  #: Finite magnitudes above this are clipped to it.
 
 
-def choose_rounding(tile: Tile, fmt: Format) -> Rounding:
+def choose_rounding(tile: DenseTile, fmt: Format) -> Rounding:
     """The rule for storing `tile` in `fmt`."""
     if fmt is tile.format:
         return Rounding(tile.exponent)
@@ -83,14 +84,14 @@ def choose_rounding(tile: Tile, fmt: Format) -> Rounding:
     return Rounding(exponent, flush, limit)
 
 
-def _operand_rounding(tile: Tile, fmt: Format) -> Rounding:
+def _operand_rounding(tile: DenseTile, fmt: Format) -> Rounding:
     """The rule for multiplying `tile` in `fmt`. Only a tile that is narrowed is flushed."""
     if fmt is FLOAT64 or (fmt in (FLOAT32, BFLOAT16) and tile.format.itemsize <= fmt.itemsize):
         return Rounding(operand_exponent(tile, fmt))
     return choose_rounding(tile, fmt)
 
 
-def exponent_in(tile: Tile, fmt: Format) -> int:
+def exponent_in(tile: DenseTile, fmt: Format) -> int:
     """The exponent of ``convert(tile, fmt)``."""
     if fmt is FLOAT64:
         return 0
@@ -104,7 +105,7 @@ def exponent_in(tile: Tile, fmt: Format) -> int:
     return tile.top - (fmt.max_exponent - 1)
 
 
-def _int8_step(tile: Tile) -> int:
+def _int8_step(tile: DenseTile) -> int:
     """The exponent of the power of two to whose multiples int8 rounds a float `tile`."""
     if not tile.extent.finite:
         raise ValueError(
@@ -119,7 +120,7 @@ def _int8_step(tile: Tile) -> int:
     return top - INT8.digits + int(rounds_up)
 
 
-def _has_int8_values(tile: Tile) -> bool:
+def _has_int8_values(tile: DenseTile) -> bool:
     """Whether all values of a finite `tile` are whole numbers from -128 to 127."""
     if not tile.extent.peak:
         return True
@@ -134,7 +135,7 @@ def _has_int8_values(tile: Tile) -> bool:
     return bool(is_whole and (peak <= 127 or (peak == 128 and (values < 128).all())))
 
 
-def convert(tile: Tile, fmt: Format, out: Array | None = None) -> Tile:
+def convert(tile: DenseTile, fmt: Format, out: Array | None = None) -> DenseTile:
     """Convert `tile` to `fmt`: exactly if `fmt` holds its format, else by the scaling rule.
 
     If `out` is given, the new tile's data is written there.
@@ -146,23 +147,24 @@ def convert(tile: Tile, fmt: Format, out: Array | None = None) -> Tile:
     return kernels.of(out).convert([(tile, fmt, out)])[0]
 
 
-def convert_all(jobs: Sequence[kernels.Conversion]) -> list[Tile]:
+def convert_all(jobs: Sequence[kernels.Conversion]) -> list[DenseTile]:
     """Run `convert` on each ``(tile, fmt, out)`` of one device. A GPU takes two launches in all."""
     return kernels.on(jobs[0][0].device).convert(jobs) if jobs else []
 
 
-def wrap_data(tile: Tile, fmt: Format, out: Array, exponent: int) -> Tile:
+def wrap_data(tile: DenseTile, fmt: Format, out: Array, exponent: int) -> DenseTile:
     """Make the tile whose data is `out`, to which `tile` was written in `fmt` under `exponent`."""
-    return tile.holding(out) if fmt is tile.format else Tile(out, fmt, exponent)
+    return tile.holding(out) if fmt is tile.format else DenseTile(out, fmt, exponent)
 
 
-def scale_by_power(tile: AnyTile, power: int, negate: bool) -> AnyTile:
+def scale_by_power(tile: Tile, power: int, negate: bool) -> Tile:
     """Multiply `tile` by ±2**power. Below float64 only its sign bits and its scale change.
 
     The result is exact, so a negated int8 tile is wider: see `formats.NEGATED`.
     """
-    if not isinstance(tile, Tile):
+    if is_factored(tile):
         return tile.times(-1.0 if negate else 1.0, power)
+    tile = tile.dense()
     if negate:
         tile = convert(tile, FORMATS[NEGATED[tile.format.code]])
     fmt = tile.format
@@ -171,9 +173,9 @@ def scale_by_power(tile: AnyTile, power: int, negate: bool) -> AnyTile:
         unsigned = np.dtype(f"u{fmt.itemsize}")
         sign_bit = unsigned.type(1 << (8 * fmt.itemsize - 1))
         data = (data.view(unsigned) ^ sign_bit).view(fmt.carrier)
-    result = Tile(data, fmt, tile.exponent + power, tile.known_extent)
+    result = DenseTile(data, fmt, tile.exponent + power, tile.known_extent)
     if fmt is FLOAT64 and power:
-        return Tile(result.values(), fmt)  # A float64 tile has no scale.
+        return DenseTile(result.values(), fmt)  # A float64 tile has no scale.
     return result
 
 
@@ -182,23 +184,23 @@ def storage_error(fmt: Format, entries: Any) -> Any:
     return fmt.error_bound(entries, flushed=2.0**KEPT)
 
 
-def operand_exponent(tile: Tile, fmt: Format) -> int:
+def operand_exponent(tile: DenseTile, fmt: Format) -> int:
     """The exponent under which `tile` enters products in `fmt`."""
     return exponent_in(tile, fmt) if fmt in (FLOAT64, FLOAT16, INT8) else band(tile)
 
 
-def write_operand(tile: Tile, fmt: Format, out: Array) -> None:
+def write_operand(tile: DenseTile, fmt: Format, out: Array) -> None:
     """Write the data of `tile` in `fmt`, under its `operand_exponent`."""
     kernels.of(out).write(tile, out, fmt, *_operand_rounding(tile, fmt))
 
 
-def operand_target(tile: Tile, fmt: Format, out: Array | None = None) -> gpu.Target:
+def operand_target(tile: DenseTile, fmt: Format, out: Array | None = None) -> gpu.Target:
     """Describe `write_operand` as a row of a GPU's table. A missing `out` must be set later."""
     exponent, flush, limit = _operand_rounding(tile, fmt)
     return gpu.Target(out, fmt, [tile.term(exponent)], flush, limit)  # type: ignore[arg-type]
 
 
-def lift_subnormals(tiles: Sequence[Tile]) -> list[Tile]:
+def lift_subnormals(tiles: Sequence[DenseTile]) -> list[DenseTile]:
     """Scale up, exactly, those `tiles` on a GPU that would have subnormals as float16 operands."""
     result = list(tiles)
     targets = []
@@ -211,17 +213,17 @@ def lift_subnormals(tiles: Sequence[Tile]) -> list[Tile]:
             data = library_of(tile.data).empty_like(tile.data, FLOAT16.carrier)
             targets.append(gpu.Target(data, FLOAT16, [tile.term(exponent)]))
             extent = Extent(peak * 2.0**shift, floor * 2.0**shift, finite)
-            result[n] = Tile(data, FLOAT16, exponent, [extent])
+            result[n] = DenseTile(data, FLOAT16, exponent, [extent])
     gpu.write(targets)
     return result
 
 
-def has_half_subnormals(tile: Tile) -> bool:
+def has_half_subnormals(tile: DenseTile) -> bool:
     """Whether `tile` has entries below float16's normal numbers, as an operand in that format."""
     return tile.reaches_below(operand_exponent(tile, FLOAT16) - 14)
 
 
-def range_risks(tile: Tile) -> tuple[bool, bool]:
+def range_risks(tile: DenseTile) -> tuple[bool, bool]:
     """Whether `tile` is scaled down as an operand, and whether it then has entries below 2**SMALL.
 
     Both can only be true of tiles that were stored as they came, without narrowing. A product

@@ -12,7 +12,7 @@ from dask_gemm_mp.fitting import driver as fitting
 from dask_gemm_mp.fitting import product_operands, symmetry
 from dask_gemm_mp.lowrank.tile import decode, encode
 from dask_gemm_mp.matrix.loading import is_symmetric
-from dask_gemm_mp.tile import Block, Tile, bits
+from dask_gemm_mp.tile import Block, DenseTile, bits
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
 from dask_gemm_mp.tile.table import TileTable
@@ -122,6 +122,6 @@ def test_hashes_find_just_the_tiles_that_are_transposes(order):
     changed = upper.T.copy()
     changed[3, 2] = np.nextafter(changed[3, 2], np.inf)
     tiles = {(0, 1): upper, (1, 0): upper.T.copy(order), (0, 2): upper, (2, 0): changed}
-    hashes = {index: symmetry.hash_tile(Tile.of(x), index) for index, x in tiles.items()}
+    hashes = {index: symmetry.hash_tile(DenseTile.of(x), index) for index, x in tiles.items()}
     equal = symmetry.find_equal_mirrors(hashes, (3, 3))
     assert np.argwhere(equal).tolist() == [[0, 1], [1, 0]]

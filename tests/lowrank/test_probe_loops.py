@@ -5,7 +5,7 @@ import pytest
 
 from dask_gemm_mp.lowrank import compiled
 from dask_gemm_mp.lowrank.tile import LowRankTile
-from dask_gemm_mp.tile import Tile
+from dask_gemm_mp.tile import DenseTile
 from dask_gemm_mp.tile.host_kernels import add_products
 
 
@@ -18,7 +18,7 @@ def test_factors_and_dense_tiles_add_up_to_the_product(counts, power, size, orde
         LowRankTile.of(rng.uniform(-1, 1, (22, 131)), 0.9 ** np.arange(22), height, counts, power)
         for height in (60, 71)
     ]
-    tiles = [tiles[0], Tile.of(rng.standard_normal((60, 9)) * 2.0**power), tiles[1].T]
+    tiles = [tiles[0], DenseTile.of(rng.standard_normal((60, 9)) * 2.0**power), tiles[1].T]
     for count, bulk in [(1, True), (4, True), (6, True), (16, True), (16, False)]:
         xs = [np.array(size * rng.standard_normal((t.shape[1], count)), order=order) for t in tiles]
         expected = sum(tile.values(exponent=3) @ x for tile, x in zip(tiles, xs, strict=True))

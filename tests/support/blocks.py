@@ -3,7 +3,7 @@
 import numpy as np
 
 from dask_gemm_mp.product.update import BlockSum, StepTiles
-from dask_gemm_mp.tile import Block, Region, Span, Tile, devices
+from dask_gemm_mp.tile import Block, DenseTile, Region, Span, devices
 from dask_gemm_mp.tile.devices import move
 from dask_gemm_mp.tile.memory import keep_buffers
 
@@ -13,7 +13,7 @@ def host(array):
 
 
 def tile_of(values):
-    return Tile.of(values).on(devices.current.get())
+    return DenseTile.of(values).on(devices.current.get())
 
 
 def span(*sizes):

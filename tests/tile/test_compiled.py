@@ -1,4 +1,4 @@
-"""The compiled loops and the strips of `Tile.apply`, against the plain float64 product."""
+"""The compiled loops and the strips of `DenseTile.apply`, against the plain float64 product."""
 
 import functools
 import shutil
@@ -11,14 +11,16 @@ import pytest
 
 from dask_gemm_mp.lowrank import tile as low_rank
 from dask_gemm_mp.lowrank.tile import LowRankTile
-from dask_gemm_mp.tile import Tile, compiled, scaling
+from dask_gemm_mp.tile import DenseTile, compiled, scaling
 from dask_gemm_mp.tile.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, FLOATS
 
 NARROW = FLOATS[1:]
 
 
 def tile_of(shape, fmt, scale=1.0):
-    return scaling.convert(Tile.of(scale * np.random.default_rng(0).standard_normal(shape)), fmt)
+    return scaling.convert(
+        DenseTile.of(scale * np.random.default_rng(0).standard_normal(shape)), fmt
+    )
 
 
 @pytest.mark.parametrize("fmt", [FLOAT16, BFLOAT16, E4M3, E5M2], ids=str)
@@ -31,7 +33,7 @@ def test_every_bit_pattern_is_read_exactly(fmt):
         for data in (patterns[finite, None], patterns[finite][None].T):
             got = compiled.multiply(data, fmt, -7, np.ones((1, 1)))
             np.testing.assert_array_equal(got[:, 0], values[finite])
-        got = Tile(patterns[:, None], fmt, -7).apply(np.ones((1, 1)), bulk=True)
+        got = DenseTile(patterns[:, None], fmt, -7).apply(np.ones((1, 1)), bulk=True)
     np.testing.assert_array_equal(got[:, 0], values)
 
 

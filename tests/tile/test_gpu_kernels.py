@@ -11,7 +11,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from dask_gemm_mp.tile import Tile, devices, frames, gpu, scaling
+from dask_gemm_mp.tile import DenseTile, devices, frames, gpu, scaling
 from dask_gemm_mp.tile.dense import find_gpu_extents
 from dask_gemm_mp.tile.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT8, ZERO
 from support import error, fake_cupy, normal
@@ -38,23 +38,27 @@ def hard_tiles(fmt):
     """Tiles of random bits, which hold subnormals, NaN and inf, and tiles at many scales."""
     rng = np.random.default_rng(fmt.code)
     noise = rng.integers(256, size=(40, 37 * fmt.itemsize), dtype=np.uint8).view(fmt.dtype)
-    tiles = [Tile.of(x) for x in (noise, noise.T, noise[3:30:2, ::-1], noise[:0], noise[:1, :1])]
+    tiles = [
+        DenseTile.of(x) for x in (noise, noise.T, noise[3:30:2, ::-1], noise[:0], noise[:1, :1])
+    ]
     exponents = (-1000, -150, -125, -20, 97, 700) if fmt is not FLOAT64 else ()
-    tiles += [Tile(tiles[0].data, fmt, exponent) for exponent in exponents]
+    tiles += [DenseTile(tiles[0].data, fmt, exponent) for exponent in exponents]
     plain = np.rint(normal(9, 11) * 2.0 ** rng.integers(1, 26, (9, 11)))
     plain *= np.logspace(0, -200, 11, base=2)
     plain[0, :4] = np.nan, -np.inf, -0.0, 0.0
     plain /= np.abs(plain[np.isfinite(plain)]).max()
     peaks = 0, 1, 3e-41, 1e-310, 1e40, float(np.finfo(np.float32).max), np.finfo(np.float64).max
-    return tiles + [scaling.convert(Tile.of(plain * peak), fmt) for peak in peaks]
+    return tiles + [scaling.convert(DenseTile.of(plain * peak), fmt) for peak in peaks]
 
 
 def upload(tile):
     """Put `tile` on the GPU with the same strides, and with nothing known of its extent."""
     data = tile.data
     if min(data.strides) < 0:
-        return Tile(devices.move(data[:, ::-1].copy(), "gpu")[:, ::-1], tile.format, tile.exponent)
-    return Tile(devices.move(data, "gpu"), tile.format, tile.exponent)
+        return DenseTile(
+            devices.move(data[:, ::-1].copy(), "gpu")[:, ::-1], tile.format, tile.exponent
+        )
+    return DenseTile(devices.move(data, "gpu"), tile.format, tile.exponent)
 
 
 def assert_same_bits(found, wanted, fmt):
@@ -98,9 +102,12 @@ def test_values_have_the_bits_of_numpy_at_any_scale(cupy, source):
 def test_measures_are_those_of_numpy(cupy, fmt):
     tiles = hard_tiles(fmt)
     tiles += [
-        Tile(np.where(np.isfinite(t.values(exponent=t.exponent)), t.data, 0), fmt) for t in tiles
+        DenseTile(np.where(np.isfinite(t.values(exponent=t.exponent)), t.data, 0), fmt)
+        for t in tiles
     ]
-    tiles.append(scaling.convert(Tile.of(normal(2100, 300)), fmt))  # Threads take several entries.
+    tiles.append(
+        scaling.convert(DenseTile.of(normal(2100, 300)), fmt)
+    )  # Threads take several entries.
     copies = [upload(tile) for tile in tiles]
     find_gpu_extents(copies)
     assert [copy.known_extent for copy in copies] == [[tile.extent] for tile in tiles]
@@ -111,7 +118,7 @@ def test_measures_are_those_of_numpy(cupy, fmt):
 
 @pytest.mark.parametrize("fmt", [FLOAT64, FLOAT32], ids=repr)
 def test_weighted_sums_have_the_bits_of_numpy(cupy, fmt):
-    tiles = [scaling.convert(Tile.of(normal(35, 35, seed=f.code) * 1e-30), f) for f in FLOATS]
+    tiles = [scaling.convert(DenseTile.of(normal(35, 35, seed=f.code) * 1e-30), f) for f in FLOATS]
     weights = [0.7, 1.0, -1.3, 1e-7, 3.0, 1.0]
     wanted = np.zeros((35, 35))
     for weight, tile in zip(weights, tiles, strict=True):
@@ -150,7 +157,7 @@ def test_a_sum_is_rounded_to_int8_once_and_clipped(cupy):
 
 
 def test_a_weight_and_a_scale_meet_before_either_overflows(cupy):
-    big = upload(Tile(np.float32([[3e38]]), FLOAT32, -900))
+    big = upload(DenseTile(np.float32([[3e38]]), FLOAT32, -900))
     out = cupy.empty((1, 1))
     gpu.write([gpu.Target(out, FLOAT64, [big.term(0, 2.0**1000)])])
     assert host(out).item() == float(np.float32(3e38)) * 2.0**100
@@ -170,7 +177,7 @@ def test_a_target_leaves_its_surroundings_and_may_be_its_own_term(cupy):
 
 @pytest.mark.parametrize("count", [1, 3, 16])
 def test_probes_have_the_bits_of_numpy(cupy, count):
-    tiles = [scaling.convert(Tile.of(normal(7, 300, seed=f.code)), f).T for f in FLOATS]
+    tiles = [scaling.convert(DenseTile.of(normal(7, 300, seed=f.code)), f).T for f in FLOATS]
     vectors = normal(7, count)
     wanted = normal(300, count, seed=1)
     out = cupy.asarray(wanted)

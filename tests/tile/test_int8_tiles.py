@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dask_gemm_mp import PrecisionMap
-from dask_gemm_mp.tile import Tile, compiled, frames
+from dask_gemm_mp.tile import DenseTile, compiled, frames
 from dask_gemm_mp.tile.formats import (
     FLOAT32,
     FLOAT64,
@@ -128,7 +128,7 @@ def test_every_path_multiplies_integer_vectors_exactly(shape, bulk, count):
     data = integers(*shape)
     for view in (data, data.T, data[1:, 2:131], data[:, ::2]):
         x = integers(view.shape[1], count, seed=1).astype(float)
-        got = Tile(view, INT8, 5).apply(x, 3, bulk=bulk)
+        got = DenseTile(view, INT8, 5).apply(x, 3, bulk=bulk)
         np.testing.assert_array_equal(got, 4 * (view @ x))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from dask_gemm_mp.backend.cpu.int8_kernels import kernel
 from dask_gemm_mp.backend.integer_units import Addition, Cut
-from dask_gemm_mp.tile import Tile, parallel
+from dask_gemm_mp.tile import DenseTile, parallel
 from dask_gemm_mp.tile.dense import compiled_loops
 from dask_gemm_mp.tile.devices import Array, Floats, is_column_major
 from dask_gemm_mp.tile.formats import INT8
@@ -68,7 +68,7 @@ def _new_stack(use: str, shape: tuple[int, int, int], dtype: type) -> Array:
     return scratch(use, (1, size), dtype).reshape(padded)[:, :, :width]
 
 
-def _as_floats(tile: Tile) -> Array:
+def _as_floats(tile: DenseTile) -> Array:
     """Give a tile's values, with no copy if they are float32 or float64 as they lie."""
     if tile.format.itemsize >= 4 and not tile.exponent and tile.data.itemsize in tile.data.strides:
         return tile.data
@@ -77,11 +77,11 @@ def _as_floats(tile: Tile) -> Array:
     return values
 
 
-def measure_rows(tiles: Sequence[Tile]) -> list[tuple[Floats, Floats]]:
+def measure_rows(tiles: Sequence[DenseTile]) -> list[tuple[Floats, Floats]]:
     entries = sum(tile.data.size for tile in tiles)
     loops = _loops(entries)
 
-    def measure(tile: Tile) -> tuple[Floats, Floats]:
+    def measure(tile: DenseTile) -> tuple[Floats, Floats]:
         values = _as_floats(tile)
         if loops is not None and values.size:
             found: tuple[Floats, Floats] = loops.measure_rows(values)

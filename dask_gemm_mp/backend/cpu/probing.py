@@ -14,7 +14,7 @@ from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.interface import Trial
 from dask_gemm_mp.backend.method import Step
 from dask_gemm_mp.backend.sums import Sums
-from dask_gemm_mp.tile import Tile, parallel, scaling
+from dask_gemm_mp.tile import DenseTile, parallel, scaling
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Array
 from dask_gemm_mp.tile.host_kernels import add_products, is_bulk
@@ -87,6 +87,6 @@ def try_formats(trials: list[Trial], dtype: np.dtype[Any]) -> Iterator[tuple[Tri
         exact = tile.values(np.float64, tile.top)
         for trial in trials_of_tile:
             _, _, fmt = trial
-            stored = Tile.of(scaling.convert(tile, fmt).values(dtype))
+            stored = DenseTile.of(scaling.convert(tile, fmt).values(dtype))
             values = stored.values(np.float64, tile.top)
             yield trial, [log2_norm(values - exact), log2_norm(values)]

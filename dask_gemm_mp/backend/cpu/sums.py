@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.sums import Allocator, Finish, Sums, Term, sum_format
-from dask_gemm_mp.tile import Tile, memory, parallel, scaling
+from dask_gemm_mp.tile import DenseTile, memory, parallel, scaling
 from dask_gemm_mp.tile.bits import scale_into
 from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Array, Mask
@@ -18,10 +18,10 @@ from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS
 from dask_gemm_mp.tile.memory import temporary
 
 
-def _clear(sums: list[Tile]) -> None:
+def _clear(sums: list[DenseTile]) -> None:
     """See `Allocator.clear`."""
 
-    def clear_batch(batch: list[Tile]) -> None:
+    def clear_batch(batch: list[DenseTile]) -> None:
         with meter.timed("convert", "result"):
             for tile in batch:
                 tile.data[...] = 0
@@ -41,10 +41,10 @@ new_sums = functools.partial(Sums, allocator=_ALLOCATOR)
 
 def finish(
     spec: Finish, terms: Mapping[Index, Sequence[Term]], wide: Mask, output_buffers: OutputBuffers
-) -> dict[Index, Tile]:
+) -> dict[Index, DenseTile]:
     """See `Backend.finish`."""
 
-    def finish_batch(positions: list[Index]) -> dict[Index, Tile]:
+    def finish_batch(positions: list[Index]) -> dict[Index, DenseTile]:
         tiles = {}
         with meter.timed("convert", "result"):
             for r, c in positions:
@@ -60,11 +60,13 @@ def finish(
     return {at: tile for part in parts for at, tile in part.items()}
 
 
-def _finish_tile(spec: Finish, at: Index, terms: Sequence[Term], wide: bool, buffer: Array) -> Tile:
+def _finish_tile(
+    spec: Finish, at: Index, terms: Sequence[Term], wide: bool, buffer: Array
+) -> DenseTile:
     """Add up one tile's `terms`, and leave the total in its output buffer, in its format."""
     fmt = FORMATS[spec.codes[at]]
     if not terms:
-        return Tile(buffer, fmt)
+        return DenseTile(buffer, fmt)
     weight, total = terms[0]
     if len(terms) > 1 or weight != 1:
         dtype = (FLOAT64 if wide else sum_format(terms)).dtype
@@ -77,13 +79,13 @@ def _finish_tile(spec: Finish, at: Index, terms: Sequence[Term], wide: bool, buf
     if spec.dtype == np.float32 and (total.format is not FLOAT32 or total.exponent):
         single = total.temporary("single", np.float32)
         total.write(single)
-        total = Tile(single, FLOAT32)
+        total = DenseTile(single, FLOAT32)
     if total.data is buffer:
         return total
     return scaling.convert(total, fmt, buffer)
 
 
-def add(terms: Sequence[Term], out: Array) -> Tile:
+def add(terms: Sequence[Term], out: Array) -> DenseTile:
     """Write Σ weight · tile to a float64 array, or to a float32 one if `sum_format` allows."""
     weight, first = terms[0]
     fmt = FLOAT64 if out.dtype == np.float64 else FLOAT32
@@ -96,10 +98,10 @@ def add(terms: Sequence[Term], out: Array) -> Tile:
             part = temporary("term", out, out.dtype)
             _weigh(weight, tile, exponent, part)
         out += part
-    return Tile(out, fmt, exponent)
+    return DenseTile(out, fmt, exponent)
 
 
-def _weigh(weight: float, tile: Tile, exponent: int, out: Array) -> None:
+def _weigh(weight: float, tile: DenseTile, exponent: int, out: Array) -> None:
     """Write weight · tile / 2**exponent, even if the tile alone lies beyond the range of `out`."""
     if weight == 1:
         tile.write(out, exponent)

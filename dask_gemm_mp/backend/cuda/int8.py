@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from dask_gemm_mp.backend.integer_units import FULL_RANGE, Addition, Cut, Kernel, is_exact
-from dask_gemm_mp.tile import Tile, gpu, gpu_blas
+from dask_gemm_mp.tile import DenseTile, gpu, gpu_blas
 from dask_gemm_mp.tile.devices import Array, Floats, library, synchronize
 from dask_gemm_mp.tile.formats import FLOAT64, INT8
 
@@ -106,7 +106,7 @@ def _new_stack(shape: tuple[int, int, int], dtype: type) -> Array:
     return padded[:, :, :width]
 
 
-def measure_rows(tiles: Sequence[Tile]) -> list[tuple[Floats, Floats]]:
+def measure_rows(tiles: Sequence[DenseTile]) -> list[tuple[Floats, Floats]]:
     return gpu.measure_rows([tile.term() for tile in tiles])
 
 

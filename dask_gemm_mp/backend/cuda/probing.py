@@ -11,7 +11,7 @@ from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.interface import Trial
 from dask_gemm_mp.backend.method import Step
 from dask_gemm_mp.backend.sums import Sums
-from dask_gemm_mp.tile import Tile, gpu, gpu_kernels, scaling
+from dask_gemm_mp.tile import DenseTile, gpu, gpu_kernels, scaling
 from dask_gemm_mp.tile.devices import Array, library, move
 from dask_gemm_mp.tile.formats import FLOATS, Format
 
@@ -74,11 +74,11 @@ def try_formats(trials: list[Trial], dtype: np.dtype[Any]) -> Iterator[tuple[Tri
     return zip(ordered, norms, strict=True)
 
 
-def _sum_trial_squares(tiles: list[Tile], fmt: Format, dtype: np.dtype[Any]) -> list[Array]:
+def _sum_trial_squares(tiles: list[DenseTile], fmt: Format, dtype: np.dtype[Any]) -> list[Array]:
     """Round `tiles` to `fmt`, and queue the sums of squares of each one's error and values."""
     xp = library("gpu")
     stored = scaling.convert_all([(t, fmt, xp.empty_like(t.data, fmt.carrier)) for t in tiles])
-    read_back = [Tile.of(xp.empty_like(tile.data, dtype)) for tile in tiles]
+    read_back = [DenseTile.of(xp.empty_like(tile.data, dtype)) for tile in tiles]
     pairs = zip(read_back, stored, strict=True)
     gpu.write([gpu.Target(out.data, out.format, [tile.term()]) for out, tile in pairs])
     sums = []

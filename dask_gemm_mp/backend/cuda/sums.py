@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.sums import Allocator, Finish, Sums, Term, sum_format
-from dask_gemm_mp.tile import Tile, gpu, scaling
+from dask_gemm_mp.tile import DenseTile, gpu, scaling
 from dask_gemm_mp.tile.block import Index, OutputBuffers
 from dask_gemm_mp.tile.devices import Array, Mask, library
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS, Format
@@ -21,7 +21,7 @@ def _allocate(use: str, shape: tuple[int, int], dtype: DTypeLike) -> Array:
     return allocate(shape, dtype, zero=True)
 
 
-def _clear(sums: list[Tile]) -> None:
+def _clear(sums: list[DenseTile]) -> None:
     gpu.write([gpu.Target(tile.data, tile.format, terms=[]) for tile in sums])
 
 
@@ -40,7 +40,7 @@ new_sums = functools.partial(Sums, allocator=_ALLOCATOR)
 
 def finish(
     spec: Finish, terms: Mapping[Index, Sequence[Term]], wide: Mask, output_buffers: OutputBuffers
-) -> dict[Index, Tile]:
+) -> dict[Index, DenseTile]:
     """See `Backend.finish`.
 
     One launch adds the terms, two narrow the totals that are not yet in their output buffers, and
@@ -53,7 +53,7 @@ def finish(
         buffer = buffers[at]
         fmt = FORMATS[spec.codes[at]]
         if not summands:
-            tiles[at] = Tile(buffer, fmt)
+            tiles[at] = DenseTile(buffer, fmt)
             continue
         mirrored = spec.symmetric and at[0] == at[1]
         first_weight, first = summands[0]
@@ -69,9 +69,9 @@ def finish(
         out = buffer if in_place else library().empty(buffer.shape, total_format.carrier)
         weighted = [tile.term(exponent, weight, mirrored) for weight, tile in summands]
         targets.append(gpu.Target(out, total_format, weighted))
-        tiles[at] = Tile(out, total_format, exponent)
+        tiles[at] = DenseTile(out, total_format, exponent)
 
-    def convert_into_buffers(sources: dict[Index, Tile]) -> None:
+    def convert_into_buffers(sources: dict[Index, DenseTile]) -> None:
         jobs = [(tile, FORMATS[spec.codes[at]], buffers[at]) for at, tile in sources.items()]
         tiles.update(zip(sources, scaling.convert_all(jobs), strict=True))
 

@@ -15,7 +15,7 @@ from dask_gemm_mp.backend.method import Facts, Method, Rates, Step
 from dask_gemm_mp.backend.methods.dense import DENSE, round_tiles
 from dask_gemm_mp.backend.slices import Lines
 from dask_gemm_mp.backend.sums import Sums
-from dask_gemm_mp.tile import Tile, devices, parallel
+from dask_gemm_mp.tile import DenseTile, devices, parallel
 from dask_gemm_mp.tile.dense import compiled_loops
 from dask_gemm_mp.tile.devices import Floats
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, INT8, Format
@@ -138,7 +138,7 @@ def _find_digits(lines: Lines) -> tuple[_Digits, _Digits | None]:
     return digits, _Digits(1, np.ones(len(scales)), offset=FULL_RANGE)
 
 
-def _has_sign_bit(tile: Tile) -> bool:
+def _has_sign_bit(tile: DenseTile) -> bool:
     return bool(tile.data.size and tile.data.view(f"i{tile.format.itemsize}").min() < 0)
 
 

@@ -18,7 +18,7 @@ from dask_gemm_mp.lowrank.recompress import ThinSum
 from dask_gemm_mp.lowrank.tile import LowRankTile
 from dask_gemm_mp.matrix import sketch
 from dask_gemm_mp.matrix.loading import KernelTiles
-from dask_gemm_mp.tile import Tile, devices
+from dask_gemm_mp.tile import DenseTile, devices
 from dask_gemm_mp.tile.formats import FLOAT64
 from support import error, fake_cupy, normal
 
@@ -130,11 +130,11 @@ def test_guesses_and_digests_are_those_of_the_cpu(cupy):
     far = SMOOTH[:TILE, -TILE:]
     assert survey_tasks.looks_low_rank(cupy.asarray(far), 1e-6)
     assert not survey_tasks.looks_low_rank(cupy.asarray(normal(TILE, TILE)), 1e-6)
-    mirror = symmetry.hash_tile(Tile.of(cupy.asarray(far.T.copy())), (2, 0))
+    mirror = symmetry.hash_tile(DenseTile.of(cupy.asarray(far.T.copy())), (2, 0))
     assert (
         mirror
-        == symmetry.hash_tile(Tile.of(far), (0, 2))
-        != symmetry.hash_tile(Tile.of(far), (2, 0))
+        == symmetry.hash_tile(DenseTile.of(far), (0, 2))
+        != symmetry.hash_tile(DenseTile.of(far), (2, 0))
     )
 
 

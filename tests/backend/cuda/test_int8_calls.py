@@ -12,7 +12,7 @@ import dask_gemm_mp as mp
 from dask_gemm_mp.backend import cpu, cuda, interface
 from dask_gemm_mp.backend.integer_units import Addition, Cut
 from dask_gemm_mp.backend.methods import sliced
-from dask_gemm_mp.tile import Region, Tile, devices, gpu_blas, scaling
+from dask_gemm_mp.tile import DenseTile, Region, devices, gpu_blas, scaling
 from dask_gemm_mp.tile.block import OutputBuffers
 from dask_gemm_mp.tile.formats import FLOAT16, FLOAT32, FLOAT64, FLOATS, INT8
 from support import error, fake_cupy, normal
@@ -75,9 +75,9 @@ def hard_tiles(fmt):
     values = normal(37, 70) * np.logspace(0, 1, 37)[:, None]
     values[3] = 0
     values[4] = np.arange(70) - 34.5
-    data = scaling.convert(Tile.of(values), fmt).data
+    data = scaling.convert(DenseTile.of(values), fmt).data
     parts = data, data.T, data[1::2, 3::5], data[:1, :1], data[:0], data[:, :0]
-    return [Tile(part, fmt, exponent) for part in parts for exponent in (0, -140)]
+    return [DenseTile(part, fmt, exponent) for part in parts for exponent in (0, -140)]
 
 
 FORMATS = [*FLOATS, INT8]

@@ -1,0 +1,163 @@
+"""A tile that is known only as a sum: of thin terms, and of dense tiles.
+
+Everything that is compressed comes as such a sum: a stored tile, the products for one tile of a
+result or of a Cholesky factor, and the sum of two tiles. Without a dense part it is never formed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from dask_gemm_mp.backend import interface, meter
+from dask_gemm_mp.tile import DenseTile, FactoredTile, Tile, is_factored
+from dask_gemm_mp.tile.dense import log2_norm
+from dask_gemm_mp.tile.devices import Array, is_column_major, library, library_of, move
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
+from dask_gemm_mp.tile.memory import temporary
+
+#: The two thin matrices x and y of a product xᵀ·y. Both are in float64, or both in float32.
+Thin = tuple[Array, Array]
+
+#: A residual is formed in strips of this many entries, which stay in a CPU's cache.
+_STRIP_ENTRIES = 2**18
+
+
+class Implicit:
+    """Σ xᵀ·y over thin terms, plus a dense part if any dense tile was added."""
+
+    def __init__(self, shape: tuple[int, int], terms: Sequence[Thin] = (), guess: int = 0) -> None:
+        self.shape = shape
+        #: Its rank is expected to be at least this. 0 stands for no guess.
+        self.guess = guess
+        self._terms = list(terms)
+        self._dense: list[tuple[float, DenseTile]] = []
+
+    @classmethod
+    def of(cls, tile: Tile) -> Implicit:
+        """Make the sum of one tile."""
+        total = cls(tile.shape)
+        total.add_tile(1.0, tile)
+        return total
+
+    def add_tile(self, weight: float, tile: Tile) -> None:
+        """Add ``weight * tile``. A factored tile becomes a thin term."""
+        if is_factored(tile):
+            self._terms.append(_as_thin_term(weight, tile))
+            self.guess = max(self.guess, tile.rank)
+        else:
+            self._dense.append((weight, tile.dense()))
+
+    @property
+    def width(self) -> float:
+        """The number of directions in its thin terms, or inf if it has a dense part."""
+        return math.inf if self._dense else sum(len(x) for x, _ in self._terms)
+
+    def add_to(self, out: Array) -> None:
+        """Add the sum to a row-major array, which must be float64 if there are thin terms."""
+        with meter.timed("convert", "result"):
+            for weight, tile in self._dense:
+                values = tile.values(out.dtype)
+                if weight == 1:
+                    out += values
+                elif weight == -1:
+                    out -= values
+                else:
+                    out += weight * values
+        if not out.size:
+            return
+        for x, y in self._terms:
+            fmt = FLOAT64 if x.itemsize == 8 else FLOAT32
+            with meter.timed("kernel", fmt.name):
+                if fmt is FLOAT64:
+                    interface.current().gemm(x.T, y, out, FLOAT64, 1.0)
+                else:
+                    out += np.matmul(x.T, y, out=temporary("narrow", out, np.float32, out.shape))
+            meter.count("flops", fmt.name, 2 * len(x) * out.size)
+
+    def values(self) -> Array:
+        """Form the sum as a new float64 array."""
+        out: Array = library().zeros(self.shape)
+        self.add_to(out)
+        return out
+
+    def dense(self) -> DenseTile:
+        """Form the sum, which then replaces its terms. A lone tile of weight 1 is not copied."""
+        is_formed = not self._terms and [weight for weight, _ in self._dense] == [1]
+        if not is_formed:
+            self._dense = [(1.0, DenseTile(self.values(), FLOAT64))]
+            self._terms = []
+        return self._dense[0][1]
+
+    def _entries(self) -> Array:
+        """Like `dense`, as a float64 array. A narrower tile is widened only once."""
+        values = self.dense().values()
+        self._dense = [(1.0, DenseTile(values, FLOAT64))]
+        return values
+
+    def times(self, rows: Array, transposed: bool = False) -> Array:
+        """Compute ``rows @ self``, or ``rows @ self.T``, as a new float64 array."""
+        if self._dense:
+            values = self._entries()
+            return rows @ (values.T if transposed else values)
+        parts = []
+        for x, y in self._terms:
+            name = (FLOAT64 if x.itemsize == 8 else FLOAT32).name
+            meter.count("flops", name, 2 * len(rows) * len(x) * sum(self.shape))
+            first, second = (y, x) if transposed else (x, y)
+            with meter.timed("kernel", name):
+                parts.append(rows.astype(x.dtype, copy=False) @ first.T @ second)
+        total: Array = parts[0].astype(np.float64, copy=False)
+        for part in parts[1:]:
+            total += part
+        return total
+
+    def sample(self, side: int) -> Array:
+        """Form `side` evenly spaced rows and as many columns, in float64."""
+        rows, cols = (slice(0, n // side * side, n // side) for n in self.shape)
+        parts = [weight * tile.part(rows, cols).values() for weight, tile in self._dense]
+        parts += [x[:, rows].copy().T @ y[:, cols].copy() for x, y in self._terms]
+        total: Array = parts[0].astype(np.float64, copy=False)
+        for part in parts[1:]:
+            total += part
+        return total
+
+    def distance_to(self, tile: Tile | None) -> float:
+        """Compute ‖self − tile‖ from all entries, and not by probes. None stands for zero."""
+        negated = [_as_thin_term(-1.0, tile)] if tile is not None and is_factored(tile) else []
+        if self._dense:
+            return _measure_residual(self._entries(), negated)
+        terms = self._terms + negated
+        if not terms:
+            return 0.0
+        xp = library_of(terms[0][0])
+        x, y = (xp.concatenate(side, dtype=np.float64) for side in zip(*terms, strict=True))
+        # With xᵀ = Q·R, the norm is that of R·y. The terms cancel in that product, and not in a
+        # sum of squares, which would lose half of the digits.
+        return float(np.exp2(log2_norm(xp.linalg.qr(x.T, mode="r") @ y)))
+
+
+def _as_thin_term(weight: float, tile: FactoredTile) -> Thin:
+    fraction, power = math.frexp(weight)
+    weights = np.ldexp(tile.weights * fraction, tile.exponent + power)
+    u, v = tile.directions()
+    return u, move(weights, tile.device)[:, None] * v
+
+
+def _measure_residual(values: Array, terms: Sequence[Thin]) -> float:
+    """Compute ‖values + Σ xᵀ·y‖."""
+    if is_column_major(values):  # A copy in the same order is several times faster.
+        return _measure_residual(values.T, [(y, x) for x, y in terms])
+    height, width = values.shape
+    step = max(_STRIP_ENTRIES // width, 1) if type(values) is np.ndarray else height
+    norms = []
+    for start in range(0, height, step):
+        strip = values[start : start + step]
+        residual = temporary("residual", values, np.float64, strip.shape)
+        residual[...] = strip
+        for x, y in terms:
+            interface.current().gemm(x[:, start : start + step].T, y, residual, FLOAT64)
+        norms.append(np.exp2(log2_norm(residual)))
+    return math.hypot(*norms)
