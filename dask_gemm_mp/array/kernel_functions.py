@@ -13,6 +13,7 @@ import scipy.sparse
 from dask_gemm_mp.array.copying import CopiedFunction
 from dask_gemm_mp.matrix.kernel_rounding import MOST_ROUNDING, agree, roundoff
 from dask_gemm_mp.matrix.loading import OwnCall, call_on_own, real_values
+from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Floats, move
 
 Kernel = Callable[..., Any]
@@ -151,6 +152,23 @@ def roughness(kernel: Kernel, device: str, x: Any, nugget: Floats) -> float:
         relative = np.linalg.eigvalsh(trial.values / scales).clip(0)
         found.append(np.mean((1 + relative) ** -2.0))
     return float(max(found) ** -0.5)
+
+
+def estimate_log_norm(kernel: Kernel, device: str, x: Any) -> float:
+    """Estimate log2 of the norm of ``kernel(x, x)`` off its diagonal; -inf if that is unknown.
+
+    It is the median of a few random samples, so that rare large entries make it low, and not high.
+    """
+    count = x.shape[0]
+    side = min(count // (2 * _RUNS), _MOST_POINTS)
+    drawn = np.random.default_rng(0).permutation(count)[: 2 * _RUNS * side]
+    found = []
+    for rows, cols in drawn.reshape(_RUNS, 2, side):
+        trial = _try_kernel(kernel, device, x[np.sort(rows)], x[np.sort(cols)])
+        if trial is None or not np.isfinite(trial.values).all():
+            return -math.inf
+        found.append(log2_norm(trial.values) + math.log2(count / side))
+    return float(np.median(found))
 
 
 class OwnNoise(NamedTuple):

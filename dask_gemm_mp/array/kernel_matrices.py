@@ -190,21 +190,15 @@ def from_kernel(
         roughness = partial(kernel_functions.roughness, kernel, device, left, total_noise)
         likelihood_nugget = Nugget(total_noise, roughness)
     codes = _resolve_symmetric_map(fmt.name if precision is None else precision, len(tiles[0]))
-    return MixedArray(_load_symmetric(source, tiles, codes, tol, likelihood_nugget))
-
-
-def _load_symmetric(
-    source: Source, chunks: maps.Chunks, codes: Codes, tol: float | None, nugget: Nugget | None
-) -> LazyMatrix:
-    """Make the upper triangle of tiles from `source`, and mirror it."""
 
     def make_upper_tiles(wanted: Codes) -> LazyMatrix:
-        return from_source(source, chunks, maps.from_codes(np.triu(wanted)))
+        return from_source(source, tiles, maps.from_codes(np.triu(wanted)))
 
-    exact = mirrored(make_upper_tiles(codes), TileTable(chunks, codes, structure="symmetric"))
+    exact = mirrored(make_upper_tiles(codes), TileTable(tiles, codes, structure="symmetric"))
     if tol is None:
-        return exact
-    return fit_to_tol(exact, tol, make_upper_tiles, nugget)
+        return MixedArray(exact)
+    log_norm = kernel_functions.estimate_log_norm(kernel, device, left)
+    return MixedArray(fit_to_tol(exact, tol, make_upper_tiles, likelihood_nugget, log_norm))
 
 
 def _copy_variances(nugget: Any, count: int) -> Floats:

@@ -17,6 +17,7 @@ from dask_gemm_mp.backend.method_choice import choose, with_required_methods
 from dask_gemm_mp.backend.methods import FACTORS, SKIP, in_format
 from dask_gemm_mp.cholesky.accuracy import Accuracy
 from dask_gemm_mp.lowrank.cores import InnerTile
+from dask_gemm_mp.lowrank.cutoff import log_weight
 from dask_gemm_mp.lowrank.implicit import Implicit
 from dask_gemm_mp.lowrank.stacks import Stack
 from dask_gemm_mp.lowrank.thin_terms import ThinTerms
@@ -29,6 +30,8 @@ T = TypeVar("T")
 
 #: The share of a tile's error that is spent on skipped and narrow products.
 _METHODS_SHARE = 0.5
+#: The share that is spent on the directions that products of factors drop.
+_CUTOFF_SHARE = 0.45
 #: log2 of a bound, in budgets, that no method but float64 meets. Its square is still in range.
 _LOG_LARGEST_BOUND = 200
 
@@ -52,7 +55,7 @@ class Products:
         self._per_entry = np.array([accuracy.per_entry_at(i, k) for i in region.rows.tiles])
         # The errors of a tile's k + 1 terms add in squares, so each may have 1/√(k + 1) of it.
         per_term = math.sqrt(min(region.rows.sizes) * region.shape[1] / (k + 1))
-        cutoff = per_term * self._per_entry.min()
+        cutoff = _CUTOFF_SHARE * per_term * self._per_entry.min()
         self._log_cutoff = math.log2(cutoff) if cutoff else -math.inf
 
         self._methods = self._choose_methods(accuracy, row.region.cols)
@@ -73,7 +76,7 @@ class Products:
             index = region.index(at)
             total = terms.take(at, region.tile_shape(at), negated=True)
             if index in source.tiles:
-                total.add_tile(1.0, source.tiles[index])
+                total.add_tile(1.0, source.tiles[index], self._log_cutoff)
             if index in self._dense_sums.tiles:
                 total.add_tile(-1.0, self._dense_sums.tiles[index])
             return use(position, total)
@@ -156,6 +159,4 @@ class Products:
 
 def _measure_log_norm(tile: Tile) -> float:
     """log2 of a tile's norm. That of a factored tile of L follows from its weights."""
-    if is_factored(tile):
-        return math.log2(tile.weights @ tile.weights) / 2 + tile.exponent
-    return tile.log2_norm()
+    return log_weight(tile) if is_factored(tile) else tile.log2_norm()

@@ -64,14 +64,14 @@ def factor_row(
     tiles = {(k, j): block.tiles[k, j] for j, block in enumerate(columns) if (k, j) in block.tiles}
 
     # S = K(k,k), in its upper triangle only. That is H(k,k)ᵀ with its diagonal doubled.
-    values = transposed(halves[-1].tiles[k, k].values()).astype(np.float64, order="C")
+    values = _copy_transposed(halves[-1].tiles[k, k].values())
     values.reshape(-1)[:: len(values) + 1] *= 2
     values = values.astype(accuracy.format.dtype, copy=False)
 
     # S ← S − Σₗ L(k,l)·L(k,l)ᵀ.
     square = Region(span, span)
     products = Products(accuracy, square, columns, Block(region, tiles))
-    products.for_each_tile(Block(square, {}), lambda _, total: total.add_to(values))
+    products.for_each_tile(Block(square, {}), lambda _, total: total.add_to(values, upper=True))
 
     # L(k,k) = chol(S).
     if breakdown := _factor_tile(values, span.starts[0], accuracy.format):
@@ -81,6 +81,12 @@ def factor_row(
     row = Block(region, tiles)
     count_traffic(row, receivers)
     return row
+
+
+def _copy_transposed(values: Array) -> Array:
+    """A row-major copy of the transpose."""
+    on_host = type(values) is np.ndarray  # There `transposed` has made a copy already.
+    return transposed(values).astype(np.float64, order="C", copy=not on_host)
 
 
 def factor_column(

@@ -45,12 +45,15 @@ def fit_to_tol(
     tol: float,
     make_tiles: MakeTiles | None = None,
     nugget: Nugget | None = None,
+    log_sampled_norm: float = -math.inf,
 ) -> LazyMatrix:
     """Store `matrix` within `tol`. This blocks until its tiles have been measured.
 
     A symmetric matrix also meets `tol` when it is scaled to a unit diagonal, and only its upper
     triangle of tiles is compressed. With a `nugget`, the likelihood's error must pass too.
     Integers in int8 stay as they are, unless that would take more bytes.
+
+    An estimate of the matrix's norm saves time, as tiles are then compressed no finer than needed.
     """
     given = matrix
     original = matrix.table
@@ -66,6 +69,7 @@ def fit_to_tol(
 
     # Measure every option of every tile.
     request = _make_request(matrix, tol, symmetric, nugget)
+    request = request._replace(log_sampled_norm=log_sampled_norm)
     [survey] = run_surveys([Job(matrix, request, below)])
     scaling = survey.find_scaling()
     if nugget is not None:
@@ -86,7 +90,10 @@ def fit_to_tol(
     copied = fit.mirrored if symmetric else fit.mirrored & (table.ranks >= 0)
 
     # Build the result.
-    result = _convert_dense_tiles(matrix, make_tiles, table, copied, survey.fingerprints, asked_tol)
+    at_hand = copied if table.factors is None else copied | survey.kept
+    result = _convert_dense_tiles(
+        matrix, make_tiles, table, at_hand, survey.fingerprints, asked_tol
+    )
     result = add_factors(result, survey.float64_factors(fit), table, copied)
     # Symmetry survives only if the tiles below are copies, and zeros do not survive in factors.
     keeps_structure = np.array_equal(copied, below) if symmetric else table.factors is None
@@ -137,15 +144,15 @@ def _convert_dense_tiles(
     matrix: LazyMatrix,
     make_tiles: MakeTiles | None,
     table: TileTable,
-    copied: Mask,
+    at_hand: Mask,
     fingerprints: Floats,
     tol: float,
 ) -> LazyMatrix:
-    """Give just the tiles that `table` holds densely and that are not `copied`, in their formats.
+    """Give just the tiles that `table` holds densely and that are not `at_hand`, in their formats.
 
     Tiles that are made again must have the `fingerprints` that they had in the survey.
     """
-    codes = np.where((table.ranks >= 0) | copied, np.uint8(ZERO.code), table.codes)
+    codes = np.where((table.ranks >= 0) | at_hand, np.uint8(ZERO.code), table.codes)
     if not np.array_equal(codes, table.codes):
         table = TileTable(table.chunks, codes)
     if make_tiles is not None:

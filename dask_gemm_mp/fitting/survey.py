@@ -46,7 +46,7 @@ class Survey:
     matrix: LazyMatrix
     copies: Mask  #: As in `Job`. These tiles were not measured.
     findings: dict[BlockId, Findings]
-    factors: LazyMatrix  #: The float64 factors, which the workers hold. Its table means nothing.
+    factors: LazyMatrix  #: The float64 factors and the `kept` tiles. Its table means nothing.
     diagonal: Floats  #: It is empty unless the matrix was sketched, and so is `product`.
     product: Floats  #: The matrix times the sketch's vectors.
     scaling: DiagonalScaling | None  #: The scaling that the survey ran under.
@@ -64,6 +64,12 @@ class Survey:
     def fingerprints(self) -> Floats:
         by_block = {block: found.fingerprints for block, found in self.findings.items()}
         return blockwise.per_tile(self.matrix, by_block)
+
+    @property
+    def kept(self) -> Mask:
+        """`Findings.kept` for the whole matrix."""
+        by_block = {block: found.kept.astype(float) for block, found in self.findings.items()}
+        return blockwise.per_tile(self.matrix, by_block) > 0
 
     @property
     def norms(self) -> Floats:

@@ -10,24 +10,26 @@ import numpy as np
 
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.probes import least_error, storage_errors, tile_norms
+from dask_gemm_mp.fitting.one_pass import WithRiders
 from dask_gemm_mp.fitting.symmetry import hash_tile
 from dask_gemm_mp.lowrank.implicit import Implicit
 from dask_gemm_mp.lowrank.range_finder import seems_low_rank
 from dask_gemm_mp.lowrank.truncation import TruncationOptions, compress, truncate
 from dask_gemm_mp.matrix.block_tasks import select_tiles
 from dask_gemm_mp.matrix.loading import LazyBlock, is_symmetric
-from dask_gemm_mp.matrix.sketch import Sketch, add_sketches, sketch_tile
+from dask_gemm_mp.matrix.sketch import Sketch, add_sketches, sketch_tile, vectors_for_tile
 from dask_gemm_mp.matrix.tile_fingerprints import fingerprint_tiles
 from dask_gemm_mp.tile import Block, DenseTile, Region, Tile, parallel
 from dask_gemm_mp.tile.block import Index
-from dask_gemm_mp.tile.devices import Floats, Mask
+from dask_gemm_mp.tile.devices import Array, Floats, Mask, move
 from dask_gemm_mp.tile.factored import largest_rank
 from dask_gemm_mp.tile.formats import E4M3, E5M2, FLOAT64, FLOATS, FORMATS, INT8, ZERO, Codes
 from dask_gemm_mp.tile.placement import Ints
+from dask_gemm_mp.tile.scaling import convert
 from dask_gemm_mp.tile.table import factor_bytes, log2_total
 
 #: Tiles are compressed to this fraction of an even share of the budget, to leave a choice.
-_FINER = 0.25
+_FINER = 0.35
 #: Tiles whose norm has log2 beyond this stay dense, so products of their weights stay in range.
 #: In a float32 matrix, their values must also neither overflow nor underflow when they are formed.
 _LARGEST_LOG_NORM = {"float64": 300, "float32": 100}
@@ -42,6 +44,7 @@ class Request(NamedTuple):
     #: log2 of the matrix's norm, if known. Else each block guesses it as its own times `spread`.
     log_norm: float | None = None
     spread: float = 1.0
+    log_sampled_norm: float = -math.inf  #: No such guess is below this estimate from a sample.
     log_error_limit: float = math.inf  #: log2 of a limit on the absolute error.
     #: Whether tiles that stay dense may change their format. Those of a product's operands may not.
     narrow: bool = True
@@ -68,6 +71,7 @@ class Findings(NamedTuple):
     #: The options of each tile that compresses, by its index in the matrix.
     truncations: dict[Index, TruncationOptions]
     hashes: dict[Index, int]
+    kept: Mask  #: The dense tiles that wait beside the factors, so that they are not made again.
 
 
 class _Settled(NamedTuple):
@@ -90,7 +94,7 @@ class _TileFindings(NamedTuple):
 def survey(
     block: Block | LazyBlock, request: Request, copies: Mask, scaling: BlockScaling | None
 ) -> tuple[Block, Findings, Sketch]:
-    """Give the float64 factors of the tiles that compress, the findings, and the block's sketch.
+    """Give the float64 factors and the kept dense tiles, the findings, and the block's sketch.
 
     Each tile is made once. The tiles `copies` are skipped, as they will take the findings of their
     mirror images.
@@ -106,8 +110,11 @@ def survey(
         whole = block.whole()
     else:
         whole = Block(region, {index: block.tiles[index] for index in present.values()})
-    sketch = add_sketches(_sketch(whole.tile(at), region, at, request, scaling) for at in present)
-    return Block(region, {}), _measure_dense(whole, request), sketch
+    sketches = []
+    for at in present if request.sketched else ():
+        vectors = _sketch_vectors(region, at, request, scaling)
+        sketches.append(sketch_tile(whole.tile(at), _region_of_tile(region, at), vectors, {}))
+    return Block(region, {}), _measure_dense(whole, request), add_sketches(sketches)
 
 
 def _has_tile(block: Block | LazyBlock, at: Index, index: Index) -> bool:
@@ -140,7 +147,11 @@ def _survey_with_compression(
 
     def survey_one(at: Index) -> _TileFindings:
         tile = made.pop(at) if at in made else block.dense_tile(at)
-        return _survey_tile(tile, region, at, present[at], request, scaling, log_block_norm)
+        found = _survey_tile(tile, region, at, present[at], request, scaling, log_block_norm)
+        if found.dense is tile and isinstance(block, LazyBlock):
+            # The source may write its next tile to the same array.
+            return found._replace(dense=tile.holding(tile.data.copy("K")))
+        return found
 
     results = dict(zip(order, parallel.each(survey_one, order), strict=True))
     unsettled: dict[Index, Tile] = {
@@ -160,7 +171,15 @@ def _survey_with_compression(
             findings.fingerprints[at] = result.dense.fingerprint
             findings.dense[at] = _list_keep_or_drop(result.dense.log_norm, result.dense.code)
     sketch = add_sketches(result.sketch for result in results.values())
-    return Block(region, float64_factors), findings, sketch
+    kept = {}
+    if isinstance(block, LazyBlock):
+        # A matrix that does not compress stays lazy, so its tiles must not pile up here.
+        compresses = 2 * len(float64_factors) >= len(present)
+        for at, index in present.items():
+            if index not in float64_factors and (compresses or index[0] == index[1]):
+                kept[index] = unsettled[index]
+                findings.kept[at] = True
+    return Block(region, float64_factors | kept), findings, sketch
 
 
 def _survey_tile(
@@ -172,7 +191,9 @@ def _survey_tile(
     scaling: BlockScaling | None,
     log_block_norm: float,
 ) -> _TileFindings:
-    sketch = _sketch(tile, region, at, request, scaling)
+    own = _region_of_tile(region, at)
+    vectors = _sketch_vectors(region, at, request, scaling) if request.sketched else {}
+    x = WithRiders(tile, vectors)
     compressed = None
     tile_hash = None
     settled = not request.narrow
@@ -183,16 +204,17 @@ def _survey_tile(
             threshold += scaling.shares[at]
         if _should_compress(tile, index, log_norm, threshold, request):
             on_diagonal = index[0] == index[1]
-            compressed = compress(tile.values(), log_norm, threshold, request.dtype, on_diagonal)
+            compressed = compress(x, log_norm, threshold, request.dtype, on_diagonal)
         if compressed is not None:
             if request.hashed:
                 tile_hash = hash_tile(tile, index)
             if request.narrow:
                 settled = _beats_narrower_formats(compressed[1], tile)
+    sketch = sketch_tile(tile, own, vectors, x.products) if request.sketched else Sketch({}, {})
     if not settled:
         return _TileFindings(sketch, compressed, tile_hash, tile)
-    alone = Block(_region_of_tile(region, at), {index: tile})
-    summary = _Settled(log_norm, tile.format.code, _take_fingerprints(alone, request)[0, 0])
+    fingerprints = _take_fingerprints(Block(own, {index: tile}), request, np.array([[log_norm]]))
+    summary = _Settled(log_norm, tile.format.code, fingerprints[0, 0])
     return _TileFindings(sketch, compressed, tile_hash, summary)
 
 
@@ -200,7 +222,7 @@ def _find_threshold(tile: DenseTile, request: Request, log_seen_norm: float) -> 
     """Give log2 of the error to compress `tile` to, given the largest norm seen in this task."""
     log_norm = request.log_norm
     if log_norm is None:
-        log_norm = log_seen_norm + math.log2(request.spread)
+        log_norm = max(log_seen_norm + math.log2(request.spread), request.log_sampled_norm)
     log_budget = min(request.log_tol + log_norm, request.log_error_limit)
     share = _FINER * math.sqrt(max(math.prod(tile.shape), 1) / request.entries)
     return log_budget + math.log2(share)
@@ -219,18 +241,14 @@ def _should_compress(
     return not (may_be_symmetric and is_symmetric(tile.values()))
 
 
-def _sketch(
-    tile: Tile, region: Region, at: Index, request: Request, scaling: BlockScaling | None
-) -> Sketch:
-    if not request.sketched:
-        return Sketch({}, {})
-    own = _region_of_tile(region, at)
-    if scaling is None:
-        return sketch_tile(tile, own, request.symmetric)
+def _sketch_vectors(
+    region: Region, at: Index, request: Request, scaling: BlockScaling | None
+) -> dict[bool, Array]:
+    """Give `vectors_for_tile`, on the task's device."""
     rows, cols = region.packed(at)
-    row_units = scaling.row_units[rows]
-    col_units = scaling.col_units[cols]
-    return sketch_tile(tile, own, request.symmetric, row_units, col_units)
+    units = () if scaling is None else (scaling.row_units[rows], scaling.col_units[cols])
+    found = vectors_for_tile(_region_of_tile(region, at), request.symmetric, *units)
+    return {transposed: move(vectors) for transposed, vectors in found.items()}
 
 
 def _region_of_tile(region: Region, at: Index) -> Region:
@@ -250,10 +268,10 @@ def _beats_narrower_formats(truncations: TruncationOptions, tile: DenseTile) -> 
     return True
 
 
-def _take_fingerprints(block: Block, request: Request) -> Floats:
+def _take_fingerprints(block: Block, request: Request, norms: Floats) -> Floats:
     if not request.narrow:  # Nothing reads the fingerprints of a product's operands here.
         return np.zeros((*block.region.numblocks, 2))
-    return fingerprint_tiles(block, request.transposed)
+    return fingerprint_tiles(block, request.transposed, norms)
 
 
 def _measure_dense(block: Block, request: Request) -> Findings:
@@ -273,7 +291,9 @@ def _measure_dense(block: Block, request: Request) -> Findings:
         for at, _ in block.region:
             code = FLOAT64.code if codes[at] == ZERO.code else codes[at]
             dense[at] = _list_keep_or_drop(norms[at], code)
-    return Findings(dense, _take_fingerprints(block, request), truncations={}, hashes={})
+    kept = np.zeros(block.region.numblocks, bool)
+    fingerprints = _take_fingerprints(block, request, dense[..., ZERO.code, 0])
+    return Findings(dense, fingerprints, {}, {}, kept)
 
 
 def _list_keep_or_drop(log_norm: float, code: int) -> Floats:
@@ -289,16 +309,25 @@ def truncate_and_merge(
     codes: Codes,
     counts: Ints,
     dense: Sequence[Block],
-    float64_factors: Sequence[Block],
+    surveyed: Sequence[Block],
 ) -> Block:
-    """Truncate each tile's float64 factors to `counts`. Where those are 0, take it from `dense`."""
-    factors: Any = Block.gather(region, float64_factors).tiles
-    factored = counts.sum(axis=-1) > 0
+    """Truncate each tile's float64 factors to `counts`, or take it as the survey kept it.
+
+    All other tiles are taken from `dense`.
+    """
+    found = Block.gather(region, surveyed)
+    kept = found.dense
+    factors: Any = found.factored
+    tiles: dict[Index, Tile] = {}
+    from_survey = np.zeros(region.numblocks, bool)
     with meter.timed("convert", "compression"):
-        tiles = {
-            index: truncate(factors[index], counts[at]) for at, index in region if factored[at]
-        }
-    return select_tiles(region, codes, factored, dense, [Block(region, tiles)])
+        for at, index in region:
+            if counts[at].any():
+                tiles[index] = truncate(factors[index], counts[at])
+            elif index in kept and codes[at]:
+                tiles[index] = convert(kept[index], FORMATS[codes[at]])
+            from_survey[at] = index in tiles
+    return select_tiles(region, codes, from_survey, dense, [Block(region, tiles)])
 
 
 def samples_are_low_rank(

@@ -15,18 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_gemm_mp.backend import interface, meter
+from dask_gemm_mp.backend import meter
+from dask_gemm_mp.lowrank.cutoff import find_log_limits
 from dask_gemm_mp.lowrank.stacks import Decoded, Stack
 from dask_gemm_mp.tile.bits import scale_into
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Array, Floats, Mask
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
 from dask_gemm_mp.tile.placement import Ints
-
-#: Multiplying in float32 is off by about this fraction of the terms, operands' rounding included.
-_FLOAT32_ERROR = 4 * FLOAT32.roundoff
-#: Float32 is used only if log2 of the cutoff and of the norms are within this, to stay in range.
-_FLOAT32_RANGE = 40
 
 #: One product's share of a thin term, as (kept, core, other, whether `kept` is B's). The rows of
 #: `kept` are outer vectors. Each pairs with its row of ``core @ other``, or of `core` if `other` is
@@ -52,12 +48,7 @@ class Cores:
     def __init__(self, inner: InnerTile, log_cutoff: float) -> None:
         """Each product may drop, and may round away, terms of about 2**log_cutoff."""
         self._a, self._b, self._mask = inner
-        #: For each format in use, log2 of the norm of the terms that it may leave out.
-        self._log_limits = {FLOAT64: log_cutoff}
-        logs = log_cutoff, inner.a.log_size, inner.b.log_size
-        if interface.current().FLOAT32_IS_FASTER and all(abs(x) <= _FLOAT32_RANGE for x in logs):
-            self._log_limits[FLOAT64] -= math.log2(_FLOAT32_ERROR)
-            self._log_limits[FLOAT32] = log_cutoff
+        self._log_limits = find_log_limits(log_cutoff, inner.a.log_size, inner.b.log_size)
         self._right = self._decode(inner.b, inner.a, np.logical_or.reduce(inner.mask, 0))
         self._right_values = functools.cache(inner.b.values)
         meter.count("ranks", "products", int(inner.mask.sum()))

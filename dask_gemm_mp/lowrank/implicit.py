@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
 from dask_gemm_mp.backend import interface, meter
+from dask_gemm_mp.lowrank.cutoff import count_above, find_log_limits, log_weight
 from dask_gemm_mp.tile import DenseTile, FactoredTile, Tile, is_factored
 from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import Array, is_column_major, library, library_of, move
-from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, Format
 from dask_gemm_mp.tile.memory import temporary
 
 #: The two thin matrices x and y of a product xᵀ·y. Both are in float64, or both in float32.
@@ -23,6 +25,8 @@ Thin = tuple[Array, Array]
 
 #: A residual is formed in strips of this many entries, which stay in a CPU's cache.
 _STRIP_ENTRIES = 2**18
+#: A triangle is summed in strips of this many rows.
+_TRIANGLE_ROWS = 256
 
 
 class Implicit:
@@ -36,27 +40,37 @@ class Implicit:
         self._dense: list[tuple[float, DenseTile]] = []
 
     @classmethod
-    def of(cls, tile: Tile) -> Implicit:
+    def of(cls, tile: Tile) -> Self:
         """Make the sum of one tile."""
         total = cls(tile.shape)
         total.add_tile(1.0, tile)
         return total
 
-    def add_tile(self, weight: float, tile: Tile) -> None:
-        """Add ``weight * tile``. A factored tile becomes a thin term."""
-        if is_factored(tile):
-            self._terms.append(_as_thin_term(weight, tile))
-            self.guess = max(self.guess, tile.rank)
-        else:
+    def add_tile(self, weight: float, tile: Tile, log_cutoff: float = -math.inf) -> None:
+        """Add ``weight * tile``. A factored one becomes thin terms, and may lose 2**log_cutoff."""
+        if not is_factored(tile):
             self._dense.append((weight, tile.dense()))
+            return
+        tile = tile.times(*math.frexp(weight))
+        log_limits = find_log_limits(log_cutoff, log_weight(tile))
+        wide = count_above(tile, log_limits[FLOAT64]) if FLOAT32 in log_limits else tile.rank
+        if wide:
+            self._terms.append(_as_thin_term(tile, 0, wide, FLOAT64))
+        if wide < tile.rank:
+            self._terms.append(_as_thin_term(tile, wide, tile.rank, FLOAT32))
+        # A tile may have been stored more accurately than this sum will be.
+        self.guess = max(self.guess, tile.rank * 3 // 4)
 
     @property
     def width(self) -> float:
         """The number of directions in its thin terms, or inf if it has a dense part."""
         return math.inf if self._dense else sum(len(x) for x, _ in self._terms)
 
-    def add_to(self, out: Array) -> None:
-        """Add the sum to a row-major array, which must be float64 if there are thin terms."""
+    def add_to(self, out: Array, upper: bool = False) -> None:
+        """Add the sum to a row-major array, which must be float64 if there are thin terms.
+
+        With `upper`, only the upper triangle of `out` counts, and much of the rest is skipped.
+        """
         with meter.timed("convert", "result"):
             for weight, tile in self._dense:
                 values = tile.values(out.dtype)
@@ -68,14 +82,11 @@ class Implicit:
                     out += weight * values
         if not out.size:
             return
-        for x, y in self._terms:
-            fmt = FLOAT64 if x.itemsize == 8 else FLOAT32
-            with meter.timed("kernel", fmt.name):
-                if fmt is FLOAT64:
-                    interface.current().gemm(x.T, y, out, FLOAT64, 1.0)
-                else:
-                    out += np.matmul(x.T, y, out=temporary("narrow", out, np.float32, out.shape))
-            meter.count("flops", fmt.name, 2 * len(x) * out.size)
+        step = _TRIANGLE_ROWS if upper and type(out) is np.ndarray else len(out)
+        for start in range(0, len(out), step):
+            rows = slice(start, start + step)
+            for x, y in self._terms:
+                _add_product(x[:, rows], y[:, start:], out[rows, start:])
 
     def values(self) -> Array:
         """Form the sum as a new float64 array."""
@@ -124,9 +135,11 @@ class Implicit:
             total += part
         return total
 
-    def distance_to(self, tile: Tile | None) -> float:
+    def distance_to(self, tile: FactoredTile | None) -> float:
         """Compute ‖self − tile‖ from all entries, and not by probes. None stands for zero."""
-        negated = [_as_thin_term(-1.0, tile)] if tile is not None and is_factored(tile) else []
+        negated = []
+        if tile is not None:
+            negated.append(_as_thin_term(tile.times(-1.0), 0, tile.rank, FLOAT64))
         if self._dense:
             return _measure_residual(self._entries(), negated)
         terms = self._terms + negated
@@ -139,11 +152,22 @@ class Implicit:
         return float(np.exp2(log2_norm(xp.linalg.qr(x.T, mode="r") @ y)))
 
 
-def _as_thin_term(weight: float, tile: FactoredTile) -> Thin:
-    fraction, power = math.frexp(weight)
-    weights = np.ldexp(tile.weights * fraction, tile.exponent + power)
-    u, v = tile.directions()
-    return u, move(weights, tile.device)[:, None] * v
+def _add_product(x: Array, y: Array, out: Array) -> None:
+    """``out += x.T @ y``."""
+    fmt = FLOAT64 if x.itemsize == 8 else FLOAT32
+    with meter.timed("kernel", fmt.name):
+        if fmt is FLOAT64:
+            interface.current().gemm(x.T, y, out, FLOAT64, 1.0)
+        else:
+            out += np.matmul(x.T, y, out=temporary("narrow", out, np.float32, out.shape))
+    meter.count("flops", fmt.name, 2 * len(x) * out.size)
+
+
+def _as_thin_term(tile: FactoredTile, start: int, stop: int, fmt: Format) -> Thin:
+    """Decode the directions from `start` to `stop`."""
+    weights = np.ldexp(tile.weights[start:stop, None], tile.exponent).astype(fmt.dtype)
+    u, v = tile.directions(fmt.dtype, stop)
+    return u[start:], move(weights, tile.device) * v[start:]
 
 
 def _measure_residual(values: Array, terms: Sequence[Thin]) -> float:

@@ -7,14 +7,14 @@ the two operands look alike: each tile is outerᵀ·inner, and `inner` runs alon
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_gemm_mp.backend import meter
-from dask_gemm_mp.tile import FactoredTile, Tile, is_factored, kernels
+from dask_gemm_mp.lowrank.cutoff import count_above, log_weight
+from dask_gemm_mp.tile import Tile, is_factored, kernels
 from dask_gemm_mp.tile.devices import Array, Floats, Mask, library, move
 from dask_gemm_mp.tile.formats import FLOAT64, Format
 
@@ -61,7 +61,7 @@ class Stack:
         """`log_norms` has log2 of each dense tile's norm. It matters only under a cutoff."""
         self.factored = {line: tile for line, tile in tiles.items() if is_factored(tile)}
         self.dense = {line: tile for line, tile in tiles.items() if tile.rank < 0}
-        sizes = [_log_weight(tile) for tile in self.factored.values()]
+        sizes = [log_weight(tile) for tile in self.factored.values()]
         sizes += [log_norms[line] for line in self.dense]
         #: log2 of about the largest norm of a tile. It is NaN if one is not finite.
         self.log_size = float(np.max(sizes, initial=-np.inf))
@@ -69,7 +69,7 @@ class Stack:
     def decode(self, fmt: Format, log_negligible: float, wanted: Mask) -> Decoded:
         """Decode the tiles `wanted`, but for trailing directions of norm 2**log_negligible."""
         counts = {
-            line: _count_above(tile, log_negligible)
+            line: count_above(tile, log_negligible)
             for line, tile in self.factored.items()
             if wanted[line]
         }
@@ -99,17 +99,3 @@ class Stack:
             out: Array = np.empty_like(tile.data, fmt.dtype)
             kernels.of(out).write(tile, out, fmt, 0, flush=2.0 ** (self.log_size - _FLUSHED_BITS))
             return out
-
-
-def _log_weight(tile: FactoredTile) -> float:
-    """log2 of the norm of a tile's weights, which is about its own."""
-    return math.log2(math.hypot(*tile.weights.tolist()) or 5e-324) + tile.exponent
-
-
-def _count_above(tile: FactoredTile, log_negligible: float) -> int:
-    """Count the leading directions to keep, so that the rest have a norm within the limit."""
-    if not log_negligible > -math.inf:  # Nothing may be dropped, or the other side is not finite.
-        return tile.rank
-    negligible = 4.0 ** min(log_negligible - tile.exponent, 500)
-    tails = np.cumsum(tile.weights[::-1] ** 2)
-    return tile.rank - int(tails.searchsorted(negligible))

@@ -14,7 +14,7 @@ import numpy as np
 from dask_gemm_mp.lowrank.implicit import Implicit
 from dask_gemm_mp.lowrank.range_finder import find_directions, seems_low_rank
 from dask_gemm_mp.lowrank.tile import LowRankTile, squared_norms
-from dask_gemm_mp.tile import DenseTile, bits
+from dask_gemm_mp.tile import bits
 from dask_gemm_mp.tile.devices import Array, Floats
 from dask_gemm_mp.tile.factored import FACTOR_FORMATS, LIFTS, largest_rank
 from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64
@@ -41,22 +41,21 @@ class TruncationOptions(NamedTuple):
 
 
 def compress(
-    values: Array,
+    x: Implicit,
     log_norm: float,
     log_threshold: float,
     dtype: np.dtype[Any],
     test_rank_first: bool = False,
 ) -> tuple[LowRankTile, TruncationOptions] | None:
-    """Find float64 factors of `values` and the ways to truncate them; None if it has no low rank.
+    """Find float64 factors of `x` and the ways to truncate them; None if it has no low rank.
 
     `test_rank_first` saves time on a tile that has full rank, and costs time on others.
     """
     norm = 2.0**log_norm
     threshold = 2.0 ** min(log_threshold, 1000)
-    max_rank = largest_rank(*values.shape)
+    max_rank = largest_rank(*x.shape)
     if not (max_rank and threshold >= _FINEST * norm > 0):
         return None
-    x = Implicit.of(DenseTile(values, FLOAT64))
     if test_rank_first and not seems_low_rank(x, threshold, max_rank):
         return None
     found = find_directions(x, threshold)
@@ -68,9 +67,9 @@ def compress(
     rank = min(max(useful, 1), max_rank)
     rows = rows[:rank]
     weights = weights[:rank]
-    factors = LowRankTile.of(rows, weights, len(values), (rank, 0, 0, 0))
+    factors = LowRankTile.of(rows, weights, x.shape[0], (rank, 0, 0, 0))
     residual = x.distance_to(factors)
-    options = _measure_options(rows, weights, len(values), norm, residual, threshold, dtype)
+    options = _measure_options(rows, weights, x.shape[0], norm, residual, threshold, dtype)
     return factors.times(1.0), options
 
 

@@ -6,7 +6,7 @@ It is taken while the exact tiles exist, and later shows what storing them withi
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.probes import SKETCH_SEED, copy_to_host, draw_vectors
 from dask_gemm_mp.tile import Region, Tile
-from dask_gemm_mp.tile.devices import Array, Floats, move
+from dask_gemm_mp.tile.devices import Array, Floats
 
 #: The number of vectors. Twice as many would cost a twentieth of compressing a kernel.
 COUNT = 8
@@ -51,24 +51,34 @@ def vectors(start: int, stop: int) -> Floats:
     return np.concatenate(pieces)[start - offset : stop - offset]
 
 
-def sketch_tile(
-    tile: Tile,
-    region: Region,
-    mirrored: bool,
-    row_units: Floats | float = 1.0,
-    col_units: Floats | float = 1.0,
-) -> Sketch:
-    """Sketch the one tile of `region` and, if it is `mirrored`, its transpose across the diagonal.
+def vectors_for_tile(
+    region: Region, mirrored: bool, row_units: Floats | float = 1.0, col_units: Floats | float = 1.0
+) -> dict[bool, Floats]:
+    """Give the vectors, as rows, for the one tile of `region`, and for its mirror image if any.
 
-    Each row of the vectors is divided by the unit of the column that it multiplies.
+    Their key says whether they meet the tile's transpose, as in ``rows @ tile.T``. Each entry is
+    divided by the unit of the line that it multiplies.
     """
+    rows, cols = region.placed((0, 0))
+    with np.errstate(all="ignore"):
+        found = {True: vectors(cols.start, cols.stop).T / col_units}
+        if mirrored and rows != cols:
+            found[False] = vectors(rows.start, rows.stop).T / row_units
+    return found
+
+
+def sketch_tile(
+    tile: Tile, region: Region, own_vectors: Mapping[bool, Array], known: Mapping[bool, Array]
+) -> Sketch:
+    """Sketch the one tile of `region`, given `vectors_for_tile` and their `known` products."""
     rows, cols = region.placed((0, 0))
     sketch = Sketch({}, {})
     with meter.timed("check", "probes"), np.errstate(all="ignore"):
-        if all(tile.shape):
-            sketch.product[rows.start] = _multiply(tile, cols, col_units)
-            if mirrored and rows != cols:
-                sketch.product[cols.start] = _multiply(tile.T, rows, row_units)
+        for transposed, x in own_vectors.items() if all(tile.shape) else ():
+            side, start = (tile, rows.start) if transposed else (tile.T, cols.start)
+            sketch.product[start] = (
+                known[transposed].T if transposed in known else side.apply(x.T.copy())
+            )
         start = max(rows.start, cols.start)
         length = min(rows.stop, cols.stop) - start
         if length > 0:  # The matrix's diagonal crosses this tile.
@@ -77,11 +87,6 @@ def sketch_tile(
             stored = corner.diagonal()[None, :length].copy()
             sketch.diagonal[start] = dense.holding(stored).values()[0]
     return sketch
-
-
-def _multiply(tile: Tile, cols: slice, units: Floats | float) -> Array:
-    scaled = vectors(cols.start, cols.stop) / np.reshape(units, (-1, 1))
-    return tile.apply(move(scaled, tile.device))
 
 
 def add_sketches(sketches: Iterable[Sketch]) -> Sketch:

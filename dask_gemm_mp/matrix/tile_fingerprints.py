@@ -23,12 +23,18 @@ from dask_gemm_mp.tile.formats import Codes
 LEAST_SLACK = 2.0**-40
 
 
-def fingerprint_tiles(block: Block, transposed: bool = False) -> Floats:
-    """Take each tile's fingerprint. A `transposed` view gives those of the original tiles."""
+def fingerprint_tiles(
+    block: Block, transposed: bool = False, norms: Floats | None = None
+) -> Floats:
+    """Take each tile's fingerprint. A `transposed` view gives those of the original tiles.
+
+    `norms` are the block's `tile_norms`, if they are known.
+    """
+    if norms is None:
+        norms = tile_norms(block)
     if transposed:
-        return fingerprint_tiles(block.T).swapaxes(0, 1)
+        return fingerprint_tiles(block.T, norms=norms.T).swapaxes(0, 1)
     region = block.region
-    norms = tile_norms(block)
     fingerprints = np.stack([norms, np.zeros(norms.shape)], axis=-1)
     longest = max(*region.rows.sizes, *region.cols.sizes)
     vectors = draw_vectors(FINGERPRINT_SEED, count=2, piece=0, length=longest) * math.sqrt(2)
