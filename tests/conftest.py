@@ -57,6 +57,13 @@ def client(_two_workers):
 
 
 @pytest.fixture
+def free_launches(monkeypatch):
+    """Calls to a GPU cost nothing, so even small matrices keep their factors there."""
+    monkeypatch.setattr("dask_gemm_mp.backend.calls.LAUNCH_SECONDS", 0)
+    monkeypatch.setattr("dask_gemm_mp.backend.calls.WAIT_SECONDS", 0)
+
+
+@pytest.fixture
 def no_compute():
     """Fails the test if anything is computed."""
 

@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 from dask_gemm_mp.backend.method import Step
 from dask_gemm_mp.backend.sums import Finish, Sums, Totals
-from dask_gemm_mp.tile import FactoredTile
+from dask_gemm_mp.tile import Tile
 from dask_gemm_mp.tile.block import Index
 
 
 class LowRankKernels(NamedTuple):
     #: This is `Method.run` for products in which a tile is held as factors.
     multiply: Callable[[Sequence[Step], Sums, float], None]
-    #: ``compress_result(spec, totals, with_addend)`` gives factors, or None for zero, at each
-    #: position that need not be dense. `with_addend` has the positions whose total includes βC.
-    compress_result: Callable[[Finish, Totals, set[Index]], Mapping[Index, FactoredTile | None]]
+    #: ``compress_result(spec, totals, with_addend)`` gives a smaller tile, or None for zero, at
+    #: each position that has one. `with_addend` has the positions whose total includes βC.
+    compress_result: Callable[[Finish, Totals, set[Index]], Mapping[Index, Tile | None]]
 
 
 _kernels: LowRankKernels

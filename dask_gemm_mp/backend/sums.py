@@ -180,6 +180,8 @@ class Finish:
     exact: bool = True
     #: The error that compressing a tile may add, in root mean square over its entries; 0 for none.
     per_entry: float = 0.0
+    #: A further error, in the Frobenius norm, that the tiles which are compressed may share.
+    unspent: float = 0.0
     #: Whether it sums integers that might pass 2⁵³, which is then an error.
     may_overflow: bool = False
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dask_gemm_mp.array.labels import labels_of, match_labels
+from dask_gemm_mp.backend.methods import FACTORS
 from dask_gemm_mp.cholesky import audit, graph
 from dask_gemm_mp.cholesky.accuracy import Accuracy
 from dask_gemm_mp.cholesky.factor import CholeskyFactor
@@ -174,6 +175,8 @@ def _list_attempts(
     least_share = scaling.least_share if scaling else 0
     if not -_LOG_NORM_LIMIT - least_share < log_norm < _LOG_NORM_LIMIT:
         return [Accuracy(FLOAT64)]
+    if holds_dense and _is_faster_dense(half):
+        return [Accuracy(FLOAT64)]
 
     rms_entry = 2.0**log_norm / half.shape[0]
     entry_errors = []
@@ -188,6 +191,16 @@ def _list_attempts(
         shares = tuple(np.exp2(scaling.shares[0]).tolist())
     rates = half.workers.machine.device.rates
     return [Accuracy(FLOAT64, per_entry, rates, shares=shares) for per_entry in entry_errors]
+
+
+def _is_faster_dense(half: LazyMatrix) -> bool:
+    """Whether a GPU factors in float64 in less time than the calls for compressed tiles take."""
+    device = half.workers.machine.device
+    if device.kind != "gpu":
+        return False
+    count = len(half.chunks[0])
+    calls = FACTORS.count_calls(count**3 / 6, count**2 / 2, compresses=True)
+    return half.shape[0] ** 3 / 3 / device.peak < calls.seconds
 
 
 def _choose_accepted_error(tol: float | None, is_last: bool) -> float:

@@ -26,6 +26,8 @@ MOST_UNTILED = 1024
 DEFAULT_TOL = 1e-8
 #: With fewer points, dense tiles are faster than compressing them.
 _LEAST_COMPRESSED = 4096
+#: From this many points, dense tiles of 512 are faster than those of 256.
+_LEAST_IN_LARGE_TILES = 2048
 #: One block of this side is tested, to see whether the matrix has any low rank.
 _TEST_SIDE = 256
 
@@ -133,7 +135,7 @@ class Covariance:
     def _make_matrix(self, points: Any, nugget: Floats, tol: float | None) -> Any:
         if tol:
             chunks = None
-        elif len(points) < _LEAST_COMPRESSED:
+        elif len(points) < _LEAST_IN_LARGE_TILES:
             chunks = 256
         else:
             chunks = 512

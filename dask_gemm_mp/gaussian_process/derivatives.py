@@ -6,13 +6,12 @@ take them by theta, which holds the logarithms of the parameters.
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
-from scipy.spatial.distance import cdist
 from sklearn.gaussian_process import kernels
 
+from dask_gemm_mp.gaussian_process.matern import Matern
 from dask_gemm_mp.gaussian_process.tiling import evaluate_between
 
 #: A block, and its derivative by each entry of theta. A number stands for a constant block.
@@ -38,11 +37,9 @@ def differentiate(kernel: kernels.Kernel, a: Any, b: Any = None) -> BlockAndDeri
     if kind is kernels.WhiteKernel:
         value = kernel.noise_level * np.eye(len(a)) if b is None else 0.0
         return value, [] if kernel.hyperparameter_noise_level.fixed else [value]
-    if kind in (kernels.RBF, kernels.Matern):
-        nu = math.inf if kind is kernels.RBF else kernel.nu
-        if nu in (0.5, 1.5, 2.5, math.inf) and not kernel.hyperparameter_length_scale.fixed:
-            lengths = np.ravel(kernel.length_scale)
-            return _differentiate_matern(nu, lengths, a, a if b is None else b)
+    matern = Matern.of(kernel, a)
+    if matern is not None and not kernel.hyperparameter_length_scale.fixed:
+        return matern.differentiate(a, a if b is None else b)
     return _ask_kernel(kernel, a, b)
 
 
@@ -61,32 +58,3 @@ def _ask_kernel(kernel: kernels.Kernel, a: Any, b: Any) -> BlockAndDerivatives:
     value, gradient = kernel(points, eval_gradient=True)
     by_parameter = np.ascontiguousarray(np.moveaxis(gradient[block], 2, 0))
     return value[block], list(by_parameter)
-
-
-def _differentiate_matern(nu: float, lengths: Any, a: Any, b: Any) -> BlockAndDerivatives:
-    """The Matérn kernel k(r), with r = √(2ν)·distance/length.
-
-    The derivative by the logarithm of a length is slope = −k'(r)/r, times the part of r² that
-    comes from the axes of that length.
-    """
-    scale = (1 if nu == math.inf else math.sqrt(2 * nu)) / lengths
-    a = a * scale
-    b = b * scale
-    squares = cdist(a, b, "sqeuclidean")
-    if nu == math.inf:
-        value = slope = np.exp(-0.5 * squares)
-    else:
-        r = np.sqrt(squares)
-        decay = np.exp(-r)
-        if nu == 0.5:
-            value = decay
-            slope = decay / np.where(r, r, 1)  # Where r = 0, the slope is multiplied by 0.
-        elif nu == 1.5:
-            value = (1 + r) * decay
-            slope = decay
-        else:
-            slope = (1 + r) * decay / 3
-            value = 3 * slope + squares * decay / 3
-    if len(lengths) == 1:
-        return value, [squares * slope]
-    return value, [np.subtract.outer(p, q) ** 2 * slope for p, q in zip(a.T, b.T, strict=True)]

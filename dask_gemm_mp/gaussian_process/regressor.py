@@ -145,13 +145,15 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         """The steps of scikit-learn's `fit`, with the same calls of methods that users override."""
         self._set_training_data(X, y)
         value = None
+        covariance = None
         if self.optimizer is not None and self.kernel_.n_dims:
-            value = self._optimize()
+            value, covariance = self._optimize()
         elif self._has_own_likelihood():
             value = self.log_marginal_likelihood(self.kernel_.theta, clone_kernel=False)
-        order = order_points(self.kernel_, self.X_train_)
         try:
-            covariance = Covariance(self.kernel_, self.X_train_, self.alpha, order, self.tol)
+            if covariance is None:
+                order = order_points(self.kernel_, self.X_train_)
+                covariance = Covariance(self.kernel_, self.X_train_, self.alpha, order, self.tol)
             white, plain_value = covariance.whiten(self.y_train_)
         except np.linalg.LinAlgError as error:
             raise np.linalg.LinAlgError(
@@ -190,17 +192,24 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         function = getattr(self.log_marginal_likelihood, "__func__", None)
         return function is not GaussianProcessRegressor.log_marginal_likelihood
 
-    def _optimize(self) -> float:
-        """Give `kernel_` the best theta from all starts, and return its log-likelihood."""
+    def _optimize(self) -> tuple[float, Covariance | None]:
+        """Give `kernel_` the best theta from all starts.
+
+        Return its log-likelihood, and its covariance if that was the last to be factored.
+        """
         start = self.kernel_.theta
         bounds = self.kernel_.bounds
         if self.n_restarts_optimizer and not np.isfinite(bounds).all():
             raise ValueError("n_restarts_optimizer requires that all bounds are finite")
         optima = []
+        trials = None
         for restart in range(1 + self.n_restarts_optimizer):
             if restart:
                 start = self._rng.uniform(*bounds.T)
-            objective = self._make_objective(start)
+            if trials is not None:
+                trials.latest = None
+            trials = None if self._has_own_likelihood() else self._make_trials(start)
+            objective = self._make_objective(trials)
             theta, least = self._constrained_optimization(objective, start, bounds)
             optima.append((least, theta, objective))
         least, theta, objective = min(optima, key=lambda optimum: optimum[0])
@@ -208,20 +217,20 @@ class GaussianProcessRegressor(_Original):  # type: ignore[misc]
         self.kernel_._check_bounds_params()
         if message := objective.describe_gap(theta, least, bounds):
             warn(message, ConvergenceWarning)
-        return -float(least)
+        order = order_points(self.kernel_, self.X_train_)
+        return -float(least), trials.take_covariance(theta, order) if trials else None
 
-    def _make_objective(self, start: Floats) -> search.Objective:
-        if self._has_own_likelihood():
+    def _make_objective(self, trials: Trials | None) -> search.Objective:
+        if trials is None:
             return search.Objective(self._evaluate_own_likelihood)
-        trials = self._make_trials(start)
         count = len(trials.order)
         on_sample = None
         if count > 2 * _SAMPLE_POINTS:
             drawn = np.random.default_rng(0).choice(count, _SAMPLE_POINTS, replace=False)
-            on_sample = replace(trials, order=trials.order[np.sort(drawn)])
+            on_sample = replace(trials, order=trials.order[np.sort(drawn)], keeps_latest=False)
         # Ranks and formats jump as theta moves, so only dense tiles give a smooth function.
         wants_compression = self.tol is not None and self.tol > DEFAULT_TOL
-        smooth = trials if wants_compression else replace(trials, tol=None)
+        smooth = trials if wants_compression else replace(trials, tol=None, keeps_latest=False)
         return search.Objective(trials, on_sample, smooth)
 
     def _make_trials(self, start: Floats) -> Trials:

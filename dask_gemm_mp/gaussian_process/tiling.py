@@ -23,6 +23,8 @@ from sklearn.gaussian_process import kernels
 from sklearn.gaussian_process.kernels import Kernel
 
 from dask_gemm_mp.array.kernel_functions import snapshot
+from dask_gemm_mp.gaussian_process.matern import Matern
+from dask_gemm_mp.tile.bits import strips
 from dask_gemm_mp.tile.devices import Floats
 
 _STANDARD_KERNELS = (
@@ -101,12 +103,30 @@ def widen(kernel: Kernel, points: Any) -> Any:
 def evaluate_between(kernel: Kernel, a: Any, b: Any) -> Any:
     """The block of ``kernel(X)`` whose rows are the points `a` and whose columns are `b`."""
     if is_standard(kernel):
-        return kernel(a, b)
+        out = np.empty((len(a), len(b)))
+        for rows in strips(out):
+            out[rows] = _evaluate_standard(kernel, a[rows], b)
+        return out
     if type(kernel) is kernels.Sum:
         return evaluate_between(kernel.k1, a, b) + evaluate_between(kernel.k2, a, b)
     if type(kernel) is kernels.Product:
         return evaluate_between(kernel.k1, a, b) * evaluate_between(kernel.k2, a, b)
     return kernel(np.concatenate([a, b]))[: len(a), len(a) :]
+
+
+def _evaluate_standard(kernel: Kernel, a: Any, b: Any) -> Any:
+    """``kernel(a, b)``, where a number stands for a constant block. scikit-learn would fill one."""
+    kind = type(kernel)
+    if kind is kernels.Sum:
+        return _evaluate_standard(kernel.k1, a, b) + _evaluate_standard(kernel.k2, a, b)
+    if kind is kernels.Product:
+        return _evaluate_standard(kernel.k1, a, b) * _evaluate_standard(kernel.k2, a, b)
+    if kind is kernels.ConstantKernel:
+        return kernel.constant_value
+    if kind is kernels.WhiteKernel:
+        return 0.0
+    matern = Matern.of(kernel, a)
+    return kernel(a, b) if matern is None else matern.values(a, b)
 
 
 def split_levels(kernel: Kernel, count: int) -> tuple[Kernel, Any]:

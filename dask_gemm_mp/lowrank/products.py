@@ -20,7 +20,7 @@ from dask_gemm_mp.tile.devices import Mask
 from dask_gemm_mp.tile.formats import FORMATS, ZERO
 
 #: Compressing the sum of N products may cost this many times √N cutoffs.
-_RECOMPRESSION = 1.25
+_RECOMPRESSION = 1.5
 
 
 def multiply(steps: Sequence[Step], sums: Sums, log_cutoff: float) -> None:

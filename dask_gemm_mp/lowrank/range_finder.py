@@ -143,11 +143,11 @@ def _extend_basis(basis: Array, new: Array) -> Array:
     overlap = new @ basis.T
     new -= overlap @ basis
     if float((overlap * overlap).sum()) > _ORTHOGONAL**2:
-        lost, rotation = xp.linalg.eigh(overlap @ overlap.T)
+        lost, rotation = np.linalg.eigh(move(overlap @ overlap.T, "cpu"))
         # Where nothing was left, as in a tile with few nonzero rows, QR made vectors up. Those
         # that lay mostly inside `basis` are dropped, and the others are made orthonormal again.
-        kept = int((lost < 0.75).sum())
-        new = (rotation[:, :kept] / xp.sqrt(1 - lost[:kept])).T @ new
+        kept = lost < 0.75
+        new = move((rotation[:, kept] / np.sqrt(1 - lost[kept])).T, device_of(new)) @ new
     extended: Array = xp.concatenate([basis, new])
     return extended
 

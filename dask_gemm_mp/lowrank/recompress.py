@@ -6,7 +6,7 @@ import numpy as np
 
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.lowrank.implicit import Implicit
-from dask_gemm_mp.lowrank.range_finder import find_directions, seems_low_rank
+from dask_gemm_mp.lowrank.range_finder import find_directions
 from dask_gemm_mp.lowrank.tile import LowRankTile
 from dask_gemm_mp.lowrank.truncation import count_by_format
 from dask_gemm_mp.tile import Tile
@@ -30,8 +30,7 @@ def recompress(
     With `verify`, the error is measured from all entries, and is certain to be within `allowed`.
     With `narrow`, no direction is in float64.
     """
-    is_thin = x.width <= 2 * largest_rank(*x.shape)
-    if not (is_thin or seems_low_rank(x, allowed)):
+    if not largest_rank(*x.shape):
         return x.dense()
     for share in _VERIFIED_SHARES if verify else (1.0,):
         found = needed_directions(x, share * allowed)

@@ -3,31 +3,38 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from dask_gemm_mp.backend import meter
 from dask_gemm_mp.backend.sums import Finish, Totals
 from dask_gemm_mp.lowrank.implicit import Implicit
 from dask_gemm_mp.lowrank.range_finder import seems_low_rank
 from dask_gemm_mp.lowrank.recompress import recompress
-from dask_gemm_mp.tile import FactoredTile, Region, Tile, is_factored, parallel
+from dask_gemm_mp.tile import DenseTile, Region, Tile, is_factored, parallel, scaling
 from dask_gemm_mp.tile.block import Index
+from dask_gemm_mp.tile.dense import log2_norm
 from dask_gemm_mp.tile.devices import library
-from dask_gemm_mp.tile.formats import FORMATS
+from dask_gemm_mp.tile.formats import FLOAT32, FLOAT64, FORMATS
 
 #: Dense sums are compressed only if one of this many, far from the diagonal, seems of low rank.
 _SAMPLES = 3
+#: If most of a block's tiles are to be compressed, a first round gets this share of its error.
+_FIRST_SHARE = 0.5
+#: Rounding to float32 seldom changes a tile by less than this share of its norm.
+_LEAST_ROUNDING = FLOAT32.roundoff / 4
 
 
 def compress_result(
     spec: Finish, totals: Totals, with_addend: set[Index]
-) -> dict[Index, FactoredTile | None]:
-    """Find the totals that are smaller as factors, or that are zero (None), within `spec`'s error.
+) -> dict[Index, Tile | None]:
+    """Find the totals that take fewer bytes within `spec`'s error: as factors, in float32, or none.
 
     `with_addend` has the positions whose total includes a tile of βC.
     """
     region = spec.region
-    compressed: dict[Index, FactoredTile | None] = {}
+    smaller: dict[Index, Tile | None] = {}
     candidates = []
     for at, terms in totals.items():
         if spec.symmetric and at[0] == at[1]:
@@ -35,38 +42,77 @@ def compress_result(
         _, first = terms[0]
         if len(terms) == 1 and is_factored(first) and at not in with_addend:
             # Its update has compressed and checked it already.
-            compressed[at] = first.times(*math.frexp(spec.alpha))
+            smaller[at] = first.times(*math.frexp(spec.alpha))
         else:
             candidates.append(at)
 
-    def add_up(at: Index) -> Implicit:
-        total = Implicit(region.tile_shape(at))
+    sums = {at: Implicit(region.tile_shape(at)) for at in candidates}
+    for at, total in sums.items():
         for weight, tile in totals[at]:
             total.add_tile(weight, tile)
-        return total
+    entries = _count_entries(region, totals)
+    budget = spec.per_entry * math.sqrt(entries) + spec.unspent
 
-    def allowed_error(at: Index) -> float:
-        return spec.per_entry * math.sqrt(math.prod(region.tile_shape(at)))
+    dense = [at for at, total in sums.items() if total.width == math.inf]
+    guesses = (
+        seems_low_rank(sums[at], budget * math.sqrt(_count_entries(region, [at]) / entries))
+        for at in _pick_samples(region, dense)
+    )
+    # A GPU multiplies a dense tile in less time than the range finder's steps wait for the host.
+    if library() is not np or not (smaller or any(guesses)):
+        sums = {at: total for at, total in sums.items() if at not in dense}
+
+    # A few large tiles need far more than an even share. So they get all that the others leave.
+    for share in (_FIRST_SHARE, 1.0) if 2 * len(sums) > len(totals) else (1.0,):
+        found, spent = _compress(spec, sums, share * budget)
+        smaller |= found
+        sums = {at: total for at, total in sums.items() if at not in found}
+        budget *= math.sqrt(1 - share**2 * spent)  # The errors of different tiles add in squares.
+    in_float64 = {at: total.dense() for at, total in sums.items() if spec.codes[at] == FLOAT64.code}
+    return smaller | _narrow(in_float64, budget)
+
+
+def _count_entries(region: Region, positions: Iterable[Index]) -> int:
+    return sum(math.prod(region.tile_shape(at)) for at in positions)
+
+
+def _compress(
+    spec: Finish, sums: Mapping[Index, Implicit], budget: float
+) -> tuple[dict[Index, Tile | None], float]:
+    """Give those of `sums` that compress within even shares of `budget`, and their part of it."""
+    entries = max(_count_entries(spec.region, sums), 1)
 
     def compress(at: Index) -> Tile | None:
-        total = add_up(at)
-        dense_bytes = FORMATS[spec.codes[at]].itemsize * math.prod(total.shape)
-        narrow = spec.dtype == np.float32
+        own = math.prod(sums[at].shape)
         return recompress(
-            total, allowed_error(at), max_bytes=dense_bytes, verify=True, narrow=narrow
+            sums[at],
+            budget * math.sqrt(own / entries),
+            max_bytes=FORMATS[spec.codes[at]].itemsize * own,
+            verify=True,
+            narrow=spec.dtype == np.float32,
         )
 
-    dense = [at for at in candidates if any(tile.rank < 0 for _, tile in totals[at])]
-    samples = _pick_samples(region, dense)
-    # A GPU multiplies a dense tile in less time than the range finder's steps wait for the host.
-    on_cpu = library() is np
-    tries_dense = on_cpu and any(seems_low_rank(add_up(at), allowed_error(at)) for at in samples)
-    wanted = sorted(candidates if tries_dense else set(candidates) - set(dense))
-    tiles = parallel.each(compress, wanted, math.prod(region.shape))
-    for at, tile in zip(wanted, tiles, strict=True):
-        if tile is None or is_factored(tile):
-            compressed[at] = tile
-    return compressed
+    tiles = dict(zip(sums, parallel.each(compress, sums, entries), strict=True))
+    found = {at: tile for at, tile in tiles.items() if tile is None or tile.rank >= 0}
+    return found, _count_entries(spec.region, found) / entries
+
+
+def _narrow(tiles: Mapping[Index, DenseTile], budget: float) -> dict[Index, Tile | None]:
+    """Round the smallest of `tiles` to float32, while their errors stay within `budget`."""
+    narrowed: dict[Index, Tile | None] = {}
+    if not budget:
+        return narrowed
+    left = 1.0
+    with meter.timed("convert", "result"):
+        norms = {at: np.exp2(tile.log2_norm()) / budget for at, tile in tiles.items()}
+        for at in sorted(tiles, key=norms.__getitem__):
+            if not (_LEAST_ROUNDING * norms[at]) ** 2 < left:
+                break
+            rounded = scaling.convert(tiles[at], FLOAT32)
+            left -= (np.exp2(log2_norm(rounded.values() - tiles[at].values())) / budget) ** 2
+            if left >= 0:
+                narrowed[at] = rounded
+    return narrowed
 
 
 def _pick_samples(region: Region, positions: list[Index]) -> list[Index]:

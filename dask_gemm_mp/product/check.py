@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from dask_gemm_mp.backend import interface, meter, probes
 from dask_gemm_mp.backend.method import Step
 from dask_gemm_mp.backend.sums import Sums
+from dask_gemm_mp.product.choice.budget import ERROR_MARGIN, NORM_MARGIN
 from dask_gemm_mp.tile import Block, Region, Tile
 from dask_gemm_mp.tile.block import Index
 from dask_gemm_mp.tile.devices import Floats, Mask, library, move
@@ -74,6 +76,17 @@ class Check:
         redo = _pick_rows_to_redo(self._shares_of_budget(before), self._shares_of_budget(after))
         is_redone = np.repeat(redo, self._region.rows.sizes)[:, None]
         return np.where(is_redone, before, after), redo
+
+    def log2_unspent(self, residual: Floats) -> float:
+        """Give log2 of an error, without any scale, that fits in the budget beside `residual`.
+
+        The error must be measured in full, and so needs a smaller margin than probes do.
+        """
+        budget = self._budget
+        share = 1 - math.sqrt(self._shares_of_budget(residual).sum())
+        largest_weight = np.max(budget.weights[0]) * np.max(budget.weights[1])
+        unspent = ERROR_MARGIN / NORM_MARGIN * share * budget.error / largest_weight
+        return math.log2(unspent) + sum(budget.scales) if unspent > 0 else -math.inf
 
     def _shares_of_budget(self, residual: Floats) -> Floats:
         """For each tile row, give the squared norm of `residual` over the squared budget."""

@@ -55,17 +55,24 @@ def finish(
         totals[at].append((spec.beta, c.tile(at)))
     totals = {at: terms for at, terms in totals.items() if _is_summed(spec, at, bool(terms))}
 
-    compressed: Mapping[Index, FactoredTile | None] = {}
+    smaller: Mapping[Index, Tile | None] = {}
     if spec.per_entry:
-        compressed = low_rank_kernels.get().compress_result(spec, totals, with_addend)
-    factored = {at: tile for at, tile in compressed.items() if tile is not None}
-    dense = {at: _make_dense(terms) for at, terms in totals.items() if at not in compressed}
+        smaller = low_rank_kernels.get().compress_result(spec, totals, with_addend)
+    dense = {at: _make_dense(terms) for at, terms in totals.items() if at not in smaller}
     for at in with_addend & dense.keys():
         # Far from 1, a float32 tile times β may leave float32's range.
         _, addend = dense[at][-1]
         if not wide[at]:
             wide[at] = scaling.band(addend) != addend.exponent
-    return _build_block(spec, dense, wide, factored, sums)
+    factored = {}
+    codes = spec.codes.copy()
+    for at, tile in smaller.items():
+        if tile is not None and is_factored(tile):
+            factored[at] = tile
+        elif tile is not None:
+            dense[at] = [(1.0, tile.dense())]
+            codes[at] = tile.format.code
+    return _build_block(replace(spec, codes=codes), dense, wide, factored, sums)
 
 
 def _is_summed(spec: Finish, at: Index, has_terms: bool) -> bool:

@@ -22,6 +22,7 @@ from dask_gemm_mp.product.choice.error_model import Probed
 from dask_gemm_mp.product.choice.for_tol import choose_for_tol
 from dask_gemm_mp.product.choice.remembered import widened_choice
 from dask_gemm_mp.product.choice.rules import choose_by_rules
+from dask_gemm_mp.product.expand import with_expanded_operands
 from dask_gemm_mp.product.graph import build, count_input_tasks
 from dask_gemm_mp.product.operands import move_to, operands_of, workers_for
 from dask_gemm_mp.product.plan import Plan, summarize, why_too_large
@@ -57,7 +58,8 @@ def make_plan(problem: Problem, compress: Compress) -> Plan:
 
 
 def probe_and_choose(problem: Problem, compress: Compress) -> tuple[Problem, Choice]:
-    """Take steps 2 and 3. Under ``tol``, the new problem has held or compressed operands."""
+    """Take steps 2 and 3. The new problem may have expanded, held or compressed operands."""
+    problem = with_expanded_operands(problem)
     if not problem.is_probed:
         return problem, _choose_without_probes(problem)
     problem, probed = probe(problem)

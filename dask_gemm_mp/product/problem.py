@@ -22,12 +22,15 @@ from dask_gemm_mp.backend.method import Facts
 from dask_gemm_mp.backend.methods import SUM_FORMAT_OF, methods_in
 from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.tile.devices import Floats
+from dask_gemm_mp.tile.factored import largest_rank
 from dask_gemm_mp.tile.formats import FLOAT64, ZERO, Codes, Format
 from dask_gemm_mp.tile.placement import BlockSize, Grid, Ints
 from dask_gemm_mp.tile.table import Summand, log2_times, smallest_tol, tol_of_sum
 
 #: The operands of αAB + βC, as positions in `Problem.operands`.
 A, B, C = range(3)
+#: An inner dimension is tiny if it is this many times below the largest rank of a result's tile.
+_THINNER = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +86,21 @@ class Problem:
         a, b = self.a.table, self.b.table
         dense = a.factors is None and b.factors is None
         ranks = None if dense else (a.ranks, b.ranks)
+        if dense and self._is_one_thin_term:
+            inner = self.sizes[1]
+            ranks = (
+                np.broadcast_to(inner, a.codes.shape),
+                np.broadcast_to(inner[:, None], b.codes.shape),
+            )
         integers = a.largest_integer, b.largest_integer
         return Facts(self.sizes, (a.codes, b.codes), ranks, largest_integers=integers)
+
+    @property
+    def _is_one_thin_term(self) -> bool:
+        """Whether the inner dimension is so tiny that A and B are the factors of the result."""
+        rows, inner, cols = self.sizes
+        is_tiny = 0 < _THINNER * inner.sum() <= largest_rank(rows.max(), cols.max())
+        return bool(is_tiny) and self.is_probed and self.machine.device.kind == "cpu"
 
     def with_operands(self, a: Matrix | None, b: Matrix | None, c: Matrix | None) -> Problem:
         """Return a copy with these operands. Where one is None, the present one stays."""

@@ -161,7 +161,12 @@ class BlockSum:
         sums = [self._exact, self._checked]
         if self._spec is None:
             return replace(partial_sum(sums, self._earlier), residual=self._residual)
-        return finish(self._spec, [self._earlier] if self._earlier else [], [self._c], sums)
+        spec = self._spec
+        if spec.per_entry and self._check and self._residual is not None:
+            # Float32's rounding has full rank. A tile compresses only if it may lose more.
+            log_unspent = self._check.log2_unspent(self._residual) + math.log2(abs(spec.alpha))
+            spec = replace(spec, unspent=2.0**log_unspent)
+        return finish(spec, [self._earlier] if self._earlier else [], [self._c], sums)
 
     def _plan(self, tiles: Sequence[StepTiles]) -> list[_PlannedStep]:
         """Give each step the methods of its products."""

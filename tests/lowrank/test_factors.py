@@ -58,7 +58,9 @@ def test_an_exact_rank_is_found_and_trailing_directions_are_narrow():
 def test_each_tile_is_compressed_once(monkeypatch):
     calls, compress = Counter(), survey_tasks.compress
     monkeypatch.setattr(
-        survey_tasks, "compress", lambda x, *a: (calls.update([x.tobytes()]), compress(x, *a))[1]
+        survey_tasks,
+        "compress",
+        lambda x, *a: (calls.update([x.values().tobytes()]), compress(x, *a))[1],
     )
     k = mp.asarray(K1 * np.linspace(1, 2, N), TILE, tol=1e-6)
     for result in (k, k.T @ k, mp.gemm(k, k, tol=1e-5)):

@@ -6,6 +6,8 @@ import pytest
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.lowrank import range_finder
+from dask_gemm_mp.lowrank.implicit import Implicit
+from dask_gemm_mp.tile import DenseTile
 from support import error, normal
 
 N, TILE = 288, 96
@@ -89,35 +91,47 @@ def test_products_of_factors_and_of_operands_that_gemm_compresses(kind, compress
         assert error(mp.gemm(left, right, tol=tol), left.compute() @ right.compute()) <= tol
 
 
+def find_directions(x, threshold, guess=0):
+    total = Implicit.of(DenseTile.of(x))
+    total.guess = guess
+    return range_finder.find_directions(total, threshold)
+
+
 def test_slowly_falling_singular_values_are_given_up_early(monkeypatch):
-    sampled, times = [], range_finder._times
+    sampled, times = [], Implicit.times
     monkeypatch.setattr(
-        range_finder, "_times", lambda *a: (sampled.append(len(a[0])), times(*a))[1]
+        Implicit, "times", lambda *a, **k: (sampled.append(len(a[1])), times(*a, **k))[1]
     )
     x = mp.testing.covariance(512, "exponential", 0.1).compute()
-    assert range_finder.find_factors(x, 1e-9) is None
+    assert find_directions(x, 1e-9) is None
     assert sum(sampled) < range_finder.largest_rank(*x.shape) / 2
 
 
 @pytest.mark.parametrize("guess", [0, 1, 40, 1000])
-def test_directions_are_sorted_as_by_an_svd_down_to_the_smallest(guess):
+def test_directions_truncate_nearly_as_an_svd_does_down_to_the_smallest(guess):
     x = spectrum(singular := np.pad(np.logspace(0, -13, 60), (0, N - 60)))
-    basis, b = range_finder.find_factors(x, 1e-12, guess)
-    assert len(basis) <= 68
-    rows, weights = range_finder.sort_directions(basis, b)
+    rows, weights = find_directions(x, 1e-12, guess)
+    assert len(rows) <= 68
     u, v = rows[:, :N], rows[:, N:]
-    np.testing.assert_allclose(weights, singular[: len(weights)], 1e-3, 1e-11)
+    for rank in range(52):
+        loss = np.linalg.norm(u[:rank].T * weights[:rank] @ v[:rank] - x)
+        assert loss == pytest.approx(np.linalg.norm(weights[rank:]), rel=0.01, abs=0)
+        assert loss < 1.25 * np.linalg.norm(singular[rank:])
     np.testing.assert_allclose(u @ u.T, np.eye(len(u)), atol=1e-13)
     assert np.linalg.norm(u.T * weights @ v - x) < 2e-12
 
 
-@pytest.mark.parametrize("rows", [13, 20, 24, 32])
-def test_a_tile_with_few_rows_gets_an_orthonormal_basis_and_its_rank(rows):
-    x = few_rows(rows)[:TILE, :TILE]
-    basis, b = range_finder.find_factors(x, 1e-10)
-    np.testing.assert_allclose(basis @ basis.T, np.eye(len(basis)), atol=1e-13)
-    assert error(basis.T @ b, x) < 1e-13
-    assert mp.asarray(x, TILE, tol=1e-10).ranks.tolist() == [[rows]]
+@pytest.mark.parametrize("threshold", [1e-13, 1e-10, 1e-6])
+@pytest.mark.parametrize("count", [13, 20, 24, 32])
+def test_a_tile_with_few_rows_gets_an_orthonormal_basis_and_its_rank(count, threshold):
+    x = few_rows(count)[:TILE, :TILE]
+    rows, weights = find_directions(x, threshold * np.linalg.norm(x))
+    u, v = rows[:, :TILE], rows[:, TILE:]
+    # The faster QR serves only where its rounding is far below the threshold.
+    rounding = max(1e-13, threshold / 100)
+    np.testing.assert_allclose(u @ u.T, np.eye(len(u)), atol=rounding)
+    assert error(u.T * weights @ v, x) < rounding
+    assert mp.asarray(x, TILE, tol=threshold).ranks.tolist() == [[count]]
 
 
 @pytest.mark.parametrize(

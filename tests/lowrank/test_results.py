@@ -7,6 +7,7 @@ import scipy.sparse
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.lowrank import products, recompress
+from dask_gemm_mp.lowrank.implicit import Implicit
 from dask_gemm_mp.lowrank.tile import LowRankTile
 from support import error, fake_cupy, normal
 
@@ -37,8 +38,8 @@ def test_factors_give_factors_nearly_as_small_as_compressing_afterwards(pair, va
 
 
 def test_a_tile_of_low_rank_is_never_formed(pair, monkeypatch):
-    formed, add_to = [], recompress.ThinSum.add_to
-    monkeypatch.setattr(recompress.ThinSum, "add_to", lambda *x: formed.append(add_to(*x)))
+    formed, add_to = [], Implicit.add_to
+    monkeypatch.setattr(Implicit, "add_to", lambda *x: formed.append(add_to(*x)))
     monkeypatch.setattr(LowRankTile, "dense", None)
     ranks = mp.gemm(*pair, tol=1e-6).persist().ranks
     assert len(formed) == (ranks < 0).sum() == N // TILE
@@ -107,7 +108,7 @@ def test_a_float32_result_has_no_wider_directions(values):
     assert error(held, a.compute().astype(float) @ b.compute()) <= 1e-4
 
 
-def test_a_gpu_keeps_factors(values):
+def test_a_gpu_keeps_factors(values, free_launches):
     with fake_cupy.installed():
         a, b = (mp.asarray(x, TILE, tol=1e-9) for x in values)
         held = mp.gemm(a, b, b, tol=1e-5, device="gpu").persist()

@@ -4,12 +4,13 @@ With ε = min(tol, LARGEST_TOL), and all errors relative to the estimate of ‖e
 
     budget = spendable · (ε − ERROR_MARGIN · float64's rounding − mirroring − compressing operands)
 
-to spend on three errors, which are added in full:
+to spend on four errors, which are added in full:
 
     skipped products + ERROR_MARGIN · checked errors + (1 + budget) · narrowing of the result
+    + NORM_MARGIN · compressing finished tiles
 
-Checked errors are those of rounding below float64, of dropping directions from factors, and of
-compressing the result.
+Checked errors are those of rounding below float64, and of dropping directions from factors. The
+last error is measured in full, and also gets what the checks of its block leave.
 `schedule.budgets` shares the checked errors out among the tasks.
 docs/accuracy.md gives the chances that go with the margins.
 """
@@ -47,10 +48,12 @@ FACTORS_SHARE = 0.75
 #: Of that, this much is kept for compressing their sums with C, if there is one. Tiles that are
 #: compressed only once they are finished also get half of what the result's formats leave.
 RESULT_SHARE = 0.3
-#: Each of N such products may drop directions up to CUTOFF/√N of what the checks allow them all.
-#: It is judged by a bound that takes the dropped directions to meet the other tile's largest.
-#: Compressing their sums, which is checked with them, costs about twice as much as this does.
-CUTOFF = 0.6
+#: A result of factors has a few dense tiles, which then take most of its bytes. Rounding those to
+#: float32 is measured, and mostly costs less than this. A budget twice as large sets it aside.
+DENSE_TILES_IN_FLOAT32 = NORM_MARGIN * 2e-8
+#: Each of N products of factors may drop up to CUTOFF/√N of what the checks allow them all.
+#: Compressing their sums, which is checked with them, costs a little more than this does.
+CUTOFF = 0.45
 #: Compressing a dense operand for a product may cost this share of tol.
 COMPRESSION_SHARE = 0.2
 #: A nearly symmetric result is mirrored if that costs at most this share of tol.

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_gemm_mp.backend import probes
-from dask_gemm_mp.backend.methods import in_format
+from dask_gemm_mp.backend.methods import FACTORS, in_format
 from dask_gemm_mp.matrix.description import Matrix
 from dask_gemm_mp.product.choice import budget as constants
 from dask_gemm_mp.product.choice.budget import ERROR_MARGIN
@@ -123,7 +123,7 @@ def _choose(problem: Problem, probed: Probed, sketch: _Sketch) -> Choice:
         budget,
         tolerance,
         symmetric=mirrors or problem.symmetric,
-        factored=_count_factored_products(problem),
+        factored=FACTORS.count_products(problem.facts),
         weights=weights,
         in_float32=stays_float32(problem, tol, log_exact) and float32_error(model, weights) < tol,
     )
@@ -157,13 +157,6 @@ def _float64_error(problem: Problem, probed: Probed, sketch: _Sketch, model: Err
         return model.float64_error()
     scrambled = _sketch_result(problem, replace(probed, product=probed.scrambled))
     return model.float64_error(max(scrambled.log_product, sketch.log_product) - model.log_exact)
-
-
-def _count_factored_products(problem: Problem) -> int:
-    """Count the tile products in which at least one tile is held as factors."""
-    dense_in_a = (problem.a.table.ranks < 0).sum(0)
-    dense_in_b = (problem.b.table.ranks < 0).sum(1)
-    return math.prod(problem.shape) - int(dense_in_a @ dense_in_b)
 
 
 def _make_model(

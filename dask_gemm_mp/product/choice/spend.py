@@ -42,6 +42,9 @@ def spend(
     adds_factors = c is not None and (factored or c.table.factors is not None)
     for_compression = constants.RESULT_SHARE * free if adds_factors else 0.0
     for_factors = constants.FACTORS_SHARE * free - for_compression if factored else 0.0
+    if factored and not in_float32 and free >= 2 * constants.DENSE_TILES_IN_FLOAT32:
+        for_compression += constants.DENSE_TILES_IN_FLOAT32
+        for_factors *= 1 - constants.DENSE_TILES_IN_FLOAT32 / free
     left = budget - for_factors - for_compression
 
     # 2. Choose the methods.
@@ -68,7 +71,7 @@ def spend(
     if entries := compressible_entries(model, result):
         left /= 2
         for_compression += left
-        per_entry = for_compression / ERROR_MARGIN * 2.0**log_norm / math.sqrt(entries)
+        per_entry = for_compression / constants.NORM_MARGIN * 2.0**log_norm / math.sqrt(entries)
         tolerance = replace(tolerance, per_entry=per_entry)
     else:
         left += for_compression

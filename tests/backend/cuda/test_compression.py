@@ -3,6 +3,7 @@
 import importlib
 import subprocess
 import sys
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,8 +14,10 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import dask_gemm_mp as mp
-from dask_gemm_mp.fitting import survey_tasks, symmetry
-from dask_gemm_mp.lowrank.recompress import ThinSum
+from dask_gemm_mp.fitting import symmetry
+from dask_gemm_mp.lowrank.implicit import Implicit
+from dask_gemm_mp.lowrank.range_finder import seems_low_rank
+from dask_gemm_mp.lowrank.recompress import needed_directions
 from dask_gemm_mp.lowrank.tile import LowRankTile
 from dask_gemm_mp.matrix import sketch
 from dask_gemm_mp.matrix.loading import KernelTiles
@@ -44,6 +47,15 @@ def gpu():
 
 def on_gpu(x):
     return importlib.import_module("cupy").asarray(x)
+
+
+@contextmanager
+def on_device(device):
+    token = devices.current.set(device)
+    try:
+        yield
+    finally:
+        devices.current.reset(token)
 
 
 def assert_no_tile_crosses(gpu, run):
@@ -117,19 +129,19 @@ def test_no_tile_crosses_in_using_factors(gpu):
 def test_a_thin_product_is_compressed_where_it_lies(cupy):
     x = normal(10, TILE).repeat(3, 0)
     y = normal(30, 100, seed=1)
-    token = devices.current.set("gpu")
-    try:
-        rows, weights = ThinSum((TILE, 100), [(on_gpu(x), on_gpu(y))]).directions(1e-9)
-    finally:
-        devices.current.reset(token)
-    np.testing.assert_allclose(weights[:10], np.linalg.svdvals(x.T @ y)[:10])
+    with on_device("gpu"):
+        rows, weights = needed_directions(Implicit((TILE, 100), [(on_gpu(x), on_gpu(y))]), 1e-9)
+    _, on_host = needed_directions(Implicit((TILE, 100), [(x, y)]), 1e-9)
+    assert len(weights) == 10
+    np.testing.assert_allclose(weights, on_host)
     assert error(LowRankTile.of(rows, weights, TILE, (10, 0, 0, 0)).values().get(), x.T @ y) < 1e-13
 
 
 def test_guesses_and_digests_are_those_of_the_cpu(cupy):
     far = SMOOTH[:TILE, -TILE:]
-    assert survey_tasks.looks_low_rank(cupy.asarray(far), 1e-6)
-    assert not survey_tasks.looks_low_rank(cupy.asarray(normal(TILE, TILE)), 1e-6)
+    with on_device("gpu"):
+        assert seems_low_rank(Implicit.of(DenseTile.of(cupy.asarray(far))), 1e-6)
+        assert not seems_low_rank(Implicit.of(DenseTile.of(cupy.asarray(normal(TILE, TILE)))), 1e-6)
     mirror = symmetry.hash_tile(DenseTile.of(cupy.asarray(far.T.copy())), (2, 0))
     assert (
         mirror

@@ -85,8 +85,18 @@ def cast(x, dtype, order="K"):
         return flushed(flushed(x).astype(checked(dtype), order))
 
 
+def _count_strided_copies(inputs, out):
+    """CuPy copies an operand that is contiguous in neither order, and a strided result too."""
+    is_copied = [not (x.flags.c_contiguous or x.flags.f_contiguous) for x in inputs]
+    is_copied.append(out is not None and not out.flags.c_contiguous)
+    for _ in range(sum(is_copied)):
+        Gpu.current.launched()
+
+
 def elementwise(ufunc, inputs, out=None, casting="same_kind", dtype=None):
     Gpu.current.launched()
+    if ufunc is np.matmul:
+        _count_strided_copies(inputs, out)
     options = {} if dtype is None else {"dtype": dtype}
     with np.errstate(all="ignore"):
         result = flushed(ufunc(*(flushed(unwrap(x)) for x in inputs), **options))

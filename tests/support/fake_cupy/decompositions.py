@@ -20,15 +20,7 @@ def qr(a, mode="reduced"):
     return _on_device(np.linalg.qr, a, mode=mode)
 
 
-def eigh(a):
-    return _on_device(np.linalg.eigh, a)
-
-
-def svd(a, *, compute_uv=True):
-    return _on_device(np.linalg.svd, a, compute_uv=compute_uv)
-
-
-LINALG = {"qr": qr, "eigh": eigh, "svd": svd}
+LINALG = {"qr": qr}
 
 
 def extend(cupy, gpu):
