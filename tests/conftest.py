@@ -86,7 +86,7 @@ def backend(request):
 
 
 @pytest.fixture(params=["h100", "mi250", pytest.param("real", marks=pytest.mark.gpu)])
-def cupy(request):
+def cupy(request, free_launches):
     if request.param == "real":
         yield importlib.import_module("cupy")
         return

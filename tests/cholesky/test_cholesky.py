@@ -17,7 +17,7 @@ from scipy.spatial.distance import cdist
 import dask_gemm_mp as mp
 from dask_gemm_mp.backend.probes import COUNT
 from dask_gemm_mp.cholesky import audit, graph, tasks
-from support import bytes_sent, error, fake_cupy, normal, stock_cluster
+from support import bytes_sent, error, fake_cupy, normal, stock_cluster, without_gram_matrices
 from support.midway import kill, stalling, until
 
 cholesky = mp.linalg.cholesky
@@ -301,14 +301,14 @@ def test_products_run_as_narrowly_as_tol_allows_or_not_at_all(attempts):
     assert len(attempts) == 3
 
 
-def test_products_follow_the_rates_of_the_device():
+def test_products_follow_the_rates_of_the_device(free_launches):
     with fake_cupy.installed("h100"), dask.config.set(scheduler="sync"):
         assert "float32" not in flops_of_a_factor(1, 1e-5, "gpu")  # It is no faster there.
         assert flops_of_a_factor(1, 1e-2, "gpu")["float16"] > 0
 
 
 @pytest.fixture(params=["h100", "mi250"])
-def gpu(request):
+def gpu(request, free_launches):
     with fake_cupy.installed(request.param) as gpu, dask.config.set(scheduler="sync"):
         yield gpu
 
@@ -335,8 +335,9 @@ def test_no_tile_leaves_the_gpu(gpu, monkeypatch, dtype, stored, tol):
     matrix = mp.asarray(importlib.import_module("cupy").asarray(k), 200, tol=stored).persist()
     gpu.downloads.clear()
     factor = cholesky(matrix, tol=tol)
-    assert max(gpu.downloads) == 8 * 200  # A tile's diagonal.
-    assert sum(gpu.downloads) < factor.L.nbytes / 50
+    downloads = without_gram_matrices(gpu.downloads, 200)
+    assert max(downloads) == 8 * 200  # A tile's diagonal.
+    assert sum(downloads) < factor.L.nbytes / 50
     gpu.downloads.clear()
     x = factor.solve(k[0])
     assert max(gpu.downloads) == 8 * 200
@@ -357,7 +358,7 @@ def test_a_gpu_names_the_row_that_fails(gpu, value, message):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tol", [None, 1e-6])
-def test_on_a_gpu(tol):
+def test_on_a_gpu(tol, free_launches):
     check_on_a_gpu(tol)
 
 

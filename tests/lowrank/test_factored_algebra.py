@@ -276,7 +276,7 @@ def test_sums_and_merges_run_on_a_cluster(client):
         assert (result.ranks > 0).any()
 
 
-def test_sums_and_merges_run_on_a_gpu():
+def test_sums_and_merges_run_on_a_gpu(free_launches):
     with fake_cupy.installed():
         import cupy
 

@@ -10,6 +10,7 @@ from distributed import wait
 
 import dask_gemm_mp as mp
 from dask_gemm_mp.fitting import product_operands, survey_tasks
+from dask_gemm_mp.matrix.loading import KernelTiles
 from dask_gemm_mp.product.choice import budget
 from support import error, fake_cupy, normal
 
@@ -66,6 +67,34 @@ def test_each_tile_is_compressed_once(monkeypatch):
     for result in (k, k.T @ k, mp.gemm(k, k, tol=1e-5)):
         result.compute()
     assert list(calls.values()) == [1] * 16
+
+
+def test_no_tile_of_a_kernel_is_evaluated_twice(monkeypatch):
+    calls, evaluate = Counter(), KernelTiles.__call__
+
+    def counting(self, rows, cols):
+        calls[rows.start, cols.start] += 1
+        return evaluate(self, rows, cols)
+
+    monkeypatch.setattr(KernelTiles, "__call__", counting)
+    x = np.linspace(0, 1, N)
+    k = mp.from_kernel(lambda a, b: 1 / (1 + 9 * abs(a[:, None] - b)), x, chunks=TILE, tol=1e-9)
+    assert error(k, 1 / (1 + 9 * abs(x[:, None] - x))) <= 1e-9
+    assert (k.ranks < 0).sum() == N // TILE
+    assert list(calls.values()) == [1] * 10
+
+
+def test_a_source_may_write_each_tile_to_the_same_array():
+    out = np.empty((TILE, TILE))
+
+    def tile(rows, cols):
+        out[...] = K1[rows, cols]
+        return out
+
+    with dask.config.set(scheduler="sync"):
+        k = mp.from_function(tile, (N, N), TILE, tol=1e-9)
+        assert 0 < (k.ranks < 0).sum() < k.ranks.size
+        assert error(k, K1) <= 1e-9
 
 
 def test_algebra_keeps_factors(pair):
@@ -214,7 +243,7 @@ def test_factors_travel_as_factors(client):
 
 
 @pytest.mark.parametrize("tol", [None, 1e-6])
-def test_factors_run_on_a_gpu(tol):
+def test_factors_run_on_a_gpu(tol, free_launches):
     with fake_cupy.installed() as gpu, dask.config.set(scheduler="sync"):
         import cupy
 

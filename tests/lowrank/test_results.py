@@ -1,11 +1,15 @@
 """Results that stay compressed: factors under tol, and zero tiles with or without it."""
 
+import functools
+
 import dask
 import numpy as np
 import pytest
 import scipy.sparse
+from sklearn.gaussian_process.kernels import Matern
 
 import dask_gemm_mp as mp
+from dask_gemm_mp.backend.methods.dense import Dense
 from dask_gemm_mp.lowrank import products, recompress
 from dask_gemm_mp.lowrank.implicit import Implicit
 from dask_gemm_mp.lowrank.tile import LowRankTile
@@ -34,7 +38,8 @@ def test_factors_give_factors_nearly_as_small_as_compressing_afterwards(pair, va
     assert error(held, exact) <= tol
     assert (held.ranks[OFF_DIAGONAL] > 0).all()
     assert held.nbytes < lazy.nbytes
-    assert (held.ranks <= mp.asarray(exact, TILE, tol=tol / 10).ranks + 2).all()
+    afterwards = mp.asarray(exact, TILE, tol=tol / 10).ranks
+    assert (held.ranks <= afterwards + 2)[afterwards >= 0].all()
 
 
 def test_a_tile_of_low_rank_is_never_formed(pair, monkeypatch):
@@ -42,7 +47,8 @@ def test_a_tile_of_low_rank_is_never_formed(pair, monkeypatch):
     monkeypatch.setattr(Implicit, "add_to", lambda *x: formed.append(add_to(*x)))
     monkeypatch.setattr(LowRankTile, "dense", None)
     ranks = mp.gemm(*pair, tol=1e-6).persist().ranks
-    assert len(formed) == (ranks < 0).sum() == N // TILE
+    # A dense tile is formed once from its thin terms, and once more to add its dense products.
+    assert len(formed) / 2 == (ranks < 0).sum() == N // TILE
 
 
 @pytest.mark.parametrize(("alpha", "beta"), [(1, 30), (-1e-30, 1e-29), (0, 2)])
@@ -106,6 +112,45 @@ def test_a_float32_result_has_no_wider_directions(values):
     assert held.dtype == np.float32
     assert "float64" not in held.precision.shares
     assert error(held, a.compute().astype(float) @ b.compute()) <= 1e-4
+
+
+@pytest.fixture(scope="module", params=[(False, 0.5), (True, 1.5)], ids=["dense", "stored"])
+def matern_matrices(request):
+    """Two square matrices and a rectangular one, whose products round in float32 at tol=1e-7."""
+    is_stored, nu = request.param
+    x, y = (np.random.default_rng(n).random((n, 2)) for n in (1536, 1024))
+    x, y = x[mp.spatial_order(x)], y[mp.spatial_order(y)]
+    tol = 1e-7 if is_stored else None
+    cases = [(0.1, [x]), (0.2, [x]), (0.1, [x, y])]
+    return [mp.from_kernel(Matern(r, nu=nu), *p, chunks=256, tol=tol).persist() for r, p in cases]
+
+
+@pytest.mark.parametrize("order", [(0, 2), (0, 0), (0, 1, 2)], ids=["rectangle", "square", "chain"])
+def test_results_take_little_more_than_compressing_them_afterwards(matern_matrices, order):
+    operands = [matern_matrices[n] for n in order]
+    found = functools.reduce(functools.partial(mp.gemm, tol=1e-7), operands).persist()
+    exact = functools.reduce(np.matmul, [x.compute() for x in operands])
+    if order == (0, 0):
+        exact = (exact + exact.T) / 2
+    assert error(found, exact) <= 1e-7
+    assert found.nbytes <= 1.3 * mp.asarray(exact, 256, tol=1e-7 / 4).nbytes
+
+
+@pytest.mark.parametrize(("inner", "chunk"), [(1, 1), (16, 16), (30, 7)])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_tiny_inner_dimension_goes_straight_to_factors(monkeypatch, inner, chunk, dtype):
+    x, y = normal(N, inner).astype(dtype), normal(inner, N, seed=1).astype(dtype)
+    a, b = mp.asarray(x, (TILE, chunk)), mp.asarray(y, (chunk, TILE))
+    with monkeypatch.context() as patch:
+        patch.setattr(Implicit, "add_to", None)
+        patch.setattr(Dense, "run", None)
+        held = mp.gemm(a, b, alpha=-3, tol=1e-5).persist()
+    assert (held.ranks == inner).all()
+    assert held.dtype == dtype
+    assert error(held, -3 * x.astype(float) @ y) <= 1e-5
+    gram = mp.gemm(a, a.T, tol=1e-5).compute()
+    np.testing.assert_array_equal(gram, gram.T)
+    assert error(gram, x.astype(float) @ x.T) <= 1e-5
 
 
 def test_a_gpu_keeps_factors(values, free_launches):

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 from distributed import Client, LocalCluster, SchedulerPlugin
 
+from dask_gemm_mp.tile.factored import largest_rank
+
 FORMATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 ALL_SIX = "20D:20S:15H:15B:15Q:15E"
 
@@ -62,3 +64,9 @@ def watch_memory(client):
         yield client.cluster.scheduler.plugins[_PeakMemory.name].peaks
     finally:
         client.unregister_scheduler_plugin(_PeakMemory.name)
+
+
+def without_gram_matrices(copies, tile):
+    """The sizes of a GPU's `copies`, less the small squares by which the host sorts directions."""
+    sides = range(1, largest_rank(tile, tile) + 5)
+    return [size for size in copies if size not in {8 * side**2 for side in sides}]

@@ -102,11 +102,25 @@ def test_compiled_decoding_gives_the_bits_of_numpys(monkeypatch, counts, dtype):
     tile = LowRankTile.of(rows, np.ones(rank), 40, counts).T
     for count in range(rank + 1):
         found = []
-        for slow_entries in (np.inf, -1):
-            monkeypatch.setattr(low_rank, "_SLOW_ENTRIES", slow_entries)
+        for loops in (None, low_rank._load_loops()):
+            monkeypatch.setattr(low_rank, "_loops_for", lambda _, loops=loops: loops)
             found.append(np.hstack(tile.directions(dtype, count)).tobytes())
         assert found[0] == found[1]
     assert low_rank._load_loops().decode_directions.signatures
+
+
+@pytest.mark.parametrize("counts", [(2, 3, 4, 5), (0, 0, 40, 40), (0, 7, 0, 2), (0, 0, 0, 0)])
+def test_compiled_encoding_gives_the_bits_of_numpys(monkeypatch, counts):
+    rows = np.random.default_rng(0).uniform(-1, 1, (sum(counts) + 1, 301))
+    rows *= np.logspace(0, -14, 301)
+    # These are ties, zeros of either sign, and values that round up to the next power of two.
+    rows[:, :7] = 1, -0.0, 0.0, 0.5 + 2.0**-12, 0.5 + 3 * 2.0**-5, 1 - 2.0**-13, -(2.0**-18)
+    found = []
+    for loops in (None, low_rank._load_loops()):
+        monkeypatch.setattr(low_rank, "_loops_for", lambda _, loops=loops: loops)
+        found.append(LowRankTile.of(rows, np.ones(len(rows)), 40, counts).data.tobytes())
+    assert found[0] == found[1]
+    assert low_rank._load_loops().encode_directions.signatures
 
 
 def _unwritable(folder):

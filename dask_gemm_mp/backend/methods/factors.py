@@ -56,7 +56,7 @@ class Factors(Method):
         if facts.ranks is None:
             return 0
         a, b = facts.ranks
-        return a.size * b.shape[1] - int((a < 0).sum(0) @ (b < 0).sum(1))
+        return int(a.size * b.shape[1] - (a < 0).sum(0) @ (b < 0).sum(1))
 
     def count_calls(self, products: float, tiles: float, compresses: bool) -> Calls:
         """Estimate a GPU's calls for so many tile products, which add up to so many `tiles`.

@@ -23,7 +23,7 @@ from dask_gemm_mp.matrix import sketch
 from dask_gemm_mp.matrix.loading import KernelTiles
 from dask_gemm_mp.tile import DenseTile, devices
 from dask_gemm_mp.tile.formats import FLOAT64
-from support import error, fake_cupy, normal
+from support import error, fake_cupy, normal, without_gram_matrices
 
 TILE = 128
 SMOOTH = mp.testing.covariance(3 * TILE, "exponential", 0.1).compute()
@@ -65,6 +65,8 @@ def assert_no_tile_crosses(gpu, run):
         result = run()
         if SKETCH in gpu.downloads:
             gpu.downloads.remove(SKETCH)
+        for copies in gpu.uploads, gpu.downloads:
+            copies[:] = without_gram_matrices(copies, TILE)
         return result
 
     without_sketch()
