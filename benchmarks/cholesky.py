@@ -26,8 +26,9 @@ from distributed import futures_of
 from threadpoolctl import threadpool_limits
 
 import dask_gemm_mp as mp
-from benchmarks.factors import exponential, once, ordered_points, resident_bytes, upper_triangle
+from benchmarks.factors import once, resident_bytes, upper_triangle
 from benchmarks.harness import WORKERS, Figure, Timing, forget, held, speed, venue
+from benchmarks.low_rank_cases import exponential, ordered_points
 
 RANGE, NUGGET, TOL = 0.1, 0.01, 1e-8
 KERNEL = functools.partial(exponential, RANGE)

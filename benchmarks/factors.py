@@ -8,6 +8,7 @@ kernels' own values, so they include the error of storing the operands.
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,11 +20,11 @@ from unittest import mock
 
 import numpy as np
 import psutil
-from scipy.spatial.distance import cdist
 from threadpoolctl import threadpool_limits
 
 import dask_gemm_mp as mp
 from benchmarks.harness import WORKERS, Figure, Timing, fastest, held, numpy_product, speed, venue
+from benchmarks.low_rank_cases import exponential, matern, ordered_points
 from benchmarks.vectors import race_vectors
 from dask_gemm_mp.fitting.product_operands import with_compressed_operands
 
@@ -31,17 +32,6 @@ N, LARGE, HUGE = 8192, 16384, 65536
 TOL, STORED_TOL = 1e-8, 1e-9
 #: The ranges of K₁ and K₂, by the dimension of the points.
 RANGES = {2: (0.03, 0.1), 3: (0.1, 0.2)}
-
-
-def ordered_points(n: int, dimension: int) -> Any:
-    points = np.random.default_rng(0).uniform(size=(n, dimension))
-    return points[mp.spatial_order(points)]
-
-
-def exponential(length: float, x: Any, y: Any) -> Any:
-    values = cdist(x, y)
-    values *= -1 / length
-    return np.exp(values, out=values)
 
 
 def _pair(n: int, dimension: int = 2, tol: float | None = None) -> Iterator[mp.MixedArray]:
@@ -175,6 +165,31 @@ def result_bytes(repeat: int, n: int = LARGE) -> Iterator[Figure]:
         yield Figure(
             "factors", f"K₁K₂'s bytes, of {peer}, n={n}", share, None, target, detail=detail
         )
+
+
+def small_results(repeat: int, n: int = 3000, tol: float = 1e-7) -> Iterator[Figure]:
+    """Bytes where dense products round in float32, against compressing at a quarter of `tol`."""
+    x, y = ordered_points(n), ordered_points(2 * n // 3)
+    for kernel, stored in itertools.product((exponential, matern), (None, tol)):
+        a, b, c = (
+            held(mp.from_kernel(functools.partial(kernel, length), *points, chunks=256, tol=stored))
+            for length, points in [(0.1, [x]), (0.2, [x]), (0.1, [x, y])]
+        )
+        for name, factors in {
+            "rectangular": (a, c),
+            "symmetric": (a, a),
+            "chain": (a, b, c),
+        }.items():
+            ours = held(functools.reduce(functools.partial(mp.gemm, tol=tol), factors))
+            exact = functools.reduce(np.matmul, [k.compute() for k in factors])
+            if name == "symmetric":
+                exact = (exact + exact.T) / 2
+            share = ours.nbytes / mp.asarray(exact, 256, tol=tol / 4).nbytes
+            source = "stored" if stored else "dense"
+            title = f"Bytes of compressing afterwards, {name}, {kernel.__name__}, {source}, n={n}"
+            yield Figure(
+                "factors", title, share, at_most=1.3, detail={"error": _error(ours, *factors)}
+            )
 
 
 def from_points(repeat: int, n: int = HUGE) -> Iterator[Figure]:

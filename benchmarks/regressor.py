@@ -7,7 +7,6 @@ cores, and each runs once. The error is by how much a fit's log-likelihood is be
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import sklearn.gaussian_process
@@ -16,20 +15,10 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.factors import once, resident_bytes
 from benchmarks.harness import WORKERS, Figure, speed, venue
+from benchmarks.low_rank_cases import measurements
 from dask_gemm_mp.gaussian_process import GaussianProcessRegressor
 
-LENGTH, NOISE, WAVES = 0.1, 0.01, 4000
 START = ConstantKernel() * Matern(nu=1.5) + WhiteKernel()
-
-
-def measurements(n: int) -> tuple[Any, Any, Any]:
-    """Points, a sum of random waves from the kernel's spectrum there, and that with noise."""
-    rng = np.random.default_rng(0)
-    frequencies = rng.standard_normal((WAVES, 2)) / np.sqrt(rng.chisquare(3, (WAVES, 1)) / 3)
-    phases, x = rng.uniform(0, 2 * np.pi, WAVES), rng.random((n, 2))
-    waves = (np.cos(x @ f / LENGTH + phase) for f, phase in zip(frequencies, phases, strict=True))
-    field = np.sqrt(2 / WAVES) * sum(waves)
-    return x, field, field + np.sqrt(NOISE) * rng.standard_normal(n)
 
 
 def fit(n: int, target: float, repeat: int) -> Iterator[Figure]:

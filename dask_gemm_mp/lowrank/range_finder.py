@@ -1,8 +1,8 @@
 """Finding the range of a matrix of low rank, and its directions in the order of their weights.
 
 A randomized range finder samples the whole tile, so no entry can hide from it, as one can from
-cross approximation. Tiles and directions stay on their device. Only norms and weights come to the
-host, which decides by them.
+cross approximation. Tiles and directions stay on their device. The host gets only norms, weights
+and the small Gram matrix by which it sorts the directions.
 """
 
 from __future__ import annotations

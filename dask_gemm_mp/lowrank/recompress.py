@@ -1,4 +1,8 @@
-"""The one way to hold a sum of tiles or of their products in few bytes, within a given error."""
+"""Holding a sum of tiles or of their products in few bytes, within a given error.
+
+Products and sums of matrices call `recompress`. Cholesky calls `needed_directions`, as it solves
+before it rounds. Storage lists all its ways to cut the same directions, in `truncation`.
+"""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def compress_result(
     """
     region = spec.region
     smaller: dict[Index, Tile | None] = {}
-    candidates = []
+    waiting = {}
     for at, terms in totals.items():
         if spec.symmetric and at[0] == at[1]:
             continue  # Factors would not be exactly symmetric.
@@ -44,31 +44,34 @@ def compress_result(
             # Its update has compressed and checked it already.
             smaller[at] = first.times(*math.frexp(spec.alpha))
         else:
-            candidates.append(at)
-
-    sums = {at: Implicit(region.tile_shape(at)) for at in candidates}
-    for at, total in sums.items():
-        for weight, tile in totals[at]:
-            total.add_tile(weight, tile)
-    entries = _count_entries(region, totals)
+            waiting[at] = terms
+    entries = max(_count_entries(region, totals), 1)
     budget = spec.per_entry * math.sqrt(entries) + spec.unspent
 
-    dense = [at for at, total in sums.items() if total.width == math.inf]
+    dense = [at for at, terms in waiting.items() if any(tile.rank < 0 for _, tile in terms)]
     guesses = (
-        seems_low_rank(sums[at], budget * math.sqrt(_count_entries(region, [at]) / entries))
+        seems_low_rank(
+            _add_up(waiting[at]), budget * math.sqrt(_count_entries(region, [at]) / entries)
+        )
         for at in _pick_samples(region, dense)
     )
     # A GPU multiplies a dense tile in less time than the range finder's steps wait for the host.
     if library() is not np or not (smaller or any(guesses)):
-        sums = {at: total for at, total in sums.items() if at not in dense}
+        waiting = {at: waiting[at] for at in sorted(waiting.keys() - dense)}
 
     # A few large tiles need far more than an even share. So they get all that the others leave.
-    for share in (_FIRST_SHARE, 1.0) if 2 * len(sums) > len(totals) else (1.0,):
-        found, spent = _compress(spec, sums, share * budget)
+    shares = (_FIRST_SHARE, 1.0) if 2 * len(waiting) > len(totals) else (1.0,)
+    for share in shares:
+        tiles = _compress(spec, waiting, share * budget)
+        found = {at: tile for at, tile in tiles.items() if tile is None or tile.rank >= 0}
         smaller |= found
-        sums = {at: total for at, total in sums.items() if at not in found}
-        budget *= math.sqrt(1 - share**2 * spent)  # The errors of different tiles add in squares.
-    in_float64 = {at: total.dense() for at, total in sums.items() if spec.codes[at] == FLOAT64.code}
+        waiting = {at: [(1.0, tile)] for at, tile in tiles.items() if tile and at not in found}
+        # The errors of different tiles add in squares.
+        spent = share**2 * _count_entries(region, found) / max(_count_entries(region, tiles), 1)
+        budget *= math.sqrt(1 - spent)
+    in_float64 = {
+        at: tile.dense() for at, [(_, tile)] in waiting.items() if spec.codes[at] == FLOAT64.code
+    }
     return smaller | _narrow(in_float64, budget)
 
 
@@ -76,25 +79,28 @@ def _count_entries(region: Region, positions: Iterable[Index]) -> int:
     return sum(math.prod(region.tile_shape(at)) for at in positions)
 
 
-def _compress(
-    spec: Finish, sums: Mapping[Index, Implicit], budget: float
-) -> tuple[dict[Index, Tile | None], float]:
-    """Give those of `sums` that compress within even shares of `budget`, and their part of it."""
-    entries = max(_count_entries(spec.region, sums), 1)
+def _add_up(terms: Sequence[tuple[float, Tile]]) -> Implicit:
+    total = Implicit(terms[0][1].shape)
+    for weight, tile in terms:
+        total.add_tile(weight, tile)
+    return total
+
+
+def _compress(spec: Finish, totals: Totals, budget: float) -> dict[Index, Tile | None]:
+    """Recompress each of `totals`, within a share of `budget` that goes by its entries."""
+    entries = max(_count_entries(spec.region, totals), 1)
 
     def compress(at: Index) -> Tile | None:
-        own = math.prod(sums[at].shape)
+        own = _count_entries(spec.region, [at])
         return recompress(
-            sums[at],
+            _add_up(totals[at]),
             budget * math.sqrt(own / entries),
             max_bytes=FORMATS[spec.codes[at]].itemsize * own,
             verify=True,
             narrow=spec.dtype == np.float32,
         )
 
-    tiles = dict(zip(sums, parallel.each(compress, sums, entries), strict=True))
-    found = {at: tile for at, tile in tiles.items() if tile is None or tile.rank >= 0}
-    return found, _count_entries(spec.region, found) / entries
+    return dict(zip(totals, parallel.each(compress, totals, entries), strict=True))
 
 
 def _narrow(tiles: Mapping[Index, DenseTile], budget: float) -> dict[Index, Tile | None]:

@@ -63,8 +63,8 @@ class TileTable:
     #: from tiles with different scales may need a wider format than theirs to keep its values. It
     #: is still dense, so this does not affect `exact`. Use it through `widest` and `with_widest`.
     _widest: Codes | None = None
-    #: False if tasks decide how to hold the tiles. Each may then be zero, or factors of any rank
-    #: and formats, in place of what is stated here, as long as that takes no more bytes.
+    #: False if tasks decide how to hold the tiles. Each may then be zero, narrower, or factors of
+    #: any rank and formats, in place of what is stated here, as long as that takes no more bytes.
     exact: bool = True
     #: True if tasks hold each tile of integers in int8 where its values fit. All else is as stated.
     may_be_narrower: bool = False
