@@ -25,6 +25,8 @@ _FEW_POINTS = 2
 _MOST_POINTS = 128
 #: The runs of that many points on which a kernel is tried for its eigenvalues.
 _RUNS = 5
+#: With fewer points than this, sampling the norm would cost more than it saves.
+_LEAST_SAMPLED = 4096
 #: Noise is read from the diagonals of blocks of this many points.
 _NOISE_BLOCK = 64
 
@@ -160,7 +162,9 @@ def estimate_log_norm(kernel: Kernel, device: str, x: Any) -> float:
     It is the median of a few random samples, so that rare large entries make it low, and not high.
     """
     count = x.shape[0]
-    side = min(count // (2 * _RUNS), _MOST_POINTS)
+    if count < _LEAST_SAMPLED:
+        return -math.inf
+    side = _MOST_POINTS
     drawn = np.random.default_rng(0).permutation(count)[: 2 * _RUNS * side]
     found = []
     for rows, cols in drawn.reshape(_RUNS, 2, side):

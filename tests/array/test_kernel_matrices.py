@@ -84,12 +84,30 @@ def test_one_triangle_is_evaluated_at_most_twice(kernel, options, bound, workers
             counts[np.ix_(rows, cols)] += 1
         else:
             assert min(len(rows), len(cols)) <= 5  # These lines check the symmetry.
-    assert 1 <= counts.max() <= (2 if "tol" in options else 1)
+    assert 1 <= counts.max() <= (2 if "tol" in options and (k.ranks < 0).all() else 1)
     assert error(values, kernel(x, x)) <= bound
     np.testing.assert_array_equal(values, values.T)
     assert (k.tol, k.dtype) == (options.get("tol"), np.float64)
     assert (k.ranks >= 0).any() == ("tol" in options and "chunks" not in options)
     assert sum(block.nbytes for block in dict(k.persist().expr.hlg).values()) == k.nbytes
+
+
+def test_a_sample_estimates_the_norm_and_is_not_raised_by_one_large_point():
+    x = np.linspace(0, 1, 4096)
+    gaps = np.arange(-4095, 4096)
+    norm = np.sqrt((4096 - abs(gaps)) @ np.exp(-20 * abs(gaps) / 4095))
+
+    def kernel(a, b):
+        return np.exp(-10 * abs(a[:, None] - b))
+
+    drawn = x[np.random.default_rng(0).permutation(4096)[0]]
+
+    def with_outlier(a, b):
+        return kernel(a, b) * np.outer(1 + 1e6 * (a == drawn), 1 + 1e6 * (b == drawn))
+
+    for k in kernel, with_outlier:
+        assert 2 ** estimate_log_norm(k, "cpu", x) == pytest.approx(norm, rel=0.1)
+    assert estimate_log_norm(lambda a, b: 1 / 0, "cpu", x) == -np.inf
 
 
 @pytest.mark.parametrize("nugget", [1e-2, 1e-6, 1e-10])

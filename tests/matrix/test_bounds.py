@@ -107,7 +107,9 @@ def holds(memory, nbytes):
 @pytest.mark.parametrize("options", [{}, {"tol": 1e-6}, {"precision": "S"}])
 def test_products_are_planned_from_the_tiles_that_are_held(K, options):
     C = bounded(K).persist()
-    found, expected = (mp.plan(x, x.T, x, **options) for x in (C, K))
+    # K's table has bounds on its norms. Without them, both plans measure the same ones.
+    unmeasured = mp.MixedArray(K._matrix.with_table(norms=None))
+    found, expected = (mp.plan(x, x.T, x, **options) for x in (C, unmeasured))
     assert found.flops == expected.flops
     assert found.flops["skipped"] > N**3
     assert "left factors" in repr(found)
