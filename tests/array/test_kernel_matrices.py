@@ -15,6 +15,7 @@ from sklearn.gaussian_process.kernels import RBF, DotProduct, Matern, PairwiseKe
 from sklearn.metrics.pairwise import rbf_kernel
 
 import dask_gemm_mp as mp
+from dask_gemm_mp.array.kernel_functions import estimate_log_norm
 from support import error, watch_memory
 from support.spies import uncopied
 
