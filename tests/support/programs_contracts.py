@@ -463,6 +463,8 @@ def solved(result, factor, k, b, rtol=None, trans=None):
 def with_dask_arrays(operands, form, widen=False):
     """What `form` gives when each MixedArray is a plain dask array, or None if Dask refuses it."""
     plain = [da.from_array(a.computed, a.array.chunks) if a.tiled else a.array for a in operands]
+    if "flip" in form:  # Dask loses rows when it reverses an axis that has an empty chunk.
+        plain = [da.from_array(a.computed, -1) if a.tiled else a.array for a in operands]
     plain = [x.astype(float) if widen else x for x in plain]
     try:
         lazy = eval(form.format(*"ab"), dict(zip("ab", plain, strict=False), da=da, np=np))
