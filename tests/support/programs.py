@@ -142,8 +142,8 @@ class Program:
         #: Whether it keeps to compressed matrices, so that products and sums give factors too.
         self.closed = seed % 12 == 11
         self._factored |= self.closed
-        self._large = self._chance(0.03) or self._factored
-        sides = [64, 80, 96] if self._large else [1, 2, 3, 4, 5, 6, 7, 8, 9, 12] * 3 + [0]
+        self.large = self._chance(0.03) or self._factored
+        sides = [64, 80, 96] if self.large else [1, 2, 3, 4, 5, 6, 7, 8, 9, 12] * 3 + [0]
         sides = [96, 112] if self._factored else sides
         self._sides = [self._pick(sides), self._pick(sides)]
         if self.closed:
@@ -152,7 +152,7 @@ class Program:
         self.settings = {
             "scheduler": "sync" if threads == 1 else "threads",
             "num_workers": threads,
-            "gemm-mp.block-side": self._pick([2048, 2048, 2048, 32 if self._large else 4, 1]),
+            "gemm-mp.block-side": self._pick([2048, 2048, 2048, 32 if self.large else 4, 1]),
         }
         moves = [self._product] * 5 + [self._operator] * 3 + [self._scaling, self._slice] * 2
         moves += [self._transpose, self._rechunk, self._convert, self._persist] * 2 + [self._store]
@@ -197,7 +197,7 @@ class Program:
     def _cuts(self, side):
         if self.closed and self._chance(0.8):
             return 56
-        if self._large:
+        if self.large:
             return self._pick([48, 56, 56, 64] if self._factored else [32, 32, 48, 64])
         if side and self._chance(0.7):
             return -(-side // self._pick([1, 1, 2, 2, 2, 3]))
@@ -225,12 +225,12 @@ class Program:
             return {"tol": self._pick(TOLS)}
         if self._chance(plain) or (plain and self._or_int8(False, [True, False])):
             return {}
-        if self._chance(0.8 if self._large else 0.55):
+        if self._chance(0.8 if self.large else 0.55):
             return {"tol": self._pick(TOLS)}
         return {"precision": self._precision()}
 
     def _data(self, shape):
-        kind = "kernel" if self._large and self._chance(0.7) else self._pick(KINDS)
+        kind = "kernel" if self.large and self._chance(0.7) else self._pick(KINDS)
         dtype, scale = self._pick(["float64"] * 4 + ["float32"]), 0
         if self._chance(0.08):
             kind, dtype = "integers", self._pick(["int8", "uint8", "int16", "int32", "int64"])
@@ -321,7 +321,7 @@ class Program:
             b = self._data(shape)
             b = self._plain(f"{b}[:, 0]") if shape[1] and self._chance(0.4) else b
             if self._chance(0.3):
-                b = self._plain(f"da.from_array({b}, {40 if self._large else 3})")
+                b = self._plain(f"da.from_array({b}, {40 if self.large else 3})")
         method, options = self._pick(
             [("solve", {}), ("solve", {"rtol": self._pick(TOLS)})]
             + [("solve_triangular", {"trans": trans}) for trans in (False, True)]

@@ -121,7 +121,7 @@ def failure(seed, cluster=None):
         return cluster.failure(program, check)
     # The contracts need the same bits from each run of a lazy step. In matrices this large, BLAS
     # rounds by its number of threads, which depends on the other tasks that are running.
-    with threadpool_limits(1) if program.closed else nullcontext():
+    with threadpool_limits(1) if program.large else nullcontext():
         return check(program, program.settings)
 
 

@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
+import dask_gemm_mp as mp
 from dask_gemm_mp import PrecisionMap
 from dask_gemm_mp.tile import DenseTile, compiled, frames
 from dask_gemm_mp.tile.formats import (
@@ -152,3 +153,13 @@ def test_blocks_travel_and_multiply(backend, formats, scale):
     for count in (1, 17):
         vectors = normal(12, count)
         assert error(block.apply(vectors), values @ vectors) < 1e-14
+
+
+@pytest.mark.parametrize("persisted", [False, True])
+def test_tiles_merged_from_different_scales_multiply_with_all_their_digits(persisted):
+    x = np.float32([[1.0, 1.5], [1 / 256, 3 / 256]])
+    merged = mp.asarray(x, (1, 2), precision="int8").rechunk((2, 2))
+    merged = merged.persist() if persisted else merged
+    other = mp.asarray(np.eye(2, dtype=np.float32), precision="int8")
+    np.testing.assert_array_equal((merged @ merged.T).compute(), x @ x.T)
+    np.testing.assert_array_equal((other @ merged).compute(), x)

@@ -105,9 +105,18 @@ def _wanted_formats(problem: Problem, result: Codes) -> Codes:
         return np.full((1, 1, 1), compute.code, np.uint8)
     if compute == "output":
         return WIDER[result, FLOAT32.code][:, None, :]  # type: ignore[no-any-return]
-    a = _shrink_if_uniform(problem.a.table.working_codes)
-    b = _shrink_if_uniform(problem.b.table.working_codes)
+    a = _shrink_if_uniform(_operand_formats(problem.a.table))
+    b = _shrink_if_uniform(_operand_formats(problem.b.table))
     return WIDER[a[:, :, None], b[None]]
+
+
+def _operand_formats(table: TileTable) -> Codes:
+    """Return a format for each tile in which it can be multiplied with all of its digits.
+
+    A tile that was merged from int8 tiles of different scales would lose some under one scale.
+    """
+    codes = table.working_codes
+    return np.where(codes == INT8.code, table.widest, codes)
 
 
 def _shrink_if_uniform(codes: Codes) -> Codes:
