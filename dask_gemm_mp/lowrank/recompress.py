@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_gemm_mp.backend import meter
 from dask_gemm_mp.lowrank.implicit import Implicit
-from dask_gemm_mp.lowrank.range_finder import find_directions
+from dask_gemm_mp.lowrank.range_finder import find_directions, seems_low_rank
 from dask_gemm_mp.lowrank.tile import LowRankTile
 from dask_gemm_mp.lowrank.truncation import count_by_format
 from dask_gemm_mp.tile import Tile
@@ -23,7 +23,9 @@ _RANGE_SHARE = 1.0  #: The range finder misses some of the tile.
 _DROPPED_SHARE = 0.75  #: Trailing directions are dropped.
 _FORMATS_SHARE = 0.7  #: The others are rounded to narrow formats.
 #: A verified tile aims at the first share of its error, and at the second if it misses that error.
-_VERIFIED_SHARES = (0.9, 0.25)
+_VERIFIED_SHARES = (0.75, 0.25)
+#: A wide sum is tried only if a sample shows at most this rank. Higher ones gain too little.
+_WORTHWHILE_RANK = 64
 
 
 def recompress(
@@ -34,7 +36,9 @@ def recompress(
     With `verify`, the error is measured from all entries, and is certain to be within `allowed`.
     With `narrow`, no direction is in float64.
     """
-    if not largest_rank(*x.shape):
+    max_rank = largest_rank(*x.shape)
+    is_thin = max_rank > 0 and x.width <= 2 * max_rank
+    if not (is_thin or seems_low_rank(x, allowed, _WORTHWHILE_RANK)):
         return x.dense()
     for share in _VERIFIED_SHARES if verify else (1.0,):
         found = needed_directions(x, share * allowed)
