@@ -40,6 +40,8 @@ _BLOCK_SHARE = 0.08
 _IN_PLACE_BLOCK_SHARE = 0.2
 #: Out of core, the operand tiles of the rounds in flight may take this much of the memory.
 _OUT_OF_CORE_SHARE = 0.25
+#: Decoded directions take about this many times the bytes of stored ones.
+_DECODED_GROWTH = 4
 #: Rounds start short only if the inner dimension has this many times a block's side.
 _LONG = 8
 #: A product that converts nothing keeps its operands' blocks if each worker has this few.
@@ -192,7 +194,7 @@ def _cut_evenly(tiles: list[int], chunks: Sequence[int], depth: float) -> list[l
 def _out_of_core(
     problem: Problem, layout: Layout, stationary: int | None, sum_size: int
 ) -> Strategy:
-    """Give each block updates of its own, whose rounds are single steps."""
+    """Give each block updates of its own, whose rounds are single steps if tiles are dense."""
     lengths = max(layout.rows.lengths), max(layout.cols.lengths)
     per_index = sum(
         length * x.table.bytes.sum() / max(math.prod(x.table.shape), 1)
@@ -206,8 +208,11 @@ def _out_of_core(
     if any(x.has_recipe and not x.made_alone for x in (problem.a, problem.b)):
         # Dask has all inputs of a task at hand as it starts, so each may read only a few chunks.
         per_update = int(np.clip(most_depth // max(*inner.lengths, 1), 1, per_update))
+    # Sums of factors are compressed once a round, so their rounds are as deep as fits.
+    has_factors = problem.a.table.factors is not None or problem.b.table.factors is not None
+    depth = most_depth / _DECODED_GROWTH if has_factors else 0
     return Strategy(
-        layout, inner, stationary, 0, per_update, 0, sum_size, out_of_core=True, remade=remade
+        layout, inner, stationary, depth, per_update, 0, sum_size, out_of_core=True, remade=remade
     )
 
 
