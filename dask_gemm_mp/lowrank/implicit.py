@@ -120,20 +120,14 @@ class Implicit:
             first, second = (y, x) if transposed else (x, y)
             with meter.timed("kernel", name):
                 parts.append(rows.astype(x.dtype, copy=False) @ first.T @ second)
-        total: Array = parts[0].astype(np.float64, copy=False)
-        for part in parts[1:]:
-            total += part
-        return total
+        return _add_in_float64(parts)
 
     def sample(self, side: int) -> Array:
         """Form `side` evenly spaced rows and as many columns, in float64."""
         rows, cols = (slice(0, n // side * side, n // side) for n in self.shape)
         parts = [weight * tile.part(rows, cols).values() for weight, tile in self._dense]
         parts += [x[:, rows].copy().T @ y[:, cols].copy() for x, y in self._terms]
-        total: Array = parts[0].astype(np.float64, copy=False)
-        for part in parts[1:]:
-            total += part
-        return total
+        return _add_in_float64(parts)
 
     def distance_to(self, tile: FactoredTile | None) -> float:
         """Compute ‖self − tile‖ from all entries, and not by probes. None stands for zero."""
@@ -150,6 +144,14 @@ class Implicit:
         # With xᵀ = Q·R, the norm is that of R·y. The terms cancel in that product, and not in a
         # sum of squares, which would lose half of the digits.
         return float(np.exp2(log2_norm(xp.linalg.qr(x.T, mode="r") @ y)))
+
+
+def _add_in_float64(parts: Sequence[Array]) -> Array:
+    """Add up `parts`. The first may be overwritten."""
+    total: Array = parts[0].astype(np.float64, copy=False)
+    for part in parts[1:]:
+        total += part
+    return total
 
 
 def _add_product(x: Array, y: Array, out: Array) -> None:
