@@ -69,7 +69,8 @@ def plan_bands(
     if needed > spare:
         raise _explain_shortage(tiles, needed, spare, machine, spills)
 
-    rows = _deal_rows(half.chunks[0], owners, expected_bytes, band_bytes)
+    owner_of = _choose_owners(len(tiles), owners, compressed=half.factors is not None)
+    rows = _cut_bands(half.chunks[0], owner_of, expected_bytes, band_bytes)
     holds_dense = rows.total(dense_bytes).max() + dense_bytes.max() <= room
     return Bands(rows, room, holds_dense)
 
@@ -82,11 +83,18 @@ def _find_spare_memory(machine: Machine, compresses: bool) -> float:
     return machine.spare_memory or math.inf
 
 
-def _deal_rows(tiles: tuple[int, ...], owners: int, row_bytes: Ints, band_bytes: float) -> Axis:
-    """Give each tile row an owner, and cut each owner's rows into bands of about `band_bytes`."""
-    # Later rows are more work, so the order of the owners turns at each end.
-    there_and_back = [*range(owners), *reversed(range(owners))]
-    owner_of = np.resize(there_and_back, len(tiles))[::-1]
+def _choose_owners(count: int, owners: int, compressed: bool) -> Ints:
+    """Give each of `count` tile rows an owner."""
+    order = list(range(owners))
+    # Later rows are more work, so the order of the owners turns at each end. With compressed tiles
+    # the chain of row tasks counts for more, and an owner of two neighbours would hold it up.
+    if not compressed:
+        order += order[::-1]
+    return np.resize(order, count)[::-1]
+
+
+def _cut_bands(tiles: tuple[int, ...], owner_of: Ints, row_bytes: Ints, band_bytes: float) -> Axis:
+    """Cut each owner's rows into bands of about `band_bytes`."""
     bands = []
     band_owners = []
     for owner in np.unique(owner_of).tolist():

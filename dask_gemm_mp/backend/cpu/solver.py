@@ -41,5 +41,5 @@ def trsm(a: Array, x: Array, fmt: Format, upper: bool = False) -> None:
 def potrf(a: Array) -> int:
     """See `Backend.potrf`."""
     (factor,) = scipy.linalg.get_lapack_funcs(["potrf"], [a])
-    _, info = factor(a.T, lower=True, overwrite_a=True)
+    _, info = factor(a.T, lower=True, clean=False, overwrite_a=True)
     return int(info)
