@@ -22,7 +22,7 @@ from dask_gemm_mp.matrix.materialize import materialize
 from dask_gemm_mp.product.choice.budget import COMPRESSION_SHARE
 from dask_gemm_mp.product.choice.error_model import Probed
 from dask_gemm_mp.product.choice.for_tol import choose_for_tol, compression_tol
-from dask_gemm_mp.product.operands import operands_of
+from dask_gemm_mp.product.operands import as_stored, operands_of, substitute
 from dask_gemm_mp.product.problem import A, B, C, Problem
 from dask_gemm_mp.product.schedule.strategy import fits_in_core
 from dask_gemm_mp.runtime.task import URGENT, make_task_list
@@ -50,10 +50,9 @@ def with_compressed_operands(problem: Problem, probed: Probed) -> tuple[Problem,
     if tol < _FINEST_TOL:
         return problem, probed
 
-    # A matrix and its transposed view have one name, so A·Aᵀ compresses A once.
     operands = list(operands_of(problem))
     norms = list(probed.norms)
-    stored = {x.name: x.T if x.transposed else x for x in operands[:C] if x is not None}
+    stored = as_stored(operands[:C])  # So A·Aᵀ compresses A once.
     compressible = {x.name for x in find_compressible(list(stored.values()), tol)}
     jobs = {}
     for operand, own_norms in zip(operands[:C], norms[:C], strict=True):
@@ -63,15 +62,11 @@ def with_compressed_operands(problem: Problem, probed: Probed) -> tuple[Problem,
     if not jobs or _dense_cost(problem, probed) <= _compression_cost(jobs.values(), tol):
         return problem, probed
 
-    stored.update(zip(jobs, compress_operands(list(jobs.values()), tol), strict=True))
+    compressed = dict(zip(jobs, compress_operands(list(jobs.values()), tol), strict=True))
     spent = 0.0
-    for side in (A, B):
+    for side, new in enumerate(substitute(operands[:C], compressed)):
         old = operands[side]
-        assert old is not None
-        new = stored[old.name]
-        if new.name != old.name:
-            if old.transposed:
-                new = new.T
+        if old is not None and new is not None and new.name != old.name:
             operands[side] = new
             norms[side] = new.table.norms
             spent += COMPRESSION_SHARE / 2

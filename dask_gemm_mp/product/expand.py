@@ -14,8 +14,8 @@ import numpy as np
 from dask_gemm_mp.backend.methods import FACTORS
 from dask_gemm_mp.matrix.convert import in_formats
 from dask_gemm_mp.matrix.lazy import LazyMatrix
-from dask_gemm_mp.product.operands import operands_of
-from dask_gemm_mp.product.problem import Problem
+from dask_gemm_mp.product.operands import as_stored, operands_of, substitute
+from dask_gemm_mp.product.problem import C, Problem
 from dask_gemm_mp.tile.formats import ZERO, exact_format
 from dask_gemm_mp.tile.table import TileTable
 
@@ -28,21 +28,19 @@ def with_expanded_operands(problem: Problem) -> Problem:
     has_factors = problem.facts.ranks is not None
     if problem.machine.device.kind != "gpu" or not has_factors or problem.compute is not None:
         return problem
-    a, b, _ = operands_of(problem)
-    assert a is not None
-    assert b is not None
-    stored = {x.name: x.T if x.transposed else x for x in (a, b)}
+    operands = operands_of(problem)[:C]
+    stored = as_stored(operands)
     tables = {name: _make_dense_table(x) for name, x in stored.items()}
     nbytes = sum(int(table.bytes.sum()) for table in tables.values())
-    nbytes += problem.dtype.itemsize * a.shape[0] * b.shape[1]
+    nbytes += problem.dtype.itemsize * problem.a.table.shape[0] * problem.b.table.shape[1]
     if not (problem.machine.holds(nbytes) and _is_faster_dense(problem)):
         return problem
-
-    # A matrix and its transposed view stay one matrix.
-    for name, x in stored.items():
-        if x.table.factors is not None:
-            stored[name] = in_formats(x, tables[name])
-    a, b = (stored[x.name].T if x.transposed else stored[x.name] for x in (a, b))
+    expanded = {
+        name: in_formats(x, tables[name])
+        for name, x in stored.items()
+        if x.table.factors is not None
+    }
+    a, b = substitute(operands, expanded)
     return problem.with_operands(a, b, None)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -96,3 +96,20 @@ def workers_for(
 def operands_of(problem: Problem) -> Sequence[LazyMatrix | None]:
     """Return A, B and C (if it is read) with their graphs, which the planner does not see."""
     return cast("Sequence[LazyMatrix | None]", problem.operands)
+
+
+def as_stored(operands: Sequence[LazyMatrix | None]) -> dict[str, LazyMatrix]:
+    """Give each matrix once, by the name that it shares with its transposed view."""
+    return {x.name: x.T if x.transposed else x for x in operands if x is not None}
+
+
+def substitute(
+    operands: Sequence[LazyMatrix | None], by_name: Mapping[str, LazyMatrix]
+) -> list[LazyMatrix | None]:
+    """Replace operands by name, so that a matrix and its transpose stay one matrix."""
+    replaced = list(operands)
+    for side, old in enumerate(operands):
+        if old is not None and old.name in by_name:
+            new = by_name[old.name]
+            replaced[side] = new if new.transposed == old.transposed else new.T
+    return replaced

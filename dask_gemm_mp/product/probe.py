@@ -23,7 +23,7 @@ from dask_gemm_mp.matrix.materialize import materialize
 from dask_gemm_mp.matrix.tile_fingerprints import fingerprint_tiles
 from dask_gemm_mp.matrix.unchanged import may_change, unchanged
 from dask_gemm_mp.product.choice.error_model import Probed, scale_for
-from dask_gemm_mp.product.operands import operands_of
+from dask_gemm_mp.product.operands import operands_of, substitute
 from dask_gemm_mp.product.problem import A, B, C, Problem
 from dask_gemm_mp.product.schedule.strategy import fits_in_core
 from dask_gemm_mp.runtime.task import URGENT, Layer, make_task_list
@@ -45,11 +45,11 @@ def probe(problem: Problem) -> tuple[Problem, Probed]:
     if fits_in_core(problem):
         by_name = {name: materialize(x, "costly") for name, x in by_name.items()}
     known = [None if x is None else x.table.norms for x in operands]
-    first = _Pass(problem, _substitute(operands, by_name), known)
+    first = _Pass(problem, substitute(operands, by_name), known)
     probed = first.run()
     for matrix, fingerprints in first.fingerprints():
         by_name[matrix.name] = unchanged(matrix, fingerprints, problem.tol or 0.0)
-    operands = _substitute(operands, by_name)
+    operands = substitute(operands, by_name)
     if probed.scales != tuple(map(scale_for, probed.norms)):
         # The norms show that the probes have left float64's range, so they are taken again.
         probed = _Pass(problem, operands, probed.norms).run()
@@ -72,16 +72,6 @@ def _operands_read(problem: Problem, operands: Operands) -> dict[int, LazyMatrix
     """Return the operands whose weight, α or β, is not zero."""
     weights = {A: problem.alpha, B: problem.alpha, C: problem.beta}
     return {side: x for side, x in enumerate(operands) if x is not None and weights[side]}
-
-
-def _substitute(operands: Operands, by_name: Mapping[str, LazyMatrix]) -> Operands:
-    """Replace operands by name, so that a matrix and its transpose stay one matrix."""
-    replaced = list(operands)
-    for side, old in enumerate(operands):
-        if old is not None and old.name in by_name:
-            new = by_name[old.name]
-            replaced[side] = new if new.transposed == old.transposed else new.T
-    return replaced
 
 
 class _Pass:
