@@ -68,7 +68,7 @@ def _sort_like_kd_tree(coordinates: Floats) -> NDArray[np.intp]:
     groups = [(0, count)] if coordinates.size else []
     while groups:
         start, stop = groups.pop()
-        group = coordinates[:, order[start:stop]]
+        group = coordinates.take(order[start:stop], axis=1)
         longest_axis = np.ptp(group, axis=1).argmax()
         order[start:stop] = order[start:stop][np.argsort(group[longest_axis], kind="stable")]
         if stop - start > _LEAF:

@@ -25,6 +25,8 @@ from dask_gemm_mp.tile.table import TileTable
 
 #: H is held in about this many groups of tile columns on each worker.
 _COLUMN_GROUPS = 8
+#: It has fewer if a block would be below these bytes, as its tasks would cost more than their work.
+_LEAST_BLOCK_BYTES = 2**25
 
 
 def make_half_table(table: TileTable, tiles: tuple[int, ...]) -> TileTable:
@@ -43,7 +45,7 @@ def make_half_table(table: TileTable, tiles: tuple[int, ...]) -> TileTable:
 
 def take_half(matrix: LazyMatrix, table: TileTable, bands: Axis, workers: Workers) -> LazyMatrix:
     """H, held by the owners of its `bands`. Tiles are cut on the way, so K travels only once."""
-    layout = _lay_out(bands, workers)
+    layout = _lay_out(table, bands, workers)
     parents = _find_parents(matrix.table, bands.chunks)
     layer = Layer(tokenize(matrix.token, workers.device, repr(layout)), workers)
 
@@ -93,12 +95,14 @@ def _find_parents(table: TileTable, tiles: tuple[int, ...]) -> list[Ints]:
     return [np.searchsorted(np.cumsum(old[:-1]), starts, "right") for old in table.chunks]
 
 
-def _lay_out(bands: Axis, workers: Workers) -> Layout:
+def _lay_out(table: TileTable, bands: Axis, workers: Workers) -> Layout:
     """The layout of H, which has a block for each band and each group of tile columns."""
     tiles = bands.chunks
+    bytes_of_band = bands.total(table.bytes.sum(1)).max()
+    wanted = min(bytes_of_band // _LEAST_BLOCK_BYTES, _COLUMN_GROUPS)
     # A block may hold no more than a square one of the largest side would.
     entries_of_band = sum(tiles) * max(bands.lengths)
-    count = max(_COLUMN_GROUPS, entries_of_band // workers.block_size.limit**2)
+    count = max(wanted, entries_of_band // workers.block_size.limit**2, 1)
     runs = np.array_split(range(len(tiles)), count)
     groups = tuple(tuple(run.tolist()) for run in runs if run.size)
     cols = Axis(tiles, groups, (0,) * len(groups))

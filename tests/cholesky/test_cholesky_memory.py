@@ -71,6 +71,22 @@ def test_bands_give_the_same_factor(client, spare, monkeypatch, tol):
     assert error(k.matvec(found.solve(b)), b) < (1e-4 if tol else 1e-11)
 
 
+@pytest.mark.parametrize(
+    ("tol", "rows"), [(None, {(0, 3, 4, 7), (1, 2, 5, 6)}), (1e-6, {(0, 2, 4, 6), (1, 3, 5, 7)})]
+)
+def test_dense_rows_go_back_and_forth_and_compressed_ones_in_turn(client, monkeypatch, tol, rows):
+    bands, factor = [], graph.factor
+    monkeypatch.setattr(
+        graph,
+        "factor",
+        lambda half, *rest: bands.append(half.layout.rows.groups) or factor(half, *rest),
+    )
+    k = covariance(1024, chunks=128, tol=tol)
+    lower = cholesky(k, grid=(2, 1)).L.compute()
+    assert set(bands[0]) == rows
+    assert error(lower @ lower.T, k.compute()) < (tol or 1e-14)
+
+
 def test_a_factor_that_outgrows_its_plan_ends(client, spare):
     """K is an arrow, with zero tiles where L has dense ones."""
     k = 30 * np.eye(1000)
