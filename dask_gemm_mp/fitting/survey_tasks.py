@@ -33,6 +33,8 @@ _FINER = 0.35
 #: Tiles whose norm has log2 beyond this stay dense, so products of their weights stay in range.
 #: In a float32 matrix, their values must also neither overflow nor underflow when they are formed.
 _LARGEST_LOG_NORM = {"float64": 300, "float32": 100}
+#: To guess whether a tile compresses, its norm is estimated from one in this many rows.
+_NORM_STRIDE = 16
 
 
 class Request(NamedTuple):
@@ -338,6 +340,7 @@ def samples_are_low_rank(
     for region, covering in zip(regions, blocks, strict=True):
         tile = Block.gather(region, covering).dense_tile((0, 0))
         with meter.timed("check", "norms"):
-            allowed = tol * np.exp2(tile.log2_norm())
+            some_rows = tile.part(slice(None, None, _NORM_STRIDE), slice(None))
+            allowed = tol * math.sqrt(_NORM_STRIDE) * np.exp2(some_rows.log2_norm())
         answers.append(seems_low_rank(Implicit.of(tile), allowed))
     return answers
