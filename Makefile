@@ -77,7 +77,7 @@ $(BIN)/pip:
 # These two folders hold only what differs from .venv, and go before it on the path.
 # CuPy itself imports nvmath.
 # Of CUDA's libraries only NVRTC comes along: the tests check our calls, and compile our kernels.
-.venv/oldest/.installed: .venv/.test
+.venv/oldest/.installed: Makefile .venv/.test
 	rm -rf $(@D)
 	$(UV) --no-deps --target $(@D) \
 		dask==2026.7.1 distributed==2026.7.1 ml_dtypes==0.7.0 \
